@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import ROOT, Box, documents, prepare, reference_folder
+from support import RELEASE, ROOT, Box, documents, prepare, reference_folder
 
 from launch.settings import ALIASES, SETTINGS
 
@@ -57,6 +57,17 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def reference():
     return reference_folder("reference")
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The first release, which wrote version 1 of every format: its `git archive`, less tests, docs and bench.
+
+    It is kept as a file because shallow clones and downloads have no history.
+    """
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "-xf", ROOT / f"tests/releases/{RELEASE}.tar.xz", "-C", folder], check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

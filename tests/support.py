@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
+RELEASE = "4e16cd4"
 TRAINER = ROOT / "train/train_gpt.py"
 PROGRAMS = ROOT / "tests/programs"
 SMALL = ["--n-layer=2", "--n-embd=32", "--seq-len=32", "--total-batch-size=512"]
@@ -58,13 +59,13 @@ def until(condition, seconds=180, what=""):
     return result
 
 
-FIRST_PORT = 10300 + 400 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4)
-PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 400))
+FIRST_PORT = 10300 + 200 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8)
+PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 200))
 
 
 def free_port():
     """Never one that was just handed out, that another test worker has, or that a job might choose."""
-    for port in itertools.islice(PORTS, 400):
+    for port in itertools.islice(PORTS, 200):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("", port))
             return port
