@@ -18,7 +18,8 @@ from .prepare import Preparation
 
 def main(argv: list[str]) -> None:
     if argv == ["--fetch-tokenizer"]:
-        return tokenizer.fetch_gpt2()
+        tokenizer.fetch_gpt2()
+        return
     args = request.parse(argv)
     if args.describe:
         print(json.dumps(Preparation(args).describe()))
@@ -26,19 +27,25 @@ def main(argv: list[str]) -> None:
         Preparation(args).run()
 
 
-if __name__ == "__main__":
-    code = 1
+def exit_code(argv: list[str]) -> int:
     try:
-        main(sys.argv[1:])
-        code = 0
+        main(argv)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
     except OSError as error:
-        print(f"error: {error}. The work so far is kept: mend that, and submit again", file=sys.stderr)
+        print(f"error: {error}. The work so far is kept: fix that, and submit again", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
-        code = 130
+        return 130
     except Exception:
         traceback.print_exc()
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    code = exit_code(sys.argv[1:])
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # an orderly exit hangs or aborts after a partly read Parquet stream

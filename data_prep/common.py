@@ -1,17 +1,21 @@
-"""What every part of data preparation needs."""
+"""What every part of data preparation needs: its errors, the shape of a source, and safe small files."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+ALL = 2**62  # as a number of tokens: as many as there are
+
 
 class UserError(Exception):
-    """A fault that the user can mend. It is shown as one message, without a traceback."""
+    """A fault that the user can fix. It is shown as one message, without a traceback."""
 
 
 class BadSource(UserError):
@@ -20,30 +24,40 @@ class BadSource(UserError):
 
 @dataclass
 class Unit:
-    """A stretch of the source that can be read on its own. `read(n)` gives its documents from the n-th on."""
+    """A stretch of the source that can be read on its own, so that array tasks can share the work."""
 
-    identity: str
-    read: Callable[[int], Iterator[str]]
+    identity: str  # saved tokens are reused only while this stays the same
+    read: Callable[[int], Iterator[str]]  # read(n) gives the documents from the n-th on
 
 
 @dataclass
 class Source:
-    about: dict[str, Any]  # for the manifest
+    about: Mapping[str, Any]  # the manifest's "source"
     units: list[Unit]
     note: str = ""  # for the user
 
 
-def write_json(path: Path, value: Any) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(partial, "w") as handle:
-        handle.write(json.dumps(value, indent=1) + "\n")
+def say(line: str) -> None:
+    """Print at once, since the output is usually a job's log file."""
+    print(line, flush=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """The file appears whole or not at all, even if the machine goes down."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")  # process ids repeat across nodes
+    with open(partial, "wb") as handle:
+        handle.write(content)
         handle.flush()
         os.fsync(handle.fileno())
     partial.replace(path)
 
 
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, (json.dumps(value, indent=1) + "\n").encode())
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    """One of our own small files; empty if it is not there."""
     try:
         return json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -52,10 +66,23 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged: remove its folder, and prepare the data again") from None
 
 
+def sha256_of(path: Path) -> str:
+    with open(path, "rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in a message."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0]
+
+
 def text_column(names: list[str], wanted: str) -> str | None:
     """The column of that name, in any case and with any padding."""
+    if wanted in names:
+        return wanted
     alike = [name for name in names if name.strip(" \t\xa0\ufeff").lower() == wanted.lower()]
-    return wanted if wanted in names else alike[0] if len(alike) == 1 else None
+    return alike[0] if len(alike) == 1 else None
 
 
 def no_column(where: str, names: list[str], wanted: str) -> BadSource:

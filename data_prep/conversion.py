@@ -2,53 +2,73 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
-from .common import BadSource
-from .request import ALL
+from .common import ALL, BadSource, say
+from .publish import Origin, Result
+from .request import Request
 from .writers import Tokens
 
 EXPORTER = Path(__file__).parents[1] / "train/export_tokens.py"
 
 
-def survey(args: argparse.Namespace, *copy_to: Path) -> dict[str, Any]:
-    """What the source holds. It is refused if it cannot meet the request."""
-    command = [sys.executable, str(EXPORTER), args.source, str(args.vocab_size or 0), *map(str, copy_to)]
+class Survey(TypedDict):
+    """What the exporter says of a source."""
+
+    tokenizer: str
+    vocab_size: int
+    bos_id: int
+    dtype: str
+    lengths: dict[str, int]  # tokens, by split
+    notes: list[str]
+    source: dict[str, Any] | None  # from its manifest, if it has one
+
+
+def ask_exporter(args: Request, copy_to: Path | None) -> Survey:
+    command = [sys.executable, str(EXPORTER), args.source, str(args.vocab_size or 0)]
+    if copy_to:
+        command.append(str(copy_to))
     result = subprocess.run(command, capture_output=True, text=True)
     if "holds text" in result.stderr:
         raise BadSource(f"{args.source} is taken for tokens, but holds text: copy that to a local file ending in .txt")
     if result.returncode:
         raise BadSource(result.stderr.strip().removeprefix("error: "))
-    facts = json.loads(result.stdout)
-    if args.tokenizer not in (None, facts["tokenizer"]):
+    return json.loads(result.stdout)
+
+
+def survey(args: Request, copy_to: Path | None = None) -> Survey:
+    """What the source holds. It is refused if it cannot meet the request."""
+    found = ask_exporter(args, copy_to)
+    if args.tokenizer not in (None, found["tokenizer"]):
         raise BadSource(
-            f"{args.source} holds token files ({facts['tokenizer']}), which cannot become {args.tokenizer}: "
+            f"{args.source} holds token files ({found['tokenizer']}), which cannot become {args.tokenizer}: "
             "unset TOKENIZER to convert them, or give the text files as DATA_SOURCE"
         )
-    if args.format == "slowrun" and facts["vocab_size"] > 2**16:
+    if args.format == "slowrun" and found["vocab_size"] > 2**16:
         raise BadSource("Slowrun's files hold only ids below 65,536: use DATA_FORMAT=llmc or megatron")
-    for split, length in facts["lengths"].items():
-        if length < getattr(args, f"{split}_tokens") % ALL or not length:
+    for split, length in found["lengths"].items():
+        budget = args.budgets[split]
+        if length == 0 or length < budget < ALL:
             raise BadSource(
                 f"{args.source} has {length:,} {split} tokens: set {split.upper()}_TOKENS to that, or leave it unset"
             )
-    return facts
+    return found
 
 
-def convert(args: argparse.Namespace, work: Path) -> tuple[dict[str, Tokens], dict[str, Any]]:
-    """The splits, and what the manifest says of them."""
-    facts = survey(args, work)
-    for note in facts.pop("notes"):
-        print(f"note: {note}", flush=True)
-    dtype, splits = np.dtype(facts.pop("dtype")), {}
-    for split, length in facts.pop("lengths").items():
-        kept = min(length, getattr(args, f"{split}_tokens"))
-        splits[split] = Tokens([(work / split, length)], dtype, facts["bos_id"], 0, kept)
-    return splits, facts | {"source": facts["source"] or {"kind": "tokens", "name": f"tokens:{args.source}"}}
+def convert(args: Request, work: Path) -> Result:
+    found = survey(args, work)
+    for note in found["notes"]:
+        say(f"note: {note}")
+    splits = {}
+    for split, length in found["lengths"].items():
+        tokens = Tokens([(work / split, length)], np.dtype(found["dtype"]), found["bos_id"], 0, length)
+        splits[split] = tokens.part(0, args.budgets[split])
+    source = found["source"] or {"kind": "tokens", "name": f"tokens:{args.source}"}
+    origin = Origin(source=source, tokenizer=found["tokenizer"], vocab_size=found["vocab_size"], bos_id=found["bos_id"])
+    return Result(splits, origin)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,19 @@ class Folder:
     MARK = ".prepare/publishing.json"  # holds the request while its files arrive, and tells a trainer that some lack
 
     def __init__(self, address: str) -> None:
-        self.address = address
         if os.path.isfile(address):
             raise UserError(f"{address} is a file: DATA_DIR must be a folder")
+        self.address = address
 
     def sizes(self) -> dict[str, int]:
+        """The bytes in each file, by name."""
         return {path.name: path.stat().st_size for path in Path(self.address).glob("*") if path.is_file()}
 
     def read(self, name: str) -> bytes:
         return Path(self.address, name).read_bytes()
 
     def half_published(self) -> dict[str, Any]:
+        """The mark of a preparation that was killed while its files arrived; empty if there is none."""
         return read_json(Path(self.address, self.MARK))
 
     def publish(self, files: list[Path], mark: dict[str, Any]) -> None:
@@ -38,13 +41,14 @@ class Folder:
             path.replace(Path(self.address, path.name))
 
     def manifest(self) -> dict[str, Any]:
-        try:
-            manifest = json.loads(self.read(MANIFEST)) if MANIFEST in self.sizes() else {}
-        except ValueError:
-            manifest = None
-        if not isinstance(manifest, dict) or (manifest and not manifest.keys() >= {"format", "request", "files"}):
-            raise UserError(f"{self.address}/{MANIFEST} is damaged, or another program's: choose another DATA_DIR")
-        return manifest
+        """Empty if there is none."""
+        if MANIFEST not in self.sizes():
+            return {}
+        with contextlib.suppress(ValueError):
+            manifest = json.loads(self.read(MANIFEST))
+            if isinstance(manifest, dict) and manifest.keys() >= {"format", "request", "files"}:
+                return manifest
+        raise UserError(f"{self.address}/{MANIFEST} is damaged, or another program's: choose another DATA_DIR")
 
 
 class Bucket(Folder):
@@ -58,41 +62,46 @@ class Bucket(Folder):
         from botocore.config import Config
 
         self.address = address.rstrip("/")
-        self.bucket, _, prefix = self.address.removeprefix("s3://").partition("/")
-        self.prefix = prefix + "/" * bool(prefix)
+        self.bucket, _, folder = self.address.removeprefix("s3://").partition("/")
+        self.prefix = f"{folder}/" if folder else ""
         config = Config(connect_timeout=10, retries={"mode": "standard", "max_attempts": 5})
-        self.client = self.call(lambda: boto3.client("s3", config=config))
+        with self.explained():
+            self.client = boto3.client("s3", config=config)
 
-    def call(self, request: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
         try:
-            return request()
+            yield
         except Exception as error:  # boto3, botocore and s3transfer each have their own kinds
             raise UserError(
                 f"{self.address} cannot be used ({error}): check it, AWS_ENDPOINT_URL, AWS_PROFILE and your keys"
             ) from None
 
     def sizes(self) -> dict[str, int]:
-        pages = self.client.get_paginator("list_objects_v2").paginate(
-            Bucket=self.bucket, Prefix=self.prefix, Delimiter="/"
-        )
-        entries = self.call(lambda: [entry for page in pages for entry in page.get("Contents", [])])
+        paginator = self.client.get_paginator("list_objects_v2")
+        with self.explained():
+            pages = paginator.paginate(Bucket=self.bucket, Prefix=self.prefix, Delimiter="/")
+            entries = [entry for page in pages for entry in page.get("Contents", [])]
         return {entry["Key"].removeprefix(self.prefix): entry["Size"] for entry in entries}
 
     def read(self, name: str) -> bytes:
-        return self.call(lambda: self.client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read())
+        with self.explained():
+            return self.client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read()
 
     def half_published(self) -> dict[str, Any]:
-        return self.call(lambda: json.loads(self.read(self.MARK))) if self.MARK in self.sizes() else {}
+        if self.MARK not in self.sizes():
+            return {}
+        content = self.read(self.MARK)
+        with self.explained():
+            return json.loads(content)
 
     def publish(self, files: list[Path], mark: dict[str, Any]) -> None:
-        def upload() -> None:
-            marker = {"Bucket": self.bucket, "Key": self.prefix + self.MARK}
-            self.client.put_object(**marker, Body=json.dumps(mark).encode())
+        mark_key = self.prefix + self.MARK
+        with self.explained():
+            self.client.put_object(Bucket=self.bucket, Key=mark_key, Body=json.dumps(mark).encode())
             for path in files:
                 self.client.upload_file(str(path), self.bucket, self.prefix + path.name)
-            self.client.delete_object(**marker)
-
-        self.call(upload)
+            self.client.delete_object(Bucket=self.bucket, Key=mark_key)
 
 
 def open_destination(address: str) -> Folder:

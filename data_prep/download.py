@@ -1,78 +1,108 @@
-"""Fetch a hub dataset's text where there is internet, for a job that has none."""
+"""Fetch a hub dataset's text where there is internet, for a job that has none.
+
+The work folder's download/ holds a Parquet file and a note for each unit, and at last done.json.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from . import sources, text_files
-from .common import Source, UserError, read_json, write_json
+from .common import Source, Unit, UserError, read_json, say, write_json
 from .spool import batches
 from .tokenizer import Tokenizer
 
-MARGIN = 1.15
+MARGIN = 1.15  # tokens are only estimated, so this much more is fetched
+SAMPLE_EVERY = 20  # batches; tokenizing so few is light enough for a login node
+REPORT_EVERY = 400  # batches
 
 
-def downloaded(work: Path, about: dict[str, Any], wanted: int) -> Source | None:
-    note = read_json(work / "download/done.json")
-    if note.get("about") != about or note["wanted"] < wanted:
+@dataclass(frozen=True)
+class Download:
+    """The content of done.json."""
+
+    about: Mapping[str, Any]
+    wanted: int  # tokens; 0 once the text has proved too short
+    files: list[str]
+    margin: float
+    whole: bool  # whether the source has no more text
+
+    @classmethod
+    def read(cls, work: Path) -> Download | None:
+        saved = read_json(work / "download/done.json")
+        saved.pop("schema_version", None)
+        return cls(**saved) if saved else None
+
+    def save(self, work: Path) -> None:
+        write_json(work / "download/done.json", {"schema_version": 1, **asdict(self)})
+
+
+def downloaded(work: Path, about: Mapping[str, Any], wanted: int) -> Source | None:
+    """The text that was fetched earlier, if it is this source's and should be enough."""
+    done = Download.read(work)
+    if not done or done.about != about or done.wanted < wanted:
         return None
-    files = [work / "download" / name for name in note["files"]]
-    return Source(about, [sources.local("", [path], text_files.Options(keep_blank=True)).units[0] for path in files])
+    options = text_files.Options(keep_blank=True)  # as when the hub is streamed
+    return Source(about, [sources.unit_of([work / "download" / name], options) for name in done.files])
 
 
 def refuse_if_short(work: Path) -> None:
-    """Called when the tokens have run out. If the download was only a part of the source, the next takes more."""
-    note = read_json(work / "download/done.json")
-    if note.get("wanted") and not note["whole"]:
-        write_json(work / "download/done.json", note | {"wanted": 0, "margin": 2 * note["margin"]})
+    """Called when the text has run out. If the download was only a part of the source, the next takes more."""
+    done = Download.read(work)
+    if done and done.wanted and not done.whole:
+        replace(done, wanted=0, margin=2 * done.margin).save(work)
         raise UserError("the downloaded text made fewer tokens than its samples promised: submit again to fetch more")
 
 
-def download(source: Source, work: Path, tokenizer: Tokenizer, wanted: int) -> None:
-    """Only one batch in twenty is tokenized, to know when there is enough, so it is light work for a login node."""
+def fetch_unit(unit: Unit, path: Path, tokenizer: Tokenizer, before: float, enough: float) -> tuple[float, bool]:
+    """Save text until the total passes `enough`. Returns the unit's estimated tokens, and whether that is all."""
     import pyarrow
     import pyarrow.parquet
 
+    characters = sampled_characters = sampled_tokens = 0
+    tokens = 0.0
+    schema = pyarrow.schema({"text": pyarrow.string()})
+    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+        for index, batch in enumerate(batches(unit.read(0))):
+            writer.write_table(pyarrow.table({"text": batch}))
+            size = sum(map(len, batch))
+            characters += size
+            if index % SAMPLE_EVERY == 0:
+                sampled_characters += size
+                sampled_tokens += len(tokenizer.encode(batch))
+            tokens = characters * sampled_tokens / sampled_characters
+            if (index + 1) % REPORT_EVERY == 0:
+                say(f"downloaded about {(before + tokens) / 1e6:,.0f}M tokens")
+            if before + tokens > enough:
+                return tokens, False
+    return tokens, True
+
+
+def download(source: Source, work: Path, tokenizer: Tokenizer, wanted: int) -> None:
     if downloaded(work, source.about, wanted):
         return
-    folder, names, total = work / "download", [], 0.0
+    folder = work / "download"
     folder.mkdir(exist_ok=True)
-    margin = read_json(folder / "done.json").get("margin", MARGIN)
+    earlier = Download.read(work)
+    margin = earlier.margin if earlier else MARGIN
     enough = margin * wanted + 2**16
+    names = []
+    total = 0.0
     for index, unit in enumerate(source.units):
         path = folder / f"{index:06d}.parquet"
+        origin = [source.about, unit.identity]
         note = read_json(path.with_suffix(".json"))
-        if note.get("source") != [source.about, unit.identity]:
-            characters, sampled, sampled_tokens, whole = 0, 1, 0, False
-            with pyarrow.parquet.ParquetWriter(
-                path, pyarrow.schema({"text": pyarrow.string()}), compression="zstd"
-            ) as writer:
-                for i, batch in enumerate(batches(unit.read(0))):
-                    writer.write_table(pyarrow.table({"text": batch}))
-                    characters += sum(map(len, batch))
-                    if i % 20 == 0:
-                        sampled += sum(map(len, batch))
-                        sampled_tokens += len(tokenizer.encode(batch))
-                    if i % 400 == 399:
-                        print(
-                            f"downloaded about {(total + characters * sampled_tokens / sampled) / 1e6:,.0f}M tokens",
-                            flush=True,
-                        )
-                    if total + characters * sampled_tokens / sampled > enough:
-                        break
-                else:
-                    whole = True
-            note = {
-                "schema_version": 1,
-                "source": whole and [source.about, unit.identity],
-                "tokens": characters * sampled_tokens / sampled,
-            }
+        if note.get("source") != origin:
+            tokens, whole = fetch_unit(unit, path, tokenizer, total, enough)
+            # Only a whole unit names its origin, so a partial one is fetched again when more is needed.
+            note = {"schema_version": 1, "source": origin if whole else False, "tokens": tokens}
             write_json(path.with_suffix(".json"), note)
         names.append(path.name)
         total += note["tokens"]
         if total > enough:
             break
-    facts = {"about": source.about, "wanted": wanted, "files": names, "margin": margin, "whole": total <= enough}
-    write_json(folder / "done.json", {"schema_version": 1, **facts})
-    print(f"downloaded about {total / 1e6:,.1f}M tokens of text to {folder}", flush=True)
+    Download(source.about, wanted, names, margin, whole=total <= enough).save(work)
+    say(f"downloaded about {total / 1e6:,.1f}M tokens of text to {folder}")

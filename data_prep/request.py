@@ -7,12 +7,13 @@ import codecs
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from . import sources
-from .common import UserError
+from .common import ALL, UserError
 
-OFFICIAL = {
+OFFICIAL = {  # the request that gives Slowrun's published files
     "source": sources.ALIASES["fineweb"],
     "tokenizer": "gpt2",
     "train_tokens": 10**8,
@@ -25,7 +26,51 @@ OFFICIAL_SHA256 = {
     "fineweb_val.pt": "6868ed375b289a89c72c2f9df1ecbdcff700c4b9478ca806435d2dbfad8573b1",
     "fineweb_train.pt": "36e7c95c1e7f6ed952fb002d76a03044e8617fea7e696a68d7dc1ce78465dcaf",
 }
-ALL = 2**62
+MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+LARGEST_SLOWRUN = 250_000_000  # tokens, as a default: Slowrun's format is written from memory
+
+
+@dataclass
+class Request:
+    """The flags, which `make_parser` explains, with their defaults filled in."""
+
+    source: str
+    out: str
+    tokenizer: str | None  # None when token files are converted as they are
+    vocab_size: int | None
+    train_tokens: int
+    val_tokens: int
+    format: str
+    shard_tokens: int
+    seq_size: int
+    text_column: str
+    split_at: str | None
+    encoding: str
+    revision: str | None
+    workers: int
+    work_dir: str | None
+    part: int | None
+    parts: int
+    download: bool
+    describe: str | None
+    convert: bool = False  # whether the source is token files
+
+    @property
+    def on_hub(self) -> bool:
+        return self.source.startswith("hf:")
+
+    @property
+    def from_files(self) -> bool:
+        return self.source.startswith("/")
+
+    @property
+    def to_s3(self) -> bool:
+        return self.out.startswith("s3://")
+
+    @property
+    def budgets(self) -> dict[str, int]:
+        """The tokens asked for, by split."""
+        return {"val": self.val_tokens, "train": self.train_tokens}
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,34 +80,34 @@ class Parser(argparse.ArgumentParser):
 
 def count(text: str) -> int:
     """100000, 100_000, 1e5, 100K, 0.1M, 11B, or all."""
-    found = re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?)([kmb]?)", text.lower())
-    value = (
-        ALL
-        if text == "all"
-        else found and round(float(found[1].replace("_", "")) * 1000 ** " kmb".index(found[2] or " "))
-    )
-    if not value:
-        raise argparse.ArgumentTypeError(f"{text!r} is no positive count, such as 200000, 100M or 11B")
-    return value
+    if text == "all":
+        return ALL
+    if found := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?)([kmb]?)", text.lower()):
+        number = float(found[1].replace("_", ""))
+        value = round(number * MULTIPLIERS[found[2]])
+        if value > 0:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is no positive count, such as 200000, 100M or 11B")
 
 
 def encoding(name: str) -> str:
+    """Python's own name for an encoding."""
+    if not name:
+        return ""
     try:
-        "".encode(name or "utf-8")  # some codecs, such as hex, are not for text
-        return name and codecs.lookup(name).name
+        "".encode(name)  # some codecs, such as hex, are not for text
     except LookupError:
         raise argparse.ArgumentTypeError(f"{name!r} is no encoding, such as cp1252 or utf-16") from None
+    return codecs.lookup(name).name
 
 
-def likely_tokens(args: argparse.Namespace) -> float:
-    """Slowrun's format is written from memory, so it is the default only for what is known to be small."""
-    if args.train_tokens < ALL or args.source.startswith(("hf:", "s3:")):
-        return args.train_tokens
-    return sum(path.stat().st_size for path in sources.matches(args.source)) / 2 if args.source != "demo" else 0
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # on Linux, this heeds Slurm's allocation
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+def make_parser() -> Parser:
     parser = Parser(prog="python -m data_prep", description="Text in, token files out.", allow_abbrev=False)
     add = parser.add_argument
     add(
@@ -90,7 +135,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add("--encoding", type=encoding, default="", help="of files that are not UTF-8 or UTF-16")
     add("--revision", help="of a hub dataset; default: the newest")
-    add("--workers", type=count, default=cores)
+    add("--workers", type=count, default=usable_cores())
     add("--work-dir", help="for unfinished work when writing to S3")
     add("--part", type=int, help="only tokenize this part's share; a last run without --part writes the files")
     add("--parts", type=count, default=1)
@@ -100,37 +145,88 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         choices=("check", "offline", "elsewhere"),
         help="only describe the request, as JSON: checked, without the network, or without the files",
     )
-    args = parser.parse_args([re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv])
-    by_alias = args.source in sources.ALIASES
-    args.source, remote = sources.normalise(args.source), args.out.startswith("s3://")
-    if "://" in args.out and not remote:
+    return parser
+
+
+def with_hyphens(word: str) -> str:
+    """--train_tokens=1_000 means --train-tokens=1_000."""
+    return re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
+
+
+def normalise_out(out: str) -> str:
+    if out.startswith("s3://"):
+        return out.rstrip("/")
+    if "://" in out:
         raise UserError("DATA_DIR is a folder or s3://bucket/prefix; other stores are reached with AWS_ENDPOINT_URL")
-    args.out = args.out.rstrip("/") if remote else os.path.abspath(os.path.expanduser(args.out))
+    return os.path.abspath(os.path.expanduser(out))
+
+
+def likely_tokens(args: Request) -> float:
+    """A high guess at the number of training tokens."""
+    if args.train_tokens < ALL or args.source.startswith(("hf:", "s3:")):
+        return args.train_tokens
+    if args.source == "demo":
+        return 0
+    return sum(path.stat().st_size for path in sources.matches(args.source)) / 2
+
+
+def fill_in_defaults(args: Request) -> None:
+    by_alias = args.source in sources.ALIASES
+    args.source = sources.normalise(args.source)
+    args.out = normalise_out(args.out)
     args.convert = sources.holds_tokens(args.source)
-    args.tokenizer = args.tokenizer or (None if args.convert else "gpt2")
-    args.train_tokens = args.train_tokens or (ALL if args.convert else 10**8)
-    args.val_tokens = args.val_tokens or (ALL if args.convert else 10**7)
-    if by_alias and args.source == OFFICIAL["source"] and 10**10 < args.train_tokens + args.val_tokens < ALL:
+    if args.convert:
+        args.train_tokens = args.train_tokens or ALL
+        args.val_tokens = args.val_tokens or ALL
+    else:
+        args.tokenizer = args.tokenizer or "gpt2"
+        args.train_tokens = args.train_tokens or 10**8
+        args.val_tokens = args.val_tokens or 10**7
+    wanted = args.train_tokens + args.val_tokens
+    if by_alias and args.source == sources.ALIASES["fineweb"] and 10**10 < wanted < ALL:
         args.source = args.source.replace("sample-10BT", "sample-100BT")
-    args.format = args.format or ("llmc" if remote or likely_tokens(args) > 250e6 else "slowrun")
+    if not args.format:
+        args.format = "llmc" if args.to_s3 or likely_tokens(args) > LARGEST_SLOWRUN else "slowrun"
+
+
+def check(args: Request) -> None:
     if args.val_tokens == ALL and not args.convert:
         raise UserError("VAL_TOKENS=all would leave nothing to train on: give a count")
-    if remote and (args.format == "slowrun" or not args.work_dir):
+    if args.to_s3 and (args.format == "slowrun" or not args.work_dir):
         raise UserError("writing to s3:// takes DATA_FORMAT=llmc or megatron, and a --work-dir")
-    if args.shard_tokens >= 2**31 or not 0 <= (args.part or 0) < args.parts:
-        raise UserError("--shard-tokens must be below 2**31, and --part below --parts")
+    if args.shard_tokens >= 2**31:
+        raise UserError("--shard-tokens must be below 2**31")
+    if args.part is not None and not 0 <= args.part < args.parts:
+        raise UserError("--part counts from 0, and must be below --parts")
+
+
+def parse(argv: Sequence[str]) -> Request:
+    flags = make_parser().parse_args([with_hyphens(word) for word in argv])
+    args = Request(**vars(flags))
+    fill_in_defaults(args)
+    check(args)
     return args
 
 
-def identity(args: argparse.Namespace) -> dict[str, Any]:
-    """Everything that decides the bytes written."""
-    keys = [*OFFICIAL, "shard_tokens", "text_column", "split_at", "encoding", "vocab_size"]
-    facts = {key: "all" if getattr(args, key) == ALL else getattr(args, key) for key in keys}
-    if args.source.startswith("/") and args.describe != "elsewhere":
+def identity(args: Request) -> dict[str, Any]:
+    """Everything that decides the bytes written: the manifest's "request"."""
+    facts = {}
+    for key in (*OFFICIAL, "shard_tokens", "text_column", "split_at", "encoding", "vocab_size"):
+        value = getattr(args, key)
+        facts[key] = "all" if value == ALL else value
+    if args.from_files and args.describe != "elsewhere":
         files = sources.matches(args.source) if args.convert else sources.text_paths(args.source)
         facts["source_files"] = sources.fingerprint(files)
     return facts
 
 
-def is_official(args: argparse.Namespace) -> bool:
-    return all(getattr(args, key) == value for key, value in OFFICIAL.items()) and args.text_column == "text"
+def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """How two identities differ, in words; empty if they do not."""
+    changed = [key for key in new if old.get(key) != new[key]]
+    if changed == ["source_files"]:
+        return "the source files have changed since"
+    return ", ".join(f"{key} was {old.get(key)}, now {new[key]}" for key in changed if key != "source_files")
+
+
+def is_official(args: Request) -> bool:
+    return args.text_column == "text" and all(getattr(args, key) == value for key, value in OFFICIAL.items())

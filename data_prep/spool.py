@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -15,38 +16,50 @@ from .common import Unit, read_json, write_json
 from .tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**18
+BATCHES_PER_WORKER = 3  # read ahead, so that no worker waits for text
 SAVE_SECONDS = 1.0
 
 
 def batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for document in documents:
         batch.append(document)
         size += len(document)
         if size >= BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
 def encoded(documents: Iterable[str], tokenizer: Tokenizer, workers: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Each batch's number of documents and its tokens. A fault in reading is raised in its turn, not ahead of it."""
-    pending: collections.deque[tuple[int, Future[np.ndarray]]] = collections.deque()
-    reader, fault, more = batches(documents), None, True
+    """Each batch's number of documents and its tokens.
+
+    A fault in reading waits for its turn: the caller may have enough tokens before it, whatever the number of workers.
+    """
+    pending: collections.deque[Future[tuple[int, np.ndarray]]] = collections.deque()
+    reader = batches(documents)
+    fault = None
+
+    def encode(batch: list[str]) -> tuple[int, np.ndarray]:
+        return len(batch), tokenizer.encode(batch)
+
     with ThreadPoolExecutor(workers) as pool:
-        while more or pending:
-            while more and len(pending) < 3 * workers:
-                try:
-                    batch = next(reader, None)
-                except Exception as error:
-                    batch, fault = None, error
-                if more := batch is not None:
-                    assert batch
-                    pending.append((len(batch), pool.submit(tokenizer.encode, batch)))
-            if pending:
-                count, future = pending.popleft()
-                yield count, future.result()
+        while True:
+            try:
+                batch = next(reader)
+            except StopIteration:
+                break
+            except Exception as error:
+                fault = error
+                break
+            pending.append(pool.submit(encode, batch))
+            if len(pending) >= BATCHES_PER_WORKER * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     if fault:
         raise fault
 
@@ -54,50 +67,53 @@ def encoded(documents: Iterable[str], tokenizer: Tokenizer, workers: int) -> Ite
 class Spool:
     """One unit's tokens so far. Its note says how much of the file counts; a kill may leave more."""
 
-    documents: int
-    tokens: int
-    done: bool
-
     def __init__(self, folder: Path, index: int, unit: Unit) -> None:
-        self.unit, self.path, self.note = unit, folder / f"unit_{index:06d}", folder / f"unit_{index:06d}.json"
+        self.unit = unit
+        self.path = folder / f"unit_{index:06d}"
+        self.note = self.path.with_suffix(".json")
         self.refresh()
 
     def refresh(self) -> None:
+        """Take up what an earlier job, or another array task, has saved."""
+        self.documents = 0
+        self.tokens = 0
+        self.done = False
         note = read_json(self.note)
-        sound = (
-            note.get("identity") == self.unit.identity
-            and self.path.exists()
-            and self.path.stat().st_size >= 2 * note["tokens"]
-        )
-        self.documents, self.tokens, self.done = (
-            (note[key] for key in ("documents", "tokens", "done")) if sound else (0, 0, False)
-        )
+        if note.get("identity") != self.unit.identity:
+            return
+        if self.path.exists() and self.path.stat().st_size >= 2 * note["tokens"]:
+            self.documents = note["documents"]
+            self.tokens = note["tokens"]
+            self.done = note["done"]
 
     def fill(self, tokenizer: Tokenizer, workers: int, enough: Callable[[], bool], saved: Callable[[], None]) -> None:
+        """Add tokens until there are `enough`, or the unit ends. `saved` is called after each save."""
         if self.done or enough():
             return
         with open(self.path, "ab") as handle:
             self.save_note()  # before the file changes, as the old note may speak of other input
             handle.truncate(2 * self.tokens)
-
-            def save() -> None:
-                handle.flush()
-                os.fsync(handle.fileno())
-                self.save_note()
-                saved()
-
-            last = time.monotonic()
-            for count, tokens in encoded(self.unit.read(self.documents), tokenizer, workers):
+            last_save = time.monotonic()
+            for documents, tokens in encoded(self.unit.read(self.documents), tokenizer, workers):
                 handle.write(tokens.data)
-                self.documents, self.tokens = self.documents + count, self.tokens + len(tokens)
+                self.documents += documents
+                self.tokens += len(tokens)
                 if enough():
                     break
-                if time.monotonic() - last > SAVE_SECONDS:
-                    save()
-                    last = time.monotonic()
+                if time.monotonic() - last_save > SAVE_SECONDS:
+                    self.save(handle)
+                    saved()
+                    last_save = time.monotonic()
             else:
                 self.done = True
-            save()
+            self.save(handle)
+            saved()
+
+    def save(self, handle: BinaryIO) -> None:
+        """The tokens reach the disk before the note that counts them."""
+        handle.flush()
+        os.fsync(handle.fileno())
+        self.save_note()
 
     def save_note(self) -> None:
         counts = {"documents": self.documents, "tokens": self.tokens, "done": self.done}

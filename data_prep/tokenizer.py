@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .common import UserError
+from .common import UserError, sha256_of, write_atomically
 
 OPENAI = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
 GPT2_FILES = {  # tiktoken's name: the hub's name for the same bytes, and their SHA-256
@@ -24,7 +24,8 @@ SIZES = {"gpt2": (50257, 50256), "bytes": (257, 256)}  # vocabulary, BOS
 # GPT-2's pattern looks ahead, to leave a run of whitespace's last character for the next word. That one look-ahead puts
 # the whole pattern on a backtracking engine, where most of the time goes. This pattern has none: mark_cuts finds those
 # places first, and puts there a character that nothing matches. The tokens are the same.
-CUT, START = "\0", "\1"
+CUT = "\0"
+START = "\1"  # stands for BOS while a batch's documents are joined
 PLAIN_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}\x00]+|\s+"
 # Unicode's White_Space, which is Python's less four separators. U+3000 is the last.
 IS_SPACE = np.array([chr(code).isspace() and not 0x1C <= code <= 0x1F for code in range(0x3002)])
@@ -43,31 +44,38 @@ def cached_file(name: str) -> Path:
     return folder / hashlib.sha1((OPENAI + name).encode()).hexdigest()
 
 
+def read_url(url: str) -> bytes:
+    with urllib.request.urlopen(url, timeout=20) as reply:
+        return reply.read()
+
+
+def fetch_into(path: Path, urls: list[str], digest: str) -> None:
+    """From the first address that gives the right bytes."""
+    failures = []
+    for url in urls:
+        try:
+            content = read_url(url)
+        except OSError as error:
+            failures.append(str(error))
+            continue
+        if hashlib.sha256(content).hexdigest() == digest:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content)
+            return
+        failures.append("wrong checksum")
+    raise UserError(
+        f"GPT-2's tokenizer is not in {path.parent} and cannot be fetched ({'; '.join(failures)}): "
+        "run `bash setup_env.sh` where there is internet"
+    )
+
+
 def fetch_gpt2() -> None:
     """Fill the cache. tiktoken's own download has no timeout, and only one source."""
-    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/") + "/openai-community/gpt2/resolve/main/"
+    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
     for name, (hub_name, digest) in GPT2_FILES.items():
-        path, failures = cached_file(name), []
-        if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == digest:
-            continue
-        for url in (hub + hub_name, OPENAI + name):
-            try:
-                with urllib.request.urlopen(url, timeout=20) as reply:
-                    content = reply.read()
-            except OSError as error:
-                failures.append(str(error))
-                continue
-            if hashlib.sha256(content).hexdigest() == digest:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.with_suffix(f".{os.getpid()}").write_bytes(content)
-                path.with_suffix(f".{os.getpid()}").replace(path)
-                break
-            failures.append("wrong checksum")
-        else:
-            raise UserError(
-                f"GPT-2's tokenizer is not in {path.parent} and cannot be fetched ({'; '.join(failures)}): "
-                "run `bash setup_env.sh` where there is internet"
-            )
+        path = cached_file(name)
+        if not path.exists() or sha256_of(path) != digest:
+            fetch_into(path, [f"{endpoint}/openai-community/gpt2/resolve/main/{hub_name}", OPENAI + name], digest)
 
 
 def well_formed(text: str) -> str:
@@ -79,7 +87,8 @@ def encode_bytes(documents: list[str]) -> np.ndarray:
     # 0xFF never occurs in UTF-8, so it can stand for BOS while the documents are joined.
     joined = b"\xff".join([b"", *(well_formed(text).encode() for text in documents)])
     tokens = np.frombuffer(joined, np.uint8).astype(np.uint16)
-    return tokens + (tokens == 255)
+    tokens[tokens == 0xFF] = 256
+    return tokens
 
 
 def mark_cuts(text: str) -> str:
@@ -87,17 +96,16 @@ def mark_cuts(text: str) -> str:
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     space = IS_SPACE.take(codes, mode="clip")
     places = np.flatnonzero(space[:-2] & space[1:-1] & ~space[2:]) + 1
-    return np.insert(codes, places[codes[places + 1] != ord(START)], ord(CUT)).tobytes().decode("utf-32-le")
+    places = places[codes[places + 1] != ord(START)]  # whitespace that ends a document stays whole
+    return np.insert(codes, places, ord(CUT)).tobytes().decode("utf-32-le")
 
 
-def load(name: str) -> Tokenizer:
-    bos = SIZES[name][1]
-    if name == "bytes":
-        return Tokenizer(bos, encode_bytes)
-    fetch_gpt2()
+def load_gpt2() -> Tokenizer:
     import tiktoken
     from tiktoken_ext.openai_public import gpt2
 
+    fetch_gpt2()
+    _, bos = SIZES["gpt2"]
     definition = gpt2()
     exact = tiktoken.Encoding(**definition)
     quick = tiktoken.Encoding(
@@ -115,3 +123,10 @@ def load(name: str) -> Tokenizer:
         return np.array([bos, *exact.encode_ordinary(documents[0])], np.uint16)
 
     return Tokenizer(bos, encode)
+
+
+def load(name: str) -> Tokenizer:
+    if name == "gpt2":
+        return load_gpt2()
+    _, bos = SIZES[name]
+    return Tokenizer(bos, encode_bytes)

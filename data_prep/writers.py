@@ -12,7 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from .common import UserError
+from .common import UserError, first_line
+
+BLOCK_TOKENS = 2**21
+LLMC_MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # bytes per token: magic number and version
+MEGATRON_CODES = {2: 8, 4: 4}  # bytes per token: its code for uint16 or int32
 
 
 @dataclass(frozen=True)
@@ -29,17 +33,21 @@ class Tokens:
         return self.stop - self.start
 
     def part(self, start: int, stop: int) -> Tokens:
+        """Like a slice, it ends early if there are fewer tokens."""
         return replace(self, start=self.start + start, stop=min(self.start + stop, self.stop))
 
     def blocks(self) -> Iterator[np.ndarray]:
-        first = 0
+        before = 0  # tokens in the files before this one
         for path, length in self.files:
-            end = min(self.stop - first, length)
-            for at in range(max(self.start - first, 0), end, 2**21):
-                yield np.fromfile(path, self.dtype, min(2**21, end - at), offset=at * self.dtype.itemsize)
-            first += length
+            begin = max(self.start - before, 0)
+            end = min(self.stop - before, length)
+            for at in range(begin, end, BLOCK_TOKENS):
+                count = min(BLOCK_TOKENS, end - at)
+                yield np.fromfile(path, self.dtype, count, offset=at * self.dtype.itemsize)
+            before += length
 
     def document_starts(self) -> Iterator[np.ndarray]:
+        """The places of BOS, a block at a time."""
         at = 0
         for block in self.blocks():
             yield at + np.flatnonzero(block == self.bos)
@@ -47,12 +55,15 @@ class Tokens:
 
     def next_document(self, at: int) -> int:
         """The first document start from `at` on, or the end."""
-        return next(
-            (at + int(found[0]) for found in self.part(at, len(self)).document_starts() if len(found)), len(self)
-        )
+        for starts in self.part(at, len(self)).document_starts():
+            if len(starts):
+                return at + int(starts[0])
+        return len(self)
 
     def summary(self) -> dict[str, Any]:
-        digest, documents = hashlib.sha256(), 0
+        """A split's entry in the manifest."""
+        digest = hashlib.sha256()
+        documents = 0
         for block in self.blocks():
             digest.update(block.data)
             documents += int(np.count_nonzero(block == self.bos))
@@ -68,13 +79,15 @@ class Tokens:
 def write_slowrun(tokens: Tokens, folder: Path, split: str, seq_size: int) -> None:
     import torch
 
-    whole, at = np.empty(len(tokens), np.uint16), 0
+    whole = np.empty(len(tokens), np.uint16)
+    at = 0
     for block in tokens.blocks():
         whole[at : at + len(block)] = block
         at += len(block)
+    starts = np.concatenate(list(tokens.document_starts())).astype(np.int64)
     saved = {  # the published checksums depend on this order, and on the file's name
         "tokens": torch.from_numpy(whole),
-        "doc_starts": torch.from_numpy(np.concatenate(list(tokens.document_starts())).astype(np.int64)),
+        "doc_starts": torch.from_numpy(starts),
         "bos_id": tokens.bos,
         "seq_shuffle_seed": 42 if split == "val" else 43,
         "seq_size": seq_size,
@@ -83,39 +96,43 @@ def write_slowrun(tokens: Tokens, folder: Path, split: str, seq_size: int) -> No
         torch.save(saved, folder / f"fineweb_{split}.pt")
     except RuntimeError as error:  # how torch reports a full disk
         raise UserError(
-            f"{folder} cannot be written ({str(error).splitlines()[0]}): free some space, and submit again"
+            f"{folder} cannot be written ({first_line(error)}): free some space, and submit again"
         ) from None
 
 
 def write_llmc(tokens: Tokens, folder: Path, split: str, shard_tokens: int) -> None:
-    magic = (20240520, 1) if tokens.dtype.itemsize == 2 else (20240801, 7)
-    for index, start in enumerate(range(0, len(tokens), shard_tokens), split == "train"):
+    magic, version = LLMC_MAGIC[tokens.dtype.itemsize]
+    first_number = 1 if split == "train" else 0  # llm.c's shard 0 is its validation
+    for number, start in enumerate(range(0, len(tokens), shard_tokens), first_number):
         shard = tokens.part(start, start + shard_tokens)
-        shard.write(
-            folder / f"fineweb_{split}_{index:06d}.bin", struct.pack("<3i", *magic, len(shard)).ljust(1024, b"\0")
-        )
+        header = struct.pack("<3i", magic, version, len(shard)).ljust(1024, b"\0")
+        shard.write(folder / f"fineweb_{split}_{number:06d}.bin", header)
+
+
+def document_edges(tokens: Tokens) -> Iterator[np.ndarray]:
+    """Runs of document boundaries, from 0 to the end. Each run begins with the last boundary of the run before."""
+    last = 0
+    for starts in itertools.chain(tokens.document_starts(), [np.array([len(tokens)])]):
+        edges = np.concatenate([[last], starts[starts > 0]]).astype(np.int64)
+        last = int(edges[-1])
+        yield edges
 
 
 def write_megatron(tokens: Tokens, folder: Path, split: str) -> None:
     """Each document is one sequence. The index is written in passes, so that it is never held whole."""
-
-    def edges() -> Iterator[np.ndarray]:
-        """Runs of sequence boundaries, each beginning with the last of the run before."""
-        last = 0
-        for starts in itertools.chain(tokens.document_starts(), [np.array([len(tokens)])]):
-            run = np.concatenate([[last], starts[starts > 0]]).astype(np.int64)
-            last = int(run[-1])
-            yield run
-
     tokens.write(folder / f"fineweb_{split}.bin")
-    count = sum(len(run) - 1 for run in edges())
+    width = tokens.dtype.itemsize
+    sequences = sum(len(edges) - 1 for edges in document_edges(tokens))
     with open(folder / f"fineweb_{split}.idx", "wb") as index:
-        index.write(struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, 8 if tokens.dtype.itemsize == 2 else 4, count, count + 1))
-        for run in edges():
-            if np.diff(run).max(initial=0) >= 2**31:
+        index.write(struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, MEGATRON_CODES[width], sequences, sequences + 1))
+        for edges in document_edges(tokens):
+            lengths = np.diff(edges)
+            if lengths.max(initial=0) >= 2**31:
                 raise UserError("a document of over 2**31 tokens does not fit a Megatron index: use DATA_FORMAT=llmc")
-            index.write(np.diff(run).astype("<i4").data)
-        for run in edges():
-            index.write((run[:-1] * tokens.dtype.itemsize).astype("<i8").data)
-        for start in range(0, count + 1, 2**20):
-            index.write(np.arange(start, min(start + 2**20, count + 1), dtype="<i8").data)
+            index.write(lengths.astype("<i4").data)
+        for edges in document_edges(tokens):
+            byte_offsets = edges[:-1] * width
+            index.write(byte_offsets.astype("<i8").data)
+        for start in range(0, sequences + 1, 2**20):
+            first_sequences = np.arange(start, min(start + 2**20, sequences + 1), dtype="<i8")  # of each document
+            index.write(first_sequences.data)

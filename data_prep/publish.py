@@ -1,0 +1,70 @@
+"""Write the token files and their manifest in the work folder, then move them to the destination."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+from . import request, tokenizer, writers
+from .common import BadSource, say, sha256_of, write_json
+from .destination import MANIFEST, Folder
+from .request import Request
+from .writers import Tokens
+
+
+class Origin(TypedDict):
+    """Where tokens come from, and what they mean: a part of the manifest."""
+
+    source: Mapping[str, Any]
+    tokenizer: str
+    vocab_size: int
+    bos_id: int
+
+
+class Result(NamedTuple):
+    splits: dict[str, Tokens]
+    origin: Origin
+
+
+def write_split(args: Request, tokens: Tokens, folder: Path, split: str) -> None:
+    if args.format == "slowrun":
+        writers.write_slowrun(tokens, folder, split, args.seq_size)
+    elif args.format == "llmc":
+        writers.write_llmc(tokens, folder, split, args.shard_tokens)
+    else:
+        writers.write_megatron(tokens, folder, split)
+
+
+def check_official(digests: dict[str, str], revision: str) -> None:
+    if digests != request.OFFICIAL_SHA256:
+        raise BadSource(
+            "the files do not have Slowrun's published SHA-256s, so the hub's FineWeb or this torch's file format "
+            f"has changed. To use them all the same: -- --revision {revision}"
+        )
+    say("the files have Slowrun's published SHA-256s")
+
+
+def publish(args: Request, identity: dict[str, Any], result: Result, stage: Path, out: Folder) -> None:
+    shutil.rmtree(stage, ignore_errors=True)
+    stage.mkdir()
+    for split, tokens in result.splits.items():
+        write_split(args, tokens, stage, split)
+    digests = {path.name: sha256_of(path) for path in sorted(stage.iterdir())}
+    if request.is_official(args):
+        check_official(digests, result.origin["source"]["revision"])
+    if result.origin["tokenizer"] == "gpt2" and tokenizer.cached_file("encoder.json").exists():
+        shutil.copyfile(tokenizer.cached_file("encoder.json"), stage / "vocab.json")  # for bits per byte
+    written = sorted(stage.iterdir())
+
+    counts = {split: tokens.summary() for split, tokens in result.splits.items()}
+    mark = {"format": "slowrun-playbook-data", "schema_version": 1, "request": identity}
+    files = {name: {"bytes": (stage / name).stat().st_size, "sha256": digest} for name, digest in digests.items()}
+    manifest = {**mark, **result.origin, "splits": counts, "files": files}
+    write_json(stage / MANIFEST, manifest)
+    out.publish([*written, stage / MANIFEST], mark)
+    sizes = [
+        f"{count['tokens']:,} {split} tokens ({count['documents']:,} documents)" for split, count in counts.items()
+    ]
+    say(f"wrote {' and '.join(sizes)} to {args.out}")
