@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -34,7 +35,9 @@ def ask_exporter(args: Request, copy_to: Path | None) -> Survey:
     command = [sys.executable, str(EXPORTER), args.source, str(args.vocab_size or 0)]
     if copy_to:
         command.append(str(copy_to))
-    result = subprocess.run(command, capture_output=True, text=True)
+    # The exporter imports the trainer beside it, which PYTHONSAFEPATH would hide. That folder comes before PYTHONPATH.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     if "holds text" in result.stderr:
         raise BadSource(f"{args.source} is taken for tokens, but holds text: copy that to a local file ending in .txt")
     if result.returncode:

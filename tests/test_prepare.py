@@ -363,15 +363,16 @@ def test_what_cannot_be_converted_is_refused_before_queueing(data, tmp_path):
     assert gpt.Data(gpt.parse_config([f"--input-bin={tmp_path}/out"])[0]).val.read(9999, 10_000) == 99_999
 
 
-def test_converting_there_and_back(data, tmp_path):
-    source = data
-    for kind in ("megatron", "llmc", "slowrun"):
-        source = prepare(source, tmp_path / kind, f"--format={kind}", "--shard-tokens=7000")
+def test_converting_there_and_back(box, data, tmp_path):
+    """The first step takes the documented route, past a train_gpt.py of the user's own."""
+    (tmp_path / "train_gpt.py").write_text("raise SystemExit('not this one')")
+    source = tmp_path / "megatron"
+    box("prepare_data", DATA_SOURCE=data, DATA_DIR=source, DATA_FORMAT="megatron", PYTHONPATH=tmp_path)
+    for kind in ("llmc", "slowrun"):
+        source = prepare(source, tmp_path / kind, f"--format={kind}", "--shard-tokens=7000", PYTHONSAFEPATH=1)
     assert files_of(source) == files_of(data)
-    assert (
-        len({json.dumps(json.loads((folder / "manifest.json").read_text())["source"]) for folder in (source, data)})
-        == 1
-    )
+    first, last = (json.loads((folder / "manifest.json").read_text()) for folder in (data, source))
+    assert last["source"] == first["source"]
 
 
 def test_kills_and_worker_counts_change_no_byte(gpt2, tmp_path):
