@@ -369,7 +369,7 @@ def test_converting_there_and_back(box, data, tmp_path):
     source = tmp_path / "megatron"
     box("prepare_data", DATA_SOURCE=data, DATA_DIR=source, DATA_FORMAT="megatron", PYTHONPATH=tmp_path)
     for kind in ("llmc", "slowrun"):
-        source = prepare(source, tmp_path / kind, f"--format={kind}", "--shard-tokens=7000", PYTHONSAFEPATH=1)
+        source = prepare(source, tmp_path / kind, f"--format={kind}", "--shard-tokens=7000")
     assert files_of(source) == files_of(data)
     first, last = (json.loads((folder / "manifest.json").read_text()) for folder in (data, source))
     assert last["source"] == first["source"]
