@@ -34,21 +34,28 @@ def reaches_hub() -> bool:
 
 
 def findings(world: gpt.World) -> Iterator[tuple[str, str]]:
+    """Each check's verdict (ok, warn or FAIL), and what it found."""
     build = f"torch {torch.__version__} on {gpt.device_name(world.device)}, driver {driver_version()}"
     try:
-        (torch.ones(8, 8, device=world.device) @ torch.ones(8, 8, device=world.device)).sum().item()
+        x = torch.ones(8, 8, device=world.device)
+        (x @ x).sum().item()
     except RuntimeError as error:
         yield "FAIL", f"{build}: {str(error).splitlines()[0]}. Fix: GPU_TYPE=... bash setup_env.sh"
         return
     yield "ok", build
-    obstacle = gpt.obstacle_to(gpt.Kernels(compile=True), gpt.Config(), world.device)
-    yield ("warn", f"torch.compile: {obstacle}; training will be slower") if obstacle else ("ok", "torch.compile works")
+
+    if obstacle := gpt.obstacle_to(gpt.Kernels(compile=True), gpt.Config(), world.device):
+        yield "warn", f"torch.compile: {obstacle}; training will be slower"
+    else:
+        yield "ok", "torch.compile works"
+
     if os.environ.get("SLOWRUN_INTERNET") == "0":
         yield "ok", "internet: not tried, as the site profile says that there is none"
     elif reaches_hub():
         yield "ok", "internet: the dataset hub answers"
     else:
         yield "warn", "internet: the dataset hub does not answer. Fix: `internet = false` in the site profile"
+
     if world.sum(torch.ones(1, device=world.device)).item() == world.size:
         yield "ok", f"all-reduce among {world.size} rank(s)"
     else:

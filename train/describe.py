@@ -27,119 +27,165 @@ import chain
 import torch
 import train_gpt as gpt
 
+Json = dict[str, Any]
+
 OFFICIAL_SIZE = {"train_tokens": 10**8, "val_tokens": 10**7, "vocab": 50257}
 GIB = 2**30
-PROGRAMS: dict[str, Any] = {
+PROGRAMS: dict[str, tuple[type[gpt.Config], type[gpt.Schedule]]] = {
     "train_gpt": (gpt.Config, gpt.Schedule),
     "chain": (chain.ChainConfig, chain.ChainSchedule),
     "benchmark": (benchmark.BenchmarkConfig, gpt.Schedule),
 }
 
 
+def shapes_only(cfg: gpt.Config, vocab: int, kernels: gpt.Kernels, on_gpu: bool) -> gpt.GPT:
+    """The model on the meta device, where it takes no memory."""
+    model = gpt.GPT(cfg, vocab, gpt.Kernels(kernels.precision), torch.device("meta"))
+    model.kernels = kernels
+    model.chunk_rows = gpt.loss_chunk_rows(vocab, on_gpu, kernels.compile)
+    return model
+
+
+def widest_that_fits(model: gpt.GPT, ranks: int, memory: float, extra: int) -> int | None:
+    for width in range(model.cfg.n_embd // 128 * 128, 0, -128):
+        narrower = replace(model.cfg, n_embd=width, n_head=width // 128)
+        its_extra = extra * (width / model.cfg.n_embd) ** 2
+        if gpt.fit_memory(shapes_only(narrower, model.vocab, model.kernels, True), ranks, memory - its_extra):
+            return width
+    return None
+
+
 def micro_batch(model: gpt.GPT, ranks: int, memory_gb: float, extra: int) -> tuple[int, bool]:
     """The rows per micro-batch and whether layers are recomputed, or a refusal that says what would fit."""
-    if fit := gpt.fit_memory(model, ranks, memory_gb * GIB - extra):
+    memory = memory_gb * GIB
+    if fit := gpt.fit_memory(model, ranks, memory - extra):
         return fit
-    cfg, need = model.cfg, (gpt.memory_need(model, ranks, 1, True) + extra) / 0.94 / GIB
-    ways = [f"a GPU with {need:.0f} GB"]
-    more = [n for n in (2, 4, 8, 16, 32, 64) if n > ranks and gpt.fit_memory(model, n, memory_gb * GIB - extra)]
-    ways += [f"{more[0]} of these GPUs"] if more else []
-    for width in range(cfg.n_embd // 128 * 128, 0, -128):
-        smaller = gpt.GPT(replace(cfg, n_embd=width, n_head=width // 128), model.vocab, model.kernels, model.device)
-        if gpt.fit_memory(smaller, ranks, memory_gb * GIB - extra * (width / cfg.n_embd) ** 2):
-            ways.append(f"the flags --n-embd {width} --n-head {width // 128}")
+    need = (gpt.memory_need(model, ranks, 1, True) + extra) / gpt.USABLE_MEMORY
+    ways = [f"a GPU with {need / GIB:.0f} GB"]
+    for count in (2, 4, 8, 16, 32, 64):
+        if count > ranks and gpt.fit_memory(model, count, memory - extra):
+            ways.append(f"{count} of these GPUs")
             break
+    if width := widest_that_fits(model, ranks, memory, extra):
+        ways.append(f"the flags --n-embd {width} --n-head {width // 128}")
     raise gpt.UserError(
         f"{gpt.count_parameters(model):,} parameters do not fit {ranks} GPU(s) of {memory_gb:g} GB, even one row at "
         f"a time. What would: {', or '.join(ways)}"
     )
 
 
-def describe_data(cfg: Any, request: dict[str, Any], opened: dict[Any, gpt.Data]) -> dict[str, Any]:
-    cfg.input_bin = cfg.input_bin or request.get("data", "")
-    for name in ("input_bin", "input_val_bin"):
-        if (spec := getattr(cfg, name)) and not spec.startswith("s3://"):
-            setattr(cfg, name, os.path.abspath(os.path.expanduser(spec)))
+def absolute(spec: str) -> str:
+    if not spec or spec.startswith("s3://"):
+        return spec
+    return os.path.abspath(os.path.expanduser(spec))
+
+
+def open_data(cfg: gpt.Config, opened: dict[Any, gpt.Data]) -> gpt.Data:
+    """Opening reads every token, so the variants of a sweep share what they can."""
+    held_out = (cfg.seq_len, cfg.heldout_tokens) if isinstance(cfg, chain.ChainConfig) else None
+    key = (cfg.input_bin, cfg.input_val_bin, cfg.vocab_size, cfg.eval_tokens, held_out)
+    if key not in opened:
+        opened[key] = gpt.Data(cfg)
+        if isinstance(cfg, chain.ChainConfig):
+            chain.hold_out(cfg, opened[key])
+    return opened[key]
+
+
+def describe_data(cfg: gpt.Config, request: Json, opened: dict[Any, gpt.Data]) -> Json:
+    cfg.input_bin = absolute(cfg.input_bin or request.get("data", ""))
+    cfg.input_val_bin = absolute(cfg.input_val_bin)
     answer = {"input_bin": cfg.input_bin, "input_val_bin": cfg.input_val_bin, "notes": [], "missing": ""}
     try:
         if not request.get("look", True) or not cfg.input_bin:
             raise gpt.MissingData("the data cannot be checked from here")
-        key = (
-            cfg.input_bin,
-            cfg.input_val_bin,
-            cfg.vocab_size,
-            cfg.eval_tokens,
-            isinstance(cfg, chain.ChainConfig) and cfg.seq_len,
-        )
-        if key not in opened:
-            opened[key] = gpt.Data(cfg)
-            if isinstance(cfg, chain.ChainConfig):
-                chain.hold_out(cfg, opened[key])
+        data = open_data(cfg, opened)
     except gpt.MissingData as error:
         expected = request.get("expected") or OFFICIAL_SIZE
         return answer | expected | {"missing": str(error), "vocab": cfg.vocab_size or expected["vocab"]}
-    data = opened[key]
-    gpt.refuse_changes(replace(cfg, seed=cfg.seed + getattr(cfg, "chain", 0)), data)
-    sizes = {"train_tokens": data.train.length, "val_tokens": data.val.length, "vocab": data.vocab}
-    files = {split: [file.name for file in files] for split, files in data.files.items()}
-    answer |= {"tokenizer": data.tokenizer, "source": data.manifest["source"]["name"] if data.manifest else ""}
-    return answer | sizes | {"notes": data.notes, "files": files, "fingerprint": json.dumps(data.facts["surveys"])}
+
+    as_it_runs = replace(cfg, seed=cfg.seed + cfg.chain) if isinstance(cfg, chain.ChainConfig) else cfg
+    gpt.refuse_changes(as_it_runs, data)
+    return answer | {
+        "tokenizer": data.tokenizer,
+        "source": data.manifest["source"]["name"] if data.manifest else "",
+        "train_tokens": data.train.length,
+        "val_tokens": data.val.length,
+        "vocab": data.vocab,
+        "notes": data.notes,
+        "files": {split: [file.name for file in files] for split, files in data.files.items()},
+        "fingerprint": json.dumps(data.facts["surveys"]),
+    }
 
 
-def describe(flags: list[str], request: dict[str, Any], opened: dict[Any, gpt.Data]) -> dict[str, Any]:
-    kinds = PROGRAMS[request.get("program", "train_gpt")]
-    cfg, recipe = gpt.parse_config(flags, kinds[0])
-    data = describe_data(cfg, request, opened)
-    ranks, gpu = request.get("ranks", 1), request.get("gpu") if cfg.device != "cpu" else None
-    kernels = gpt.choose_kernels(cfg, gpu["capability"] if gpu else 0)
-    model = gpt.GPT(cfg, data["vocab"], replace(kernels, compile=False), torch.device("meta"))
-    model.kernels, model.chunk_rows = kernels, gpt.loss_chunk_rows(data["vocab"], bool(gpu), kernels.compile)
-    count, per_epoch = gpt.count_parameters(model), gpt.epoch_rows(cfg, data["train_tokens"])
-    schedule, teacher = kinds[1](cfg, per_epoch, count), 2 * count * isinstance(cfg, chain.ChainConfig)
+def describe_memory(model: gpt.GPT, schedule: gpt.Schedule, ranks: int, gpu: Json | None) -> Json:
+    """What the run takes of a device's memory, and of the disk."""
+    cfg = model.cfg
+    count = gpt.count_parameters(model)
+    teacher = 2 * count if isinstance(cfg, chain.ChainConfig) else 0  # bytes, in bf16
     if gpu:
-        micro, recompute = micro_batch(model, ranks, gpu["memory_gb"] or 10**6, teacher)
+        most, recompute = micro_batch(model, ranks, gpu["memory_gb"] or 10**6, teacher)
     else:
-        micro, recompute = gpt.fit_memory(model, ranks, gpt.cpu_memory(model, ranks)) or (1, True)
-    share = -(-cfg.batch_rows // ranks)
-    accumulation = -(-share // micro)
-    flops = [schedule.flops(model, schedule.steps * i // 100) for i in range(100)]
+        most, recompute = gpt.fit_memory(model, ranks, gpt.cpu_memory(model, ranks)) or (1, True)
+    rows, accumulation = gpt.micro_batch_plan(cfg, ranks, most)
+
+    copies = 2 + len(gpt.running_averages(cfg))  # the weights, the momentum and the averages
+    checkpoint = 4 * (copies * count + 2 * gpt.head_parameters(model)) + teacher
+    final_weights = 4 * count
+    snapshots = 2 * count * schedule.snapshots()
+    return {
+        "micro_batch": rows,
+        "accumulation": accumulation,
+        "recompute": recompute,
+        "memory_bytes": gpt.memory_need(model, ranks, rows, recompute) + teacher,
+        "checkpoint_bytes": checkpoint,
+        "snapshots": schedule.snapshots(),
+        "disk_bytes": (gpt.Checkpoints.KEEP + 1) * checkpoint + final_weights + snapshots,
+    }
+
+
+def describe(flags: list[str], request: Json, opened: dict[Any, gpt.Data]) -> Json:
+    config_class, schedule_class = PROGRAMS[request.get("program", "train_gpt")]
+    cfg, recipe = gpt.parse_config(flags, config_class)
+    data = describe_data(cfg, request, opened)
+    ranks = request.get("ranks", 1)
+    gpu = None if cfg.device == "cpu" else request.get("gpu")
+    kernels = gpt.choose_kernels(cfg, gpu["capability"] if gpu else 0)
+    model = shapes_only(cfg, data["vocab"], kernels, bool(gpu))
+    per_epoch = gpt.epoch_rows(cfg, data["train_tokens"])
+    schedule = schedule_class(cfg, per_epoch, gpt.count_parameters(model))
+
     rows = schedule.rows(schedule.steps).start
-    checkpoint = 4 * count * (2 + cfg.ema + (cfg.average == "weights")) + 8 * model.head.numel() + teacher
     notes = [*data["notes"], *kernels.notes]
     if cfg.tokens_per_parameter and rows > 1.5 * per_epoch:
         notes.append(
             f"the recipe means to see its data once, but will repeat it {rows / per_epoch:.0f} times; "
             f"prepare TRAIN_TOKENS={rows * (cfg.seq_len + 1)} in another DATA_DIR for one pass"
         )
-    return data | {
+    counted, executed = zip(*(schedule.flops(model, schedule.steps * i // 100) for i in range(100)), strict=True)
+    run = {
         "recipe": recipe,
         "notes": notes,
         "device": "cuda" if gpu else cfg.device,
         "torch_cuda": torch.version.cuda,
         "precision": kernels.precision,
         "compile": kernels.compile,
-        "parameters": count,
+        "parameters": gpt.count_parameters(model),
         "steps": schedule.steps,
         "tokens": rows * cfg.seq_len,
-        "flops_per_token": [flops[0][0], flops[-1][0]],
-        "executed_flops_per_token": sum(executed for _, executed in flops) / len(flops),
+        "flops_per_token": [counted[0], counted[-1]],
+        "executed_flops_per_token": sum(executed) / len(executed),
         "validations": len(schedule.validations),
         "validation_tokens": len(gpt.validation_rows(cfg, data["val_tokens"])) * cfg.seq_len,
-        "micro_batch": -(-share // accumulation),
-        "accumulation": accumulation,
-        "recompute": recompute,
-        "memory_bytes": gpt.memory_need(model, ranks, -(-share // accumulation), recompute) + teacher,
-        "checkpoint_bytes": checkpoint,
-        "snapshots": schedule.snapshots(),
-        "disk_bytes": (gpt.Checkpoints.KEEP + 1) * checkpoint + 4 * count + 2 * count * schedule.snapshots(),
         "time_budget_minutes": cfg.time_budget,
     }
+    return data | run | describe_memory(model, schedule, ranks, gpu)
 
 
 def main() -> None:
-    request, opened = json.load(sys.stdin), dict[Any, gpt.Data]()
+    request = json.load(sys.stdin)
+    opened: dict[Any, gpt.Data] = {}
     try:
-        answer: dict[str, Any] = {"runs": [describe(flags, request, opened) for flags in request["variants"]]}
+        answer: Json = {"runs": [describe(flags, request, opened) for flags in request["variants"]]}
     except (gpt.UserError, OSError) as error:
         answer = {"error": str(error)}
     print(json.dumps(answer))

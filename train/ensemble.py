@@ -8,7 +8,7 @@ It takes the chains' flags. Like them it stops when asked, and resumes with any 
 from __future__ import annotations
 
 import time
-from dataclasses import fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from train_gpt import (
     count_parameters,
     evaluate,
     launch,
+    named_state,
     read_json,
     read_tensors,
     track_result,
@@ -35,38 +36,63 @@ from train_gpt import (
     write_tensors,
 )
 
-SIZES = (8, 16, 32, 64, 128, 256)
+SIZES = (8, 16, 32, 64, 128, 256)  # of the mixtures that are scored
 HELD_OUT_ROWS = 64
 
 
 def fit_mixture(probabilities: Tensor) -> Tensor:
-    """Weights for the members whose rows hold each target's probability."""
-    logits = (1e-4 * torch.randn(len(probabilities), generator=torch.Generator().manual_seed(0))).requires_grad_()
+    """[members, targets] probabilities to the members' weights."""
+    noise = torch.randn(len(probabilities), generator=torch.Generator().manual_seed(0))
+    logits = (1e-4 * noise).requires_grad_()
     adam = torch.optim.Adam([logits], lr=0.5)
     for _ in range(300):
         adam.zero_grad()
-        (logits.softmax(0) @ probabilities).clamp_min(1e-12).log().mean().neg().backward()
+        mixture = logits.softmax(0) @ probabilities
+        loss = -mixture.clamp_min(1e-12).log().mean()
+        loss.backward()
         torch.nn.utils.clip_grad_norm_([logits], 1.0)
         adam.step()
     return logits.detach().double().softmax(0).clamp_min(1e-30)
 
 
+@dataclass
+class State:
+    """What a checkpoint holds beside the sums."""
+
+    step: int = 0
+    scores: dict[str, float] = field(default_factory=dict)
+    weights: list[float] = field(default_factory=list)  # one for each member, once they are fitted
+
+
 class Ensemble(Resumable):
     """A step scores one member: first every member on the held-out rows, then the chosen ones on validation."""
 
+    cfg: ChainConfig
+
+    def check_chain(self, folder: Path) -> None:
+        theirs = read_json(folder / "config.json")
+        changed = []
+        for setting in fields(self.cfg):
+            name = setting.name
+            may_differ = setting.metadata.get("free") or name in ("seed", "chain")
+            ours = getattr(self.cfg, name)
+            if not may_differ and theirs["config"].get(name, ours) != ours:  # an older chain lacks newer fields
+                changed.append(name)
+        if theirs["data"]["surveys"] != self.data.facts["surveys"]:
+            changed.append("data")
+        if changed:
+            raise UserError(f"{folder} was trained with other {', '.join(changed)}: give the chains' flags")
+
     def find_members(self) -> dict[str, Any]:
+        """Each snapshot with its validation loss, and each chain's metrics."""
         members: list[tuple[str, float]] = []
-        chains = [read_json(folder / "metrics.json") for folder in sorted(self.folder.glob("chain_*"))]
-        for folder, metrics in zip(sorted(self.folder.glob("chain_*")), chains, strict=True):
+        chains = []
+        for folder in sorted(self.folder.glob("chain_*")):
+            metrics = read_json(folder / "metrics.json")
             if metrics.get("status") != "completed":
                 raise UserError(f"{folder} has not finished: resume the run")
-            theirs = read_json(folder / "config.json")
-            ours = [f.name for f in fields(self.cfg) if not f.metadata.get("free") and f.name not in ("seed", "chain")]
-            changed = [name for name in ours if theirs["config"][name] != getattr(self.cfg, name)]
-            if changed or theirs["data"]["surveys"] != self.data.facts["surveys"]:
-                raise UserError(
-                    f"{folder} was trained with other {', '.join(changed) or 'data'}: give the chains' flags"
-                )
+            self.check_chain(folder)
+            chains.append(metrics)
             for step, loss in metrics["validations"]:
                 members.append((f"{folder.name}/snapshots/step_{step:09d}.safetensors", loss))
         if not members:
@@ -74,68 +100,109 @@ class Ensemble(Resumable):
         return {"members": members, "chains": chains}
 
     def probabilities(self, member: int, rows: Tensor, total: int) -> Tensor:
-        tensors, about = read_tensors(self.folder / self.members[member][0]) if self.world.rank == 0 else ({}, {})
-        for name, p in self.model.named_parameters():
-            self.world.share(p.copy_(tensors[name]) if tensors else p)
-        phase = Phase(**self.world.tell(about.get("phase")))
-        return (-evaluate(self.model, self.world, rows, total, phase, self.cfg.device_batch_size)).exp().flatten().cpu()
+        """A member's probability of each target. Rank 0 reads its file, and `rows` are this rank's of `total`."""
+        world = self.world
+        name, _ = self.members[member]
+        tensors, about = read_tensors(self.folder / name) if world.rank == 0 else ({}, {})
+        for key, x in named_state(self.model).items():
+            if tensors:
+                x.copy_(tensors[key])
+            world.share(x)
+        phase = Phase(**world.tell(about.get("phase")))
+        losses = evaluate(self.model, world, rows, total, phase, self.cfg.device_batch_size)
+        return (-losses).exp().flatten().cpu()
+
+    def set_up(self) -> None:
+        cfg = self.cfg
+        world = self.world
+        found = world.tell(self.find_members() if world.rank == 0 else None)
+        self.members = found["members"]
+        self.chains = found["chains"]
+        self.steps = len(self.members) + min(len(self.members), SIZES[-1])
+        self.model = GPT(cfg, self.data.vocab, world.kernels(cfg), world.device).requires_grad_(False)
+
+        held = hold_out(cfg, self.data)
+        loader = Loader(cfg, self.data)
+        self.held_count = min(HELD_OUT_ROWS, held.length // loader.width)
+        self.held_rows = loader.plain_rows(held, range(world.rank, self.held_count, world.size))
+        val = validation_rows(cfg, self.data.val.length).tolist()
+        self.val_count = len(val)
+        self.val_rows = loader.plain_rows(self.data.val, val[world.rank :: world.size])
+
+    def resume(self) -> None:
+        """Only rank 0's sums count, so the others' are not restored."""
+        self.sums = {
+            "held": torch.zeros(len(self.members), self.held_count * self.cfg.seq_len),
+            "mixed": torch.zeros(self.val_count * self.cfg.seq_len),
+        }
+        latest = self.checkpoints.latest() if self.world.rank == 0 else None
+        saved, about = latest or ({}, {})
+        for key, x in saved.items():
+            self.sums[key].copy_(x)
+        about.pop("schema_version", None)
+        self.state = State(**self.world.tell(about))
+
+    def add_to_mixture(self, size: int) -> float:
+        """Add the member with the next largest weight. Returns the validation loss of the `size` that makes."""
+        state = self.state
+        if not state.weights:
+            state.weights = self.world.tell(fit_mixture(self.sums["held"]).tolist())
+        chosen = sorted(range(len(self.members)), key=lambda member: -state.weights[member])[:size]
+        newest = chosen[-1]
+        self.sums["mixed"] += state.weights[newest] * self.probabilities(newest, self.val_rows, self.val_count)
+        mixture = self.sums["mixed"].double() / sum(state.weights[member] for member in chosen)
+        loss = -mixture.clamp_min(1e-12).log().mean().item()
+        if size in SIZES or state.step + 1 == self.steps:
+            state.scores[f"top_{size}"] = loss
+        return loss
+
+    def take_step(self) -> None:
+        state = self.state
+        row = {"_step": state.step + 1, "_timestamp": time.time()}
+        line = f"step {state.step + 1}/{self.steps}"
+        if state.step < len(self.members):
+            self.sums["held"][state.step] = self.probabilities(state.step, self.held_rows, self.held_count)
+        else:
+            row["val/loss"] = self.add_to_mixture(size=state.step - len(self.members) + 1)
+            line += f"  val_loss {row['val/loss']:.4f}"
+        state.step += 1
+        self.record.log(row)
+        self.world.say(line)
 
     def work(self) -> None:
-        cfg, world, data = self.cfg, self.world, self.data
-        found = world.tell(world.rank == 0 and self.find_members())
-        self.members, self.chains = found["members"], found["chains"]
-        self.model = GPT(cfg, data.vocab, world.kernels(cfg), world.device).requires_grad_(False)
-        held, loader, val = hold_out(cfg, data), Loader(cfg, data), validation_rows(cfg, data.val.length).tolist()
-        held_count, count = min(HELD_OUT_ROWS, held.length // loader.width), len(self.members)
-        held_rows = loader.plain_rows(held, range(world.rank, held_count, world.size))
-        val_rows = loader.plain_rows(data.val, val[world.rank :: world.size])
-        # Only rank 0's copies of these count.
-        sums = {"held": torch.zeros(count, held_count * cfg.seq_len), "mixed": torch.zeros(len(val) * cfg.seq_len)}
-        saved, state = (world.rank == 0 and self.checkpoints.latest()) or (sums, {"step": 0, "scores": {}})
-        sums, self.state = {key: x.clone() for key, x in saved.items()}, world.tell(state)
-        state, self.steps = self.state, count + min(count, SIZES[-1])
-        self.record = Record(cfg, data, world, state["step"])
+        self.set_up()
+        self.resume()
+        self.record = Record(self.cfg, self.data, self.world, self.state.step)
         self.report("running")
-        while state["step"] < self.steps:
-            step, row = state["step"], {}
-            if step < count:
-                sums["held"][step] = self.probabilities(step, held_rows, held_count)
-            else:
-                if "weights" not in state:
-                    state["weights"] = world.tell(fit_mixture(sums["held"]).tolist())
-                chosen = sorted(range(count), key=lambda m: -state["weights"][m])[: step - count + 1]
-                sums["mixed"] += state["weights"][chosen[-1]] * self.probabilities(chosen[-1], val_rows, len(val))
-                mixture = sums["mixed"].double() / sum(state["weights"][m] for m in chosen)
-                row["val/loss"] = -mixture.clamp_min(1e-12).log().mean().item()
-                if len(chosen) in SIZES or step + 1 == self.steps:
-                    state["scores"][f"top_{len(chosen)}"] = row["val/loss"]
-            state["step"] += 1
-            self.record.log({"_step": state["step"], "_timestamp": time.time(), **row})
-            world.say(f"step {state['step']}/{self.steps}" + (f"  val_loss {row['val/loss']:.4f}" if row else ""))
-            stop, due, _ = self.poll(state["step"])
-            if (stop or due) and world.writes:
+        while self.state.step < self.steps:
+            self.take_step()
+            stop, due, _ = self.poll(self.state.step)
+            if (stop or due) and self.world.writes:
                 self.checkpoints.later(self.record.sync)
-                self.checkpoints.later(self.checkpoints.write, state["step"], sums, state)
+                self.checkpoints.later(self.checkpoints.write, self.state.step, self.sums, asdict(self.state))
                 self.checkpoints.busy(wait=True)
             if stop:
-                return self.stopped(state["step"])
+                self.stopped(self.state.step)
+                return
         self.finish()
 
     def finish(self) -> None:
         best, best_loss = min(self.members, key=lambda member: member[1])
-        scores = self.state["scores"]
-        loss = list(scores.values())[-1]  # the largest mixture's, not the one that validation would pick
+        loss = list(self.state.scores.values())[-1]  # the largest mixture's, not the one that validation would pick
         if self.world.rank == 0:
-            weights = dict(zip((name for name, _ in self.members), self.state["weights"], strict=True))
+            names = [name for name, _ in self.members]
+            weights = dict(zip(names, self.state.weights, strict=True))
             write_json(self.folder / "ensemble.json", {"schema_version": FORMAT_VERSION, "weights": weights})
             write_tensors(self.folder / "model.safetensors", *read_tensors(self.folder / best))
+
+        # The rules take the chains to have run side by side.
         seconds = max(chain["train_seconds"] for chain in self.chains)
         hardware = [[name, count * len(self.chains)] for chain in self.chains for name, count in chain["hardware"]]
         self.report(
             "completed",
             val_loss=loss,
             best_val_loss=loss,
-            scores=scores,
+            scores=self.state.scores,
             best_member_val_loss=best_loss,
             saved_weights=best,
             train_seconds=seconds,
@@ -150,7 +217,7 @@ class Ensemble(Resumable):
             status=status,
             ensemble_members=len(self.members),
             parameter_count=count_parameters(self.model),
-            steps_completed=self.state["step"],
+            steps_completed=self.state.step,
             steps_planned=self.steps,
             tokens_seen=sum(chain["tokens_seen"] for chain in self.chains),
             initial_val_loss=self.chains[0]["initial_val_loss"],

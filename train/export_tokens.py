@@ -11,22 +11,37 @@ import json
 import sys
 from pathlib import Path
 
-from train_gpt import Data, UserError, leave, parse_config
+from train_gpt import Corpus, Data, UserError, leave, parse_config
+
+
+def write_bare(data: Data, corpus: Corpus, dtype: str, path: Path) -> None:
+    with open(path, "wb") as handle:
+        for _, block in corpus.blocks():
+            for extreme in (int(block.min()), int(block.max())):
+                if not 0 <= extreme < data.vocab:
+                    raise data.outside(extreme, corpus)
+            handle.write(block.astype(dtype).data)
 
 
 def main(source: str, vocab_size: str, folder: str = "") -> None:
     flags = ["--recipe=tiny", f"--input-bin={source}", "--input-val-bin=", f"--vocab-size={vocab_size}"]
-    data = Data(parse_config(flags)[0])
-    dtype, splits = "<u2" if data.vocab <= 2**16 else "<u4", {"val": data.val, "train": data.train}
-    for name, corpus in splits.items() if folder else ():
-        with open(Path(folder, name), "wb") as handle:
-            for _, block in corpus.blocks():
-                if not 0 <= block.min() <= block.max() < data.vocab:
-                    raise data.outside(int(block.max() if block.min() >= 0 else block.min()), corpus)
-                handle.write(block.astype(dtype).data)
-    facts = {"tokenizer": data.tokenizer, "vocab_size": data.vocab, "bos_id": data.bos, "dtype": dtype}
-    facts |= {"lengths": {name: corpus.length for name, corpus in splits.items()}}
-    print(json.dumps(facts | {"notes": data.notes, "source": (data.manifest or {}).get("source")}))
+    cfg, _ = parse_config(flags)
+    data = Data(cfg)
+    dtype = "<u2" if data.vocab <= 2**16 else "<u4"
+    splits = {"val": data.val, "train": data.train}
+    if folder:
+        for name, corpus in splits.items():
+            write_bare(data, corpus, dtype, Path(folder, name))
+    facts = {
+        "tokenizer": data.tokenizer,
+        "vocab_size": data.vocab,
+        "bos_id": data.bos,
+        "dtype": dtype,
+        "lengths": {name: corpus.length for name, corpus in splits.items()},
+        "notes": data.notes,
+        "source": data.manifest["source"] if data.manifest else None,
+    }
+    print(json.dumps(facts))
 
 
 if __name__ == "__main__":

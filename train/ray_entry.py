@@ -43,27 +43,35 @@ def worker(job: dict[str, Any]) -> None:
         raise RuntimeError(f"rank {env['RANK']} on {socket.gethostname()} exited with code {rank.returncode}")
 
 
+def copy_code(target: Path) -> None:
+    """Tau may send the workers this file alone, so they run a copy of the code in the shared folder."""
+    here = Path(__file__).parent
+    for source in [*here.glob("*.py"), *here.glob("recipes/*.toml")]:
+        copy = target / source.relative_to(here)
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(source.read_bytes())
+
+
 def tau_program() -> list[str]:
     """Point the trainer at Tau's folders, and check its settings before any worker is started."""
     from train_gpt import Data, UserError, parse_config
 
-    name = os.environ.setdefault("SLOWRUN_RUN_NAME", os.environ.get("TAU_RUN_NAME", "default"))
-    folder = Path(
-        os.environ.setdefault("SLOWRUN_RUN_DIR", os.path.abspath(os.environ.get("TAU_OUTPUT_DIR", f"runs/{name}")))
-    )
-    data = Path(os.environ.get("TAU_DATA_DIR", "/data"))
-    os.environ.setdefault("SLOWRUN_INPUT_BIN", str(data / "datasets/fineweb" if (data / "datasets").is_dir() else data))
+    env = os.environ
+    name = env.setdefault("SLOWRUN_RUN_NAME", env.get("TAU_RUN_NAME", "default"))
+    output = os.path.abspath(env.get("TAU_OUTPUT_DIR", f"runs/{name}"))
+    folder = Path(env.setdefault("SLOWRUN_RUN_DIR", output))
+    data = Path(env.get("TAU_DATA_DIR", "/data"))
+    if (data / "datasets").is_dir():
+        data = data / "datasets/fineweb"
+    env.setdefault("SLOWRUN_INPUT_BIN", str(data))
     try:
-        Data(parse_config([])[0])
+        cfg, _ = parse_config([])
+        Data(cfg)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     (folder / "stellar").mkdir(parents=True, exist_ok=True)
-    # Tau may send the workers this file alone, so they run a copy of the code in the shared folder.
-    for source in (path for pattern in ("*.py", "recipes/*.toml") for path in Path(__file__).parent.glob(pattern)):
-        copy = folder / "code/train" / source.relative_to(Path(__file__).parent)
-        if not copy.exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(source.read_bytes())
+    copy_code(folder / "code/train")
     return [str(folder / "code/train/train_gpt.py")]
 
 
@@ -80,21 +88,35 @@ def keep_publishing(folder: Path, done: threading.Event) -> None:
     publish_history(folder)
 
 
-def train(args: argparse.Namespace, program: list[str], folder: Path) -> None:
+def join_ray(args: argparse.Namespace) -> tuple[int, bool]:
+    """Connect to Ray, or start it. Returns the number of workers, and whether each gets a GPU."""
     import ray
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.torch import TorchConfig, TorchTrainer
 
     address = os.environ.get("RAY_ADDRESS", "auto" if "TAU_RUN_NAME" in os.environ else "local")
-    local: dict[str, Any] = {"num_cpus": max(args.workers + 1, os.cpu_count() or 1), "include_dashboard": False}
-    ray.init(address, **(local if address == "local" else {}))
+    if address == "local":
+        ray.init(address, num_cpus=max(args.workers + 1, os.cpu_count() or 1), include_dashboard=False)
+    else:
+        ray.init(address)
+    on_gpu = args.gpus
+    if on_gpu is None:
+        on_gpu = os.environ.get("SLOWRUN_DEVICE") != "cpu"
+    if not on_gpu:
+        return args.workers or 1, False
+
     gpus = int(ray.cluster_resources().get("GPU", 0))
-    on_gpu = args.gpus if args.gpus is not None else os.environ.get("SLOWRUN_DEVICE") != "cpu"
-    workers = args.workers or (max(gpus, 1) if on_gpu else 1)
-    if on_gpu and gpus < workers:
+    workers = args.workers or max(gpus, 1)
+    if gpus < workers:
         if address == "local" or not args.workers:
             sys.exit(f"error: asked for {workers} GPU(s) but Ray has {gpus}: ask for fewer, or set SLOWRUN_DEVICE=cpu")
         print(f"note: Ray has {gpus} of {workers} GPUs; waiting for the cluster to grow", flush=True)
+    return workers, True
+
+
+def train(args: argparse.Namespace, program: list[str], folder: Path) -> None:
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    workers, on_gpu = join_ray(args)
     if threading.current_thread() is threading.main_thread():  # the ranks save at their next step, and then Ray ends
         signal.signal(signal.SIGTERM, lambda *_: (folder / "STOP").touch())
     env = {key: value for key, value in os.environ.items() if key.startswith(PASSED_ON)}
@@ -121,7 +143,8 @@ def main() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     program = args.program or tau_program()
-    folder, done = Path(os.environ.get("SLOWRUN_RUN_DIR", "runs/default")).resolve(), threading.Event()
+    folder = Path(os.environ.get("SLOWRUN_RUN_DIR", "runs/default")).resolve()
+    done = threading.Event()
     publisher = threading.Thread(target=keep_publishing, args=(folder, done))
     publisher.start()
     try:

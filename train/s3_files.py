@@ -47,19 +47,30 @@ def setting(name: str, default: float) -> float:
     return float(text)
 
 
+def http_status(error: Exception) -> int:
+    """A request that got no answer counts as one that found the server unavailable."""
+    if isinstance(error, ClientError):
+        return error.response["ResponseMetadata"]["HTTPStatusCode"]
+    return 503
+
+
+def may_pass(error: Exception) -> bool:
+    if isinstance(error, NoCredentialsError | ParamValidationError):
+        return False
+    return http_status(error) >= 500 or http_status(error) in (408, 429)
+
+
 def patiently(what: str, request: Callable[[], Any], seconds: float = 120) -> Any:
-    deadline, pause = time.monotonic() + setting("SLOWRUN_S3_PATIENCE", seconds), 0.1
+    """Retry a request for as long as its failure may pass."""
+    deadline = time.monotonic() + setting("SLOWRUN_S3_PATIENCE", seconds)
+    pause = 0.1
     while True:
         try:
             return request()
         except (BotoCoreError, ClientError, HTTPError) as error:
-            status = error.response["ResponseMetadata"]["HTTPStatusCode"] if isinstance(error, ClientError) else 503
-            if status == 412:
+            if http_status(error) == 412:  # the object's ETag no longer matches
                 raise OSError(f"{what} has changed since the run opened it: restore it, or start a new run") from None
-            final = isinstance(error, NoCredentialsError | ParamValidationError) or (
-                status < 500 and status not in (408, 429)
-            )
-            if final or time.monotonic() > deadline:
+            if not may_pass(error) or time.monotonic() > deadline:
                 raise OSError(
                     f"cannot read {what} ({error}): check the address, AWS_ENDPOINT_URL and your credentials"
                 ) from None
@@ -76,7 +87,8 @@ class Cache:
         self.limit = int(setting("SLOWRUN_S3_CACHE_MB", 4096) * 2**20)
         self.slack = self.limit // (10 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.written, self.trimming = self.slack, threading.Lock()
+        self.written = self.slack  # so that the first block makes room
+        self.trimming = threading.Lock()
         self.locks = [threading.Lock() for _ in range(256)]
 
     def read(self, key: str, start: int, count: int, fetch: Callable[[], bytes]) -> bytes:
@@ -84,7 +96,8 @@ class Cache:
         with self.locks[hash(key) % len(self.locks)]:  # two rows of one block make one request
             with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as handle:
                 os.utime(path)
-                if len(data := os.pread(handle.fileno(), count, start)) == count:
+                data = os.pread(handle.fileno(), count, start)
+                if len(data) == count:
                     return data
             block = fetch()
             with contextlib.suppress(OSError):  # a full cache disk only makes reading slower
@@ -99,22 +112,30 @@ class Cache:
             self.written += size
             if self.written < self.slack:
                 return
-            self.written, total, entries = 0, size, []
-            for entry in os.scandir(self.folder):
-                with contextlib.suppress(FileNotFoundError):  # another rank is making room too
-                    if re.fullmatch(r"[0-9a-f]{24}-\d+(\.\d+)?", entry.name):
-                        entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-            for _, taken, path in sorted(entries, reverse=True):
+            self.written = 0
+            total = size
+            for _, taken, path in sorted(self.blocks(), reverse=True):
                 total += taken
                 if total > 0.8 * self.limit:
                     Path(path).unlink(missing_ok=True)
 
+    def blocks(self) -> list[tuple[float, int, str]]:
+        """Each block's time of last use, size and path."""
+        found = []
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):  # another rank is making room too
+                if re.fullmatch(r"[0-9a-f]{24}-\d+(\.\d+)?", entry.name):
+                    found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+        return found
+
 
 class RemoteFile:
     def __init__(self, bucket: str, entry: dict[str, Any], cache: Cache, block: int) -> None:
-        self.name, self.size = f"s3://{bucket}/{entry['Key']}", entry["Size"]
+        self.name = f"s3://{bucket}/{entry['Key']}"
+        self.size = entry["Size"]
         self.request = {"Bucket": bucket, "Key": entry["Key"], "IfMatch": entry["ETag"]}
-        self.cache, self.block = cache, block
+        self.cache = cache
+        self.block = block
         self.id = hashlib.sha256(f"{self.name} {self.size} {entry['ETag']} {block}".encode()).hexdigest()[:24]
 
     def fetch(self, start: int, stop: int) -> bytes:
@@ -122,15 +143,26 @@ class RemoteFile:
         return patiently(self.name, lambda: client().get_object(**self.request, Range=span)["Body"].read())
 
     def read(self, offset: int, count: int) -> bytes:
-        stop, pieces = min(offset + count, self.size), []
+        stop = min(offset + count, self.size)
         if stop - offset > max(4 * self.block, 2**20):  # a scan: one request, and nothing worth keeping
             return self.fetch(offset, stop)
+        pieces = []
         while offset < stop:
             index, start = divmod(offset, self.block)
             fetch = functools.partial(self.fetch, index * self.block, (index + 1) * self.block)
             pieces.append(self.cache.read(f"{self.id}-{index}", start, min(stop - offset, self.block - start), fetch))
             offset += len(pieces[-1])
         return b"".join(pieces)
+
+
+def as_prefix(folder: str) -> str:
+    return folder + "/" if folder else ""
+
+
+def matches(key: str, pattern: str) -> bool:
+    if "**" not in pattern and key.count("/") != pattern.count("/"):  # fnmatch's * crosses a slash; a glob's does not
+        return False
+    return fnmatch.fnmatchcase(key, pattern) or fnmatch.fnmatchcase(key, pattern + ".bin")
 
 
 def find(spec: str) -> tuple[list[str], dict[str, Any]]:
@@ -142,15 +174,15 @@ def find(spec: str) -> tuple[list[str], dict[str, Any]]:
         found = patiently(spec, lambda: list(pages.paginate(Bucket=bucket, Prefix=prefix, **more)), seconds=30)
         return [entry for page in found for entry in page.get("Contents", [])]
 
-    parent = re.split(r"[*?\[]", key)[0].rpartition("/")[0]
-    entries = listing(key + "/" * bool(key), Delimiter="/")
-    pattern = "*" if entries else key
-    entries = entries or listing(
-        parent + "/" * bool(parent), **({} if "/" in key[len(parent) + 1 :] else {"Delimiter": "/"})
-    )
-    chosen = [e for e in entries if any(fnmatch.fnmatchcase(e["Key"], p) for p in (pattern, pattern + ".bin"))]
-    if pattern == key and "**" not in key:  # fnmatch lets * cross a slash, and a local glob does not
-        chosen = [entry for entry in chosen if entry["Key"].count("/") == key.count("/")]
+    entries = listing(as_prefix(key), Delimiter="/")
+    chosen = entries
+    if not entries:  # it is no folder
+        before_wildcards = re.split(r"[*?\[]", key)[0]
+        parent = as_prefix(before_wildcards.rpartition("/")[0])
+        reaches_deeper = "/" in key.removeprefix(parent)
+        entries = listing(parent) if reaches_deeper else listing(parent, Delimiter="/")
+        chosen = [entry for entry in entries if matches(entry["Key"], key)]
+
     # Rows are read in shuffled order. Large blocks pay only if they are still there when their other rows come up.
     cache = Cache()
     block = 2**16 if sum(entry["Size"] for entry in chosen) < 0.7 * cache.limit else 2**14

@@ -4,14 +4,32 @@
     torchrun --standalone --nproc-per-node 8 train/train_gpt.py --recipe slow --input-bin DATA --run-dir runs/slow
 
 Started again on the same --run-dir, with any number of processes, it resumes.
-The file reads top to bottom: config, data, model, optimizer, checkpoints, loop.
 """
+
+# Part 1, the experiment, says what is computed. Read it top to bottom, and change it.
+#
+#     1.1 Config          every recipe field and flag
+#     1.2 Model           rotary tables, attention, the MLP, the stack of layers
+#     1.3 Loss            the head and the training objective
+#     1.4 Schedules       everything that changes with the step
+#     1.5 Update rules    Muon, AdamW, and which parameter takes which
+#     1.6 The step        rows in, gradients out
+#     1.7 The loop        steps, validation, averages and the final score
+#
+# Part 2, the harness, runs part 1 on any hardware. An ordinary edit to part 1 needs none there.
+#
+#     2.1 Flags   2.2 Token files   2.3 Batches   2.4 Kernels   2.5 Memory   2.6 Ranks
+#     2.7 Sharded optimizer   2.8 Engine   2.9 Checkpoints   2.10 Records   2.11 Trainer
+#
+# A row is one sequence of tokens. Shapes are written with B rows, T positions, D width, H heads of size E,
+# and V tokens in the vocabulary.
 
 from __future__ import annotations
 
 import argparse
 import bisect
 import contextlib
+import copy
 import ctypes
 import difflib
 import errno
@@ -45,10 +63,10 @@ import urllib.request
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar, overload
 
 import numpy as np
 import torch
@@ -57,36 +75,39 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor, nn
 
-FORMAT_VERSION = 1  # of config.json, metrics.json, checkpoints and weights
+# =====================================================================================================================
+# PART 1: THE EXPERIMENT
+# =====================================================================================================================
+# 1.1 Config
 
 
 class UserError(Exception):
-    """A fault that the user can mend. It is shown as one message, without a traceback."""
-
-
-class MissingData(UserError):
-    """The data is not there yet. The launcher can wait for it."""
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Config
+    """A fault that the user can fix. It is shown as one message, without a traceback."""
 
 
 def opt(default: Any, help: str, low: float = 0, high: float = math.inf, **meta: Any) -> Any:
-    """A recipe field and its flag. `free` fields may change on resume; `width` is the length of a table's rows."""
-    return field(default_factory=lambda: default, metadata={"help": help, "low": low, "high": high, **meta})
+    """A recipe field and its flag.
+
+    choices  the values that text may take
+    width    the length of a table's rows
+    free     it may change when a run is resumed
+    """
+    metadata = {"help": help, "low": low, "high": high, **meta}
+    return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
 @dataclass
 class Config:
     """Every recipe field and flag. The defaults are the tiny track's recipe."""
 
+    # The run
     track: str = opt("tiny", "whose rules the run is held to", choices=("tiny", "slow", "two_hour", "unlimited", ""))
     input_bin: str = opt("", "training tokens: a file, folder, glob or s3:// address", free=True)
     input_val_bin: str = opt("", "validation tokens; by default the val files in --input-bin", free=True)
     run_dir: str = opt("runs/default", "where history, checkpoints and weights go", free=True)
     seed: int = opt(42, "seed of the initial weights and of dropout", high=2**31)
 
+    # The model
     n_layer: int = opt(16, "layers", low=1)
     n_embd: int = opt(1024, "width", low=4)
     n_head: int = opt(0, "attention heads; 0 takes heads of at most 128")
@@ -119,6 +140,7 @@ class Config:
     replay_end: float = opt(0.7, "end of the replayed layers, as a part of the depth", high=1)
     replay_count: int = opt(3, "times that the replayed layers run", low=1)
 
+    # The run's length, and validation
     total_batch_size: int = opt(524288, "tokens per step, whatever the number of GPUs", low=1)
     num_epochs: int = opt(15, "passes over the data", low=1)
     tokens_per_parameter: float = opt(0.0, "if set, it decides the run's length instead of --num-epochs")
@@ -129,35 +151,38 @@ class Config:
     target_loss: float = opt(0.0, "finish at the first validation at or below this loss", free=True)
     time_budget: float = opt(0.0, "finish within this many minutes on the training clock", free=True)
 
+    # Schedules and averages
     schedule_epochs: float = opt(15.0, "the run length that the next five fields assume; they scale with it", low=1)
     reuse_after: float = opt(10.5, "epochs before layers are reused")
     windows: list[list[float]] = opt([[0, 0.5, 1.0]], "[after epoch, short, long], in parts of the context", width=3)
     wd_knots: list[list[float]] = opt(
         [[0, 1.0], [2, 1.0], [8, 0.125], [15, 1.1625]], "[epoch, factor] on --weight-decay, joined by lines", width=2
     )
-    swa_epochs: float = opt(4.0, "last epochs, each with a cosine cycle of the rate")
+    swa_epochs: float = opt(4.0, "last epochs, each with a cosine cycle of the learning rate")
     average_epochs: float = opt(4.0, "last validated checkpoints that are averaged")
     average: str = opt("weights", "what is averaged", choices=("none", "weights", "probabilities"))
     ema: bool = opt(True, "also score an exponential average of the weights")
     swa_wd_rise: float = opt(0.0, "rise of the weight decay factor within each cycle")
-    decay_part: float = opt(0.4, "last part of the run, in which the rate falls to 0", high=1)
+    decay_part: float = opt(0.4, "last part of the run, in which the learning rate falls to 0", high=1)
     decay_power: float = opt(1.0, "exponent of that fall")
 
+    # The optimizer
     weight_decay: float = opt(0.8, "base decay of matrices, embedding and head")
-    lr_multiplier: float = opt(0.8, "scales every rate but --iha-lr")
-    matrix_lr: float = opt(0.04, "Muon's peak rate")
-    embedding_lr: float = opt(0.15, "peak rate of the embedding")
-    head_lr: float = opt(0.001, "peak rate of the head")
-    scalar_lr: float = opt(0.25, "peak rate of the embedding mix; a hundredth of it for residual and skip scales")
-    gate_lr: float = opt(0.25, "AdamW's peak rate for head gates and XSA; 0 leaves the gates to Muon")
-    iha_lr: float = opt(0.02, "peak rate of the head mixers")
-    lr_width: int = opt(0, "if set, embedding and head rates scale by (width / this) ** -0.5")
+    lr_multiplier: float = opt(0.8, "scales every learning rate but --iha-lr")
+    matrix_lr: float = opt(0.04, "Muon's peak learning rate")
+    embedding_lr: float = opt(0.15, "peak learning rate of the embedding")
+    head_lr: float = opt(0.001, "peak learning rate of the head")
+    scalar_lr: float = opt(0.25, "peak learning rate of the embedding mix; other scales take a hundredth of it")
+    gate_lr: float = opt(0.25, "AdamW's peak learning rate for head gates and XSA; 0 leaves the gates to Muon")
+    iha_lr: float = opt(0.02, "peak learning rate of the head mixers")
+    lr_width: int = opt(0, "if set, the embedding's and head's learning rates scale by (width / this) ** -0.5")
     muon: str = opt("polar", "polar: Polar Express with variance scaling", choices=("polar", "classic"))
     muon_row_norm: bool = opt(False, "normalise rows before orthogonalising (MuonEq-R)")
     momentum_steps: int = opt(300, "steps in which Muon's momentum rises from 0.85 to 0.95")
     grad_clip: float = opt(0.0, "largest gradient norm; 0 does not clip")
     flop_count: str = opt("slowrun", "whose formula counts attention FLOPs", choices=("slowrun", "nanochat"))
 
+    # Hardware
     device: str = opt("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"), free=True)
     device_batch_size: int = opt(32, "most rows per micro-batch; fewer if memory demands", low=1, free=True)
     precision: str = opt("auto", "auto follows the hardware", choices=("auto", "bf16", "fp16", "fp32"), free=True)
@@ -166,6 +191,8 @@ class Config:
     fp8_head: bool = opt(True, "train the head in fp8, on Hopper and newer", free=True)
     activation_checkpointing: bool = opt(False, "recompute layers even where memory would do", free=True)
     peak_tflops: float = opt(0.0, "a device's peak rate, for MFU; 0 measures a matrix product", free=True)
+
+    # Saving and logging
     checkpoint_every: int = opt(0, "steps between checkpoints, beside the timer", free=True)
     checkpoint_minutes: float = opt(10.0, "minutes between checkpoints; 0 turns the timer off", free=True)
     hang_timeout: float = opt(600.0, "seconds without progress that end the run", low=1, free=True)
@@ -177,83 +204,887 @@ class Config:
         return self.total_batch_size // self.seq_len
 
     @property
+    def head_size(self) -> int:
+        return self.n_embd // self.n_head
+
+    @property
     def hidden(self) -> int:
-        return self.mlp_hidden or (4 * self.n_embd if self.mlp == "relu2" else round_up(8 * self.n_embd // 3, 256))
+        """The MLP's width."""
+        if self.mlp_hidden:
+            return self.mlp_hidden
+        if self.mlp == "relu2":
+            return 4 * self.n_embd
+        return round_up(8 * self.n_embd // 3, 256)
 
     def resolve(self) -> None:
         """Fill in what follows from other fields, and refuse what cannot go together."""
-        fitting = [heads for heads in range(1, self.n_embd) if self.n_embd % (4 * heads) == 0]
-        self.n_head = self.n_head or next((heads for heads in fitting if heads * 128 >= self.n_embd), 1)
-        if self.n_head not in fitting:
-            fix = f"--n-head can be {', '.join(map(str, fitting[:12]))}" if fitting else "make --n-embd a multiple of 4"
-            raise UserError(f"--n-embd {self.n_embd} makes no {self.n_head} heads of a size that 4 divides: {fix}")
-        if self.total_batch_size % self.seq_len:
-            raise UserError(
-                f"--total-batch-size {self.total_batch_size} is no multiple of --seq-len {self.seq_len}: "
-                f"use {round_up(self.total_batch_size, self.seq_len)}"
-            )
-        for name in ("windows", "wd_knots"):
-            epochs = [row[0] for row in getattr(self, name)]
-            if epochs[:1] != [0] or epochs != sorted(epochs):
-                raise UserError(f"{flag(name)} must start at epoch 0 and go up")
-        if not all(0 < short <= long <= 1 for _, short, long in self.windows):
-            raise UserError("--windows are parts of the context: 0 < short <= long <= 1")
+        self.n_head = count_heads(self)
+        check_config(self)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 1.2 Model
+
+
+class Phase(NamedTuple):
+    """What the schedules set at one step."""
+
+    lr: float = 1.0  # a factor on every peak learning rate
+    weight_decay: float = 0.0
+    momentum: float = 0.85
+    offsets: tuple[float, ...] = ()  # loss weights of the tokens after the next one
+    stage: int = 0  # which row of Config.windows
+    reuse: bool = False
+    distill: bool = False  # for chain.py
+
+
+class Stage(NamedTuple):
+    """Rotary tables and attention windows. They are tensors, so that a change of stage compiles nothing."""
+
+    cos: Tensor  # [T, 1, E]
+    sin: Tensor  # [T, 1, E]
+    gain: Tensor  # a factor on the attention scale
+    short: Any  # windows, in the form that `attend` takes
+    long: Any
+
+
+def is_long(cfg: Config, layer: int) -> bool:
+    """Whether a layer takes the long window: every fourth one, and the last."""
+    return layer % 4 == 3 or layer >= cfg.n_layer - 1
+
+
+def window_sizes(cfg: Config, stage: int) -> list[int]:
+    """The short and the long window. A token sees itself and this many before it."""
+    _, short, long = cfg.windows[stage]
+    return [max(1, round(part * cfg.seq_len)) for part in (short, long)]
+
+
+def rotary_speeds(cfg: Config, stage: int) -> tuple[Tensor, float]:
+    """The angle per position of each pair of coordinates (RoPE, arXiv 2104.09864), and the attention scale's gain."""
+    pairs = cfg.head_size // 2
+    turning = pairs // 2 if cfg.half_rotary else pairs
+    speed = 10000 ** (-torch.arange(turning, dtype=torch.float64) / turning)
+    speed = F.pad(speed, (0, pairs - turning))  # [E / 2]
+    gain = 1.0
+
+    # Whenever the long window has grown, stretch the slow rotations over it (YaRN, arXiv 2309.00071).
+    long_windows = [window_sizes(cfg, earlier)[1] for earlier in range(stage + 1)]
+    for old, new in itertools.pairwise(long_windows):
+        if new > old:
+            turns = old * speed / math.tau
+            unchanged = ((turns - 1) / 31).clamp(0, 1)
+            speed = speed * (old / new + (1 - old / new) * unchanged)
+            gain *= 1 + 0.2 * math.log(new / old)
+    return speed, gain
+
+
+def make_stage(cfg: Config, stage: int, kernels: Kernels, device: torch.device) -> Stage:
+    speed, gain = rotary_speeds(cfg, stage)
+    angle = torch.outer(torch.arange(cfg.seq_len), speed)[:, None]  # [T, 1, E / 2]
+    dtype = DTYPES[kernels.precision]
+    cos = torch.cat([angle.cos(), angle.cos()], -1).to(device, dtype)
+    sin = torch.cat([angle.sin(), -angle.sin()], -1).to(device, dtype)
+    short, long = stage_windows(cfg, stage, kernels, device)
+    return Stage(cos, sin, torch.tensor(gain, device=device), short, long)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn coordinates j and j + E / 2 of each head by an angle that grows with the position."""
+    return x * cos + x.roll(x.size(-1) // 2, -1) * sin
+
+
+def shift_keys(k: Tensor) -> Tensor:
+    """The second half of each key comes from the previous position. Position 0 keeps its own."""
+    half = k.size(-1) // 2
+    own = k[..., :half]
+    previous = torch.cat([k[:, :1, :, half:], k[:, :-1, :, half:]], 1)
+    return torch.cat([own, previous], -1)
+
+
+def constant(value: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.full(shape, float(value)))
+
+
+def normal(std: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).normal_(std=std))
+
+
+def input_matrix(cfg: Config, outputs: int, inputs: int) -> nn.Parameter:
+    """A matrix that reads the residual stream."""
+    if cfg.init == "nanochat":
+        return normal(inputs**-0.5 * min(1, math.sqrt(outputs / inputs)), outputs, inputs)
+    bound = math.sqrt(3 / cfg.n_embd)
+    return nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound))
+
+
+def output_matrix(cfg: Config, outputs: int, inputs: int) -> nn.Parameter:
+    """A matrix that writes to the residual stream. If it is zero, its branch starts as no change."""
+    std = cfg.n_embd**-0.5 if cfg.init == "normal_out" else 0.0
+    return normal(std, outputs, inputs)
+
+
+class Block(nn.Module):
+    """One layer: mix the residual stream, attend, then apply the MLP.
+
+    The parameters of all three are the block's own, so their names here are their names in checkpoints.
+    The block at index n_layer is the extra one of multi-token prediction.
+    """
+
+    def __init__(self, cfg: Config, layer: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.dtype = dtype  # of the activations; parameters are always fp32
+        self.init_mix(cfg, layer)
+        self.init_attention(cfg, layer)
+        self.init_mlp(cfg)
+
+    def forward(
+        self, x: Tensor, embedded: Tensor, early: Tensor | None, cos: Tensor, sin: Tensor, gain: Tensor, window: Any
+    ) -> Tensor:
+        """x is the residual stream, `embedded` its start and `early` an early layer's output; all are [B, T, D]."""
+        x = self.mix(x, embedded, early)
+        u = norm(x).to(self.dtype)
+        x = x + F.dropout(self.attention(u, embedded, cos, sin, gain, window), self.dropout, self.training)
+        u = norm(x).to(self.dtype)
+        x = x + F.dropout(self.feed_forward(u), self.mlp_dropout, self.training)
+        return x
+
+    # The mix
+
+    def init_mix(self, cfg: Config, layer: int) -> None:
+        mixes = cfg.extras and layer < cfg.n_layer
+        in_second_half = 2 * layer >= cfg.n_layer
+        self.skip = constant(1) if mixes and in_second_half else None
+        self.keep = constant(cfg.residual_init) if mixes else None
+        self.blend = constant(0.1) if mixes else None
+
+    def mix(self, x: Tensor, embedded: Tensor, early: Tensor | None) -> Tensor:
+        """Add the output of the mirror-image layer, as a U-Net does, and some of the embedding."""
+        if self.skip is not None and early is not None:
+            x = x + self.skip * early
+        if self.keep is not None and self.blend is not None:
+            x = self.keep * x + self.blend * embedded
+        return x
+
+    # Attention
+
+    def init_attention(self, cfg: Config, layer: int) -> None:
+        width = cfg.n_embd
+        self.heads = heads = cfg.n_head
+        self.dropout = cfg.dropout
+        self.scaled = len(cfg.windows) > 1
+        self.key_shift = cfg.key_shift and is_long(cfg, layer)
+
+        self.wq = input_matrix(cfg, width, width)
+        self.wk = input_matrix(cfg, width, width)
+        self.wv = input_matrix(cfg, width, width)
+        self.wo = output_matrix(cfg, width, width)
+
+        self.mix_q = nn.Parameter(torch.eye(heads)) if cfg.iha else None
+        self.mix_k = nn.Parameter(torch.eye(heads)) if cfg.iha else None
+        self.mix_v = nn.Parameter(torch.eye(heads)) if cfg.iha else None
+
+        # Every other layer, the last one among them, adds a projection of the embedding to its values.
+        adds_values = cfg.extras and layer < cfg.n_layer and (cfg.n_layer - 1 - layer) % 2 == 0
+        self.value_map = input_matrix(cfg, width, width) if adds_values else None
+        self.value_gate = constant(0, heads, min(width, 32)) if adds_values else None
+
+        self.xsa = constant(0, heads) if cfg.xsa else None
+        self.head_gate = constant(0, heads, min(width, 12)) if cfg.extras else None
+
+    def mix_heads(self, weight: Tensor, mix: Tensor | None) -> Tensor:
+        """IHA: each head becomes a weighted sum of all heads. Mixing the weights is cheaper than mixing every token."""
+        if mix is None:
+            return weight
+        return (mix @ weight.view(self.heads, -1)).view_as(weight)
+
+    def project(self, u: Tensor, weight: Tensor, mix: Tensor | None = None) -> Tensor:
+        """[B, T, D] to [B, T, H, E]."""
+        return linear(u, self.mix_heads(weight, mix)).unflatten(-1, (self.heads, -1))
+
+    def attention(self, u: Tensor, embedded: Tensor, cos: Tensor, sin: Tensor, gain: Tensor, window: Any) -> Tensor:
+        """u is the normed residual stream. It and the result are [B, T, D]."""
+        q = self.project(u, self.wq, self.mix_q)  # [B, T, H, E]
+        k = self.project(u, self.wk, self.mix_k)
+        v = self.project(u, self.wv, self.mix_v)
+        if self.value_map is not None and self.value_gate is not None:
+            share = 2 * linear(u[..., :32], self.value_gate).sigmoid()  # [B, T, H]
+            v = v + share[..., None] * self.project(embedded.to(self.dtype), self.value_map)
+
+        q = norm(rotate(q, cos, sin))
+        k = norm(rotate(k, cos, sin))
+        if self.key_shift:
+            k = shift_keys(k)
+        if self.scaled:
+            q = q * gain
+        out = attend(q, k, v, window)  # [B, T, H, E]: causal, within the window, scaled by E ** -0.5
+
+        gate: Tensor | int = 1
+        if self.head_gate is not None:
+            gate = linear(u[..., :12], self.head_gate).sigmoid()[..., None]  # [B, T, H, 1]
+        if self.xsa is not None:
+            # XSA: remove a learned part of the output's component along the token's own value.
+            along = (out * v).sum(-1, dtype=torch.float32)  # [B, T, H]
+            square = (v * v).sum(-1, dtype=torch.float32)
+            own = (self.xsa.tanh() * along / square.clamp_min(1e-8)).to(self.dtype)[..., None]
+            out = gate * out - gate * own * v  # gated term by term, the backward pass need not keep the difference
+        elif self.head_gate is not None:
+            out = gate * out
+        return linear(out.flatten(2), self.wo)
+
+    # The MLP
+
+    def init_mlp(self, cfg: Config) -> None:
+        self.mlp_dropout = cfg.dropout if cfg.mlp_dropout else 0.0
+        self.w1 = input_matrix(cfg, cfg.hidden, cfg.n_embd)
+        self.w2 = input_matrix(cfg, cfg.hidden, cfg.n_embd) if cfg.mlp == "swiglu" else None
+        self.w3 = output_matrix(cfg, cfg.n_embd, cfg.hidden)
+
+    def feed_forward(self, u: Tensor) -> Tensor:
+        """u is the normed residual stream. It and the result are [B, T, D]."""
+        if self.w2 is None:  # squared ReLU (Primer, arXiv 2109.08668)
+            positive = F.relu(linear(u, self.w1))  # [B, T, hidden]
+            hidden = positive * positive
+        else:  # SwiGLU (arXiv 2002.05202)
+            hidden = F.silu(linear(u, self.w1)) * linear(u, self.w2)
+        return linear(hidden, self.w3)
+
+
+def layer_order(cfg: Config, reuse: bool) -> list[int]:
+    """The layers of one pass through the stack. With replay, a range of them runs several times in a row."""
+    layers = list(range(cfg.n_layer))
+    if not reuse or cfg.reuse != "replay":
+        return layers
+    start = min(round(cfg.replay_start * cfg.n_layer), cfg.n_layer - 1)
+    end = max(round(cfg.replay_end * cfg.n_layer), start + 1)
+    return layers[:start] + layers[start:end] * cfg.replay_count + layers[end:]
+
+
+def count_passes(cfg: Config, reuse: bool) -> int:
+    """How often the whole stack runs."""
+    return 2 if reuse and cfg.reuse == "recurrence" else 1
+
+
+class GPT(nn.Module):
+    def __init__(self, cfg: Config, vocab: int, kernels: Kernels, device: torch.device) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.vocab = vocab
+        self.kernels = kernels
+        self.device = device
+        self.dtype = DTYPES[kernels.precision]  # of the activations
+
+        with device:
+            width = cfg.n_embd
+            stored_vocab = round_up(vocab, 64)  # matrix products are faster at such sizes
+            self.embedding = normal(1.0, stored_vocab, width)
+            self.head = normal(0.0 if cfg.init == "nanochat" else 0.001, stored_vocab, width)
+            self.mtp_map = input_matrix(cfg, width, 2 * width) if cfg.mtp_block else None
+            blocks = cfg.n_layer + 1 if cfg.mtp_block else cfg.n_layer
+            self.blocks: Any = nn.ModuleList(Block(cfg, layer, self.dtype) for layer in range(blocks))
+
+        # What the harness sets and uses. Compiling by the layer takes seconds, where the whole model takes minutes,
+        # and layers can then be replayed or dropped with no new graph.
+        self.stages: dict[int, Stage] = {}
+        self.recompute = False
+        self.chunk_rows = loss_chunk_rows(vocab, device.type != "cpu", kernels.compile)
+        self.run_block = self.compiled(Block.forward)
+        self.norm = self.compiled(lambda x, dtype: norm(x).to(dtype))
+        self.head_forward = self.compiled(head_forward)
+        self.head_backward = self.compiled(head_backward)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return compile_with(self.kernels, function)
+
+    def initialise(self) -> None:
+        """Go back to the initial values that the seed gives."""
+        torch.manual_seed(self.cfg.seed)
+        self.load_state_dict(type(self)(self.cfg, self.vocab, self.kernels, self.device).state_dict())
+
+    def stage(self, index: int) -> Stage:
+        if index not in self.stages:
+            self.stages[index] = make_stage(self.cfg, index, self.kernels, self.device)
+        return self.stages[index]
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[B, T] to [B, T, D]: the start of the residual stream, which would overflow in fp16."""
+        dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
+        return self.norm(F.embedding(tokens, self.embedding), dtype)
+
+    def layer(self, index: int, x: Tensor, embedded: Tensor, early: Tensor | None, stage: Stage) -> Tensor:
+        window = stage.long if is_long(self.cfg, index) else stage.short
+        inputs = (self.blocks[index], x, embedded, early, stage.cos, stage.sin, stage.gain, window)
+        if self.recompute:
+            return recomputed(self.run_block, *inputs)
+        return self.run_block(*inputs)
+
+    def stack(self, x: Tensor, embedded: Tensor, phase: Phase, dropped: Sequence[bool]) -> Tensor:
+        """One pass through the layers."""
+        stage = self.stage(phase.stage)
+        first_half: dict[int, Tensor] = {}  # those layers' outputs, for the skips
+        for call, index in enumerate(layer_order(self.cfg, phase.reuse)):
+            block = self.blocks[index]
+            early = None if block.skip is None else first_half[self.cfg.n_layer - 1 - index]
+            if dropped and dropped[call]:
+                x = block.mix(x, embedded, early)
+            else:
+                x = self.layer(index, x, embedded, early, stage)
+            if 2 * index < self.cfg.n_layer:
+                first_half[index] = x
+        return norm(x)
+
+    def forward(self, tokens: Tensor, phase: Phase, dropped: Sequence[bool] = ()) -> Tensor:
+        """[B, T] to the final hidden states, [B, T, D]. `dropped` says which layer calls stochastic depth omits."""
+        embedded = self.embed(tokens)
+        x = embedded
+        for _ in range(count_passes(self.cfg, phase.reuse) - 1):
+            with torch.no_grad():  # only the last pass is trained
+                x = self.stack(x, embedded, phase, dropped)
+        return self.stack(x, embedded, phase, dropped).to(self.dtype)
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # 1.3 Loss
+
+    def score_ahead(self, h: Tensor, rows: Tensor, real: Tensor, weight_at: dict[int, float]) -> tuple[Tensor, Tensor]:
+        """Score each position on the tokens that many places ahead. One beyond the row's end has no weight."""
+        length = h.size(1)
+        positions = torch.arange(length, device=h.device)
+        targets = []
+        weights = []
+        for ahead, weight in weight_at.items():
+            targets.append(rows.roll(-ahead, 1)[:, :length])  # [B, T]
+            weights.append(real[:, None] * (positions + ahead <= length) * weight)
+        flat_targets = torch.stack(targets, -1).flatten(0, 1)  # [B * T, len(weight_at)]
+        flat_weights = torch.stack(weights, -1).flatten(0, 1)
+        return CappedLoss.apply(h.flatten(0, 1), self.head, flat_targets, flat_weights, self)
+
+    def loss(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
+        """The training objective and the next-token loss, each summed over tokens.
+
+        h     [B, T, D]   the final hidden states
+        rows  [B, T + 1]  the tokens
+        real  [B]         1, or 0 for a row that only pads the micro-batch
+        """
+        weight_at = dict(enumerate((1.0, *phase.offsets), start=1))
+        objective, next_token = self.score_ahead(h, rows, real, weight_at)
+
+        if self.mtp_map is not None:
+            # One more block sees the next token, and predicts the one after it (DeepSeek-V3, arXiv 2412.19437).
+            following = self.embed(rows[:, 1:])
+            x = linear(torch.cat([h, following.to(self.dtype)], -1), self.mtp_map).to(following.dtype)
+            full_attention = self.stage(phase.stage)._replace(long=None)
+            x = self.layer(self.cfg.n_layer, x, following, None, full_attention)
+            after_next, _ = self.score_ahead(norm(x).to(self.dtype), rows, real, {2: 1.0})
+            length = h.size(1)
+            mean_over_fewer = length / (length - 1)  # the last position has no token after next
+            objective = objective + self.cfg.mtp_block * mean_over_fewer * after_next
+        return objective, next_token
+
+    @torch.no_grad()
+    def token_losses(self, rows: Tensor, phase: Phase) -> Tensor:
+        """[B, T + 1] to the next-token loss at each position, [B, T]. Validation is the mean of these."""
+        h = self(rows[:, :-1], phase)
+        return next_token_losses(self, h, rows)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 1.4 Schedules
+
+
+class Schedule:
+    """The run's length, and everything that changes with the step. It holds no state."""
+
+    def __init__(self, cfg: Config, rows_per_epoch: int, parameters: int) -> None:
+        self.cfg = cfg
+        if cfg.tokens_per_parameter:
+            self.steps = max(1, int(cfg.tokens_per_parameter * parameters // cfg.total_batch_size))
+        else:
+            self.steps = round(cfg.num_epochs * rows_per_epoch / cfg.batch_rows)
+        if cfg.max_train_steps:
+            self.steps = min(self.steps, cfg.max_train_steps)
+        self.epochs = max(1, round(self.steps * cfg.batch_rows / rows_per_epoch))
+
+        # The steps after which the model is validated, and those of them whose checkpoints are averaged.
+        every = cfg.eval_every or self.steps / self.epochs
+        regular = {round(k * every) for k in range(1, int(self.steps / every) + 1)}
+        self.validations = sorted(regular | {self.steps})
+        members = self.scaled_epochs(cfg.average_epochs)
+        self.averaged = self.validations[-members:] if members > 1 and cfg.average != "none" else []
+
+        self.ema_decay = 0.15 ** (10 * self.epochs / self.steps)
+
+    def scaled_epochs(self, epochs: float) -> int:
+        """The recipe counts in a run of schedule_epochs. This is the same part of this run."""
+        return round(epochs * self.epochs / self.cfg.schedule_epochs)
+
+    def step_at(self, epoch: float) -> int:
+        return round(epoch / self.cfg.schedule_epochs * self.steps)
+
+    def rows(self, step: int) -> range:
+        """The step's places in the endless stream of training rows."""
+        return range(step * self.cfg.batch_rows, (step + 1) * self.cfg.batch_rows)
+
+    def lr_factor(self, step: int) -> float:
+        """Constant, then falling to 0."""
+        decay_steps = max(1, round(self.cfg.decay_part * self.steps))
+        return min(1, (self.steps - step) / decay_steps) ** self.cfg.decay_power
+
+    def at(self, step: int) -> Phase:
+        cfg = self.cfg
+        done = step / self.steps
+        lr = self.lr_factor(step)
+        knot_epochs, knot_factors = np.array(cfg.wd_knots).T
+        decay = float(np.interp(done * cfg.schedule_epochs, knot_epochs, knot_factors))
+
+        # In the last epochs the learning rate runs in cycles, whose ends are averaged (SWA, arXiv 1803.05407).
+        cycle = self.steps / self.epochs
+        into_swa = step - (self.steps - self.scaled_epochs(cfg.swa_epochs) * cycle)
+        if into_swa >= 0:
+            turn = into_swa % cycle / cycle
+            lr = 0.05 + (max(lr, 0.05) - 0.05) * (1 + math.cos(math.pi * turn)) / 2
+            decay += cfg.swa_wd_rise * turn
+
+        momentum = 0.95
+        if cfg.momentum_steps:
+            momentum = 0.85 + 0.1 * min(1, step / cfg.momentum_steps)
+
+        offsets = [float(np.interp(done, [start, end], [weight, 0])) for weight, start, end in cfg.mtp_offsets]
+        begun = [epoch for epoch, _, _ in cfg.windows if self.step_at(epoch) <= step]
+        return Phase(
+            lr=lr,
+            weight_decay=cfg.weight_decay * decay,
+            momentum=momentum,
+            offsets=tuple(offsets),
+            stage=len(begun) - 1,
+            reuse=cfg.reuse != "none" and step >= self.step_at(cfg.reuse_after),
+        )
+
+    def snapshots(self) -> int:
+        """How many files of weights the run keeps beside its checkpoints."""
+        return len(self.averaged) if self.cfg.average == "probabilities" else 0
+
+    def flops(self, model: GPT, step: int) -> tuple[float, float]:
+        return flops_per_token(model, self.at(step))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 1.5 Update rules
+
+
+class Rule(NamedTuple):
+    """How a parameter is updated: by AdamW with these betas, or by Muon if there are none."""
+
+    lr: float
+    betas: tuple[float, float] | None = (0.8, 0.95)
+    decays: bool = False
+
+
+def update_rules(cfg: Config) -> dict[str, Rule]:
+    """The rule for each parameter, by the end of its name."""
+    scale = cfg.lr_multiplier
+    table_scale = scale
+    if cfg.lr_width:
+        table_scale = scale * (cfg.n_embd / cfg.lr_width) ** -0.5
+    muon = Rule(scale * cfg.matrix_lr, betas=None, decays=True)
+    return {
+        "embedding": Rule(table_scale * cfg.embedding_lr, decays=True),
+        "head": Rule(table_scale * cfg.head_lr, decays=True),
+        "skip": Rule(scale * cfg.scalar_lr / 100),
+        "keep": Rule(scale * cfg.scalar_lr / 100),
+        "blend": Rule(scale * cfg.scalar_lr, betas=(0.96, 0.95)),
+        "wq": muon,
+        "wk": muon,
+        "wv": muon,
+        "wo": muon,
+        "mix_q": Rule(cfg.iha_lr),
+        "mix_k": Rule(cfg.iha_lr),
+        "mix_v": Rule(cfg.iha_lr),
+        "value_map": muon,
+        "value_gate": muon,
+        "xsa": Rule(scale * cfg.gate_lr, betas=(0.9, 0.95)),
+        "head_gate": Rule(scale * cfg.gate_lr, betas=(0.9, 0.99)) if cfg.gate_lr else muon,
+        "w1": muon,
+        "w2": muon,
+        "w3": muon,
+        "mtp_map": muon,
+    }
+
+
+# Each triple is one iteration, X = a X + (b Y + c Y Y) X with Y = X X^T, which pushes X's singular values toward 1.
+# These are from Polar Express (Amsel, Persson, Musco and Gower, arXiv 2505.16932).
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+# These are Muon's first ones.
+NEWTON_SCHULZ = ((3.4445, -4.7750, 2.0315),) * 5
+
+
+def frobenius(x: Tensor) -> Tensor:
+    """[N, outputs, inputs] to [N, 1, 1]."""
+    return torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+
+
+def orthogonalise(x: Tensor, polar: bool, dtype: torch.dtype) -> Tensor:
+    """Roughly the nearest orthogonal matrix to each of [N, outputs, inputs]."""
+    bound = 1.02 * frobenius(x) + 1e-6 if polar else frobenius(x) + 1e-7  # no singular value is larger
+    x = (x / bound).to(dtype)
+    tall = x.size(1) > x.size(2)
+    if tall:  # so that Y is the smaller square
+        x = x.mT
+    for a, b, c in POLAR_EXPRESS if polar else NEWTON_SCHULZ:
+        y = x @ x.mT
+        polynomial = torch.baddbmm(y, y, y, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    if tall:
+        x = x.mT
+    return x.float()
+
+
+def muon_update(
+    weights: Tensor,
+    grad: Tensor,
+    state: dict[str, Tensor],
+    dials: Tensor,
+    polar: bool,
+    row_norm: bool,
+    dtype: torch.dtype,
+) -> None:
+    """One step of Muon (Jordan et al., kellerjordan.github.io/posts/muon) on a stack of [N, outputs, inputs]."""
+    lr, decay, momentum = dials.unbind()  # a tensor, so that the schedules compile nothing
+    outputs, inputs = weights.shape[1:]
+
+    state["momentum"].lerp_(grad, 1 - momentum)
+    update = grad.lerp(state["momentum"], momentum)  # Nesterov
+    if row_norm:
+        update = F.normalize(update, dim=2, eps=1e-7)
+    update = orthogonalise(update, polar, dtype)
+
+    if polar:
+        # Even out the rows, or the columns of a wide matrix, and keep the update's size (NorMuon, arXiv 2510.05491).
+        mean_square = update.square().mean(2 if outputs >= inputs else 1, keepdim=True)
+        state["variance"].lerp_(mean_square, 0.05)
+        evened = update * state["variance"].clamp_min(1e-10).rsqrt()
+        update = evened * (frobenius(update) / frobenius(evened).clamp_min(1e-10))
+
+    # Decay only the weights that the update shrinks too (cautious weight decay, arXiv 2510.12402).
+    shrinking = update * weights >= 0
+    shape_factor = math.sqrt(max(1, outputs / inputs))
+    weights.sub_(lr * shape_factor * (update + decay * weights * shrinking))
+
+
+def adamw_update(weights: Tensor, grad: Tensor, state: dict[str, Tensor], rule: Rule, phase: Phase, count: int) -> None:
+    """Step number `count`, from 1, of AdamW (arXiv 1711.05101)."""
+    assert rule.betas
+    beta1, beta2 = rule.betas
+    lr = rule.lr * phase.lr
+    state["momentum"].lerp_(grad, 1 - beta1)
+    state["variance"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    correction = math.sqrt(1 - beta2**count)
+    spread = torch.sqrt(state["variance"], out=grad)  # the gradient is spent, so its memory is reused
+    spread.add_(1e-10 * correction)
+    if rule.decays and phase.weight_decay:
+        weights.mul_(1 - lr * phase.weight_decay)
+    weights.addcdiv_(state["momentum"], spread, value=-lr * correction / (1 - beta1**count))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 1.6 The step
+
+
+def draw_dropped_layers(cfg: Config, phase: Phase, rng: np.random.Generator) -> list[bool]:
+    """Stochastic depth (arXiv 1603.09382): the deeper a layer is, the likelier a call of it is omitted."""
+    depths = np.array(layer_order(cfg, phase.reuse))
+    chances = depths * cfg.stoch_depth / max(1, cfg.n_layer - 1)
+    return (rng.random(len(chances)) < chances).tolist()
+
+
+def compute_gradients(engine: Engine, rows: Tensor, total: int, phase: Phase, step: int) -> Tensor:
+    """Add the gradient of this rank's rows, of `total` in the step, to every parameter's .grad.
+
+    Returns this rank's share of the mean objective and of the mean next-token loss. The harness then sums the
+    gradients over the ranks, clips them, and applies the update rules.
+    """
+    cfg = engine.cfg
+    tokens = total * cfg.seq_len
+    rng = seed_draws(cfg.seed, step, engine.world.rank)
+    sums = torch.zeros(2, device=engine.world.device)
+    batches = list(engine.micro_batches(rows, total))
+    for index, (part, real) in enumerate(batches):
+        h = engine.model(part[:, :-1], phase, draw_dropped_layers(cfg, phase, rng))
+        objective, next_token = engine.objective(h, part, real, phase)
+        engine.backpropagate(objective, tokens, last=index == len(batches) - 1)
+        sums += torch.stack([objective.detach(), next_token])
+    return sums / tokens
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 1.7 The loop
+
+
+def training_loop(trainer: Trainer) -> None:
+    """Train until the run is finished, or is asked to stop."""
+    progress = trainer.progress
+    batches = trainer.begin()
+    while not progress.finished_by:
+        row = trainer.train_step(batches)
+        stop, save, out_of_time = trainer.poll(progress.step, trainer.out_of_time())
+        if progress.step == trainer.schedule.steps:
+            progress.finished_by = "steps"
+        elif out_of_time:
+            progress.finished_by = "time_budget"
+
+        if progress.finished_by or progress.step in trainer.schedule.validations:
+            row |= trainer.validate()
+        trainer.record.log(row)
+        if stop or save or progress.finished_by:
+            trainer.save_patiently(last=stop or bool(progress.finished_by))
+        if stop:
+            return
+
+
+def train_one_step(trainer: Trainer, batches: Iterator[Tensor]) -> dict[str, Any]:
+    """Returns the step's row of history.jsonl."""
+    cfg = trainer.cfg
+    progress = trainer.progress
+    start = time.perf_counter()
+    phase = trainer.schedule.at(progress.step)
+    total = len(trainer.schedule.rows(progress.step))
+    results = trainer.engine.step(next(batches), total, phase, progress.step)
+    progress.step += 1
+
+    if cfg.ema and progress.step % 10 == 0:
+        # The average starts at 0. Dividing by the weight gathered so far corrects for that as it goes.
+        share = 1 - trainer.schedule.ema_decay
+        progress.ema_mass += share * (1 - progress.ema_mass)
+        trainer.optimizer.blend("ema", share / progress.ema_mass)
+
+    objective, loss, grad_norm = results.tolist()  # the step's one wait for the device
+    trainer.finite(objective + grad_norm, "loss or its gradient")
+    row = {
+        "_step": progress.step,
+        "_timestamp": time.time(),
+        "train/loss": loss,
+        "train/objective": objective,
+        "train/lr": rule_for(cfg, "matrix").lr * phase.lr,
+        "train/grad_norm": grad_norm,
+    }
+    return row | trainer.time_step(time.perf_counter() - start, total * cfg.seq_len, loss)
+
+
+def validate_model(trainer: Trainer) -> dict[str, Any]:
+    """Returns what the validation adds to the step's row of history.jsonl."""
+    progress = trainer.progress
+    losses, bits = trainer.score()  # [validation rows, T]
+    loss = trainer.finite(losses.double().mean().item(), "validation loss")
+    progress.validations.append([progress.step, loss])
+    progress.bits_per_byte = bits
+
+    row = {"val/loss": loss}
+    line = f"step {progress.step}: val_loss {loss:.4f}"
+    if bits:
+        row["val/bits_per_byte"] = bits
+        line += f", {bits:.4f} bits per byte"
+    trainer.world.say(line)
+
+    if loss <= trainer.cfg.target_loss:
+        progress.finished_by = "target_loss"
+    trainer.after_validation(losses)
+    return row
+
+
+def update_averages(trainer: Trainer, losses: Tensor) -> None:
+    """Add the model that was just validated to the average of the last checkpoints."""
+    progress = trainer.progress
+    if progress.step not in trainer.schedule.averaged:
+        return
+    progress.averaged += 1
+    share = 2 / (progress.averaged + 1)  # a running mean with the weights 1 : 2 : 3 ...
+    if trainer.cfg.average == "weights":
+        trainer.optimizer.blend("average", share)
+    else:  # each member is scored with the windows and replay that it was trained with
+        probabilities = (-losses).exp()
+        trainer.kept["recent"].lerp_(probabilities, share)
+        trainer.kept["equal"].lerp_(probabilities, 1 / progress.averaged)
+        trainer.snapshot()
+
+
+def best_epoch(trainer: Trainer) -> float:
+    """The lowest validation loss. With recurrence, only models that ran as many passes as the last one count."""
+
+    def passes_at(step: float) -> int:
+        return count_passes(trainer.cfg, trainer.schedule.at(int(step) - 1).reuse)
+
+    final = passes_at(trainer.progress.step)
+    return min(loss for step, loss in trainer.progress.validations if passes_at(step) == final)
+
+
+def finish_run(trainer: Trainer) -> None:
+    """Score the averages, and keep the best weights among them and the last ones."""
+    cfg = trainer.cfg
+    progress = trainer.progress
+    scores = {"last": progress.validations[-1][1]}
+    best = FinalWeights("last", progress.bits_per_byte, trainer.host_weights())
+
+    averages = []
+    if progress.ema_mass > 0:
+        averages.append("ema")
+    if progress.averaged > 1 and cfg.average == "weights":
+        averages.append("average")
+    for name in averages:
+        trainer.optimizer.swap(name)
+        losses, bits = trainer.score()
+        scores[name] = losses.double().mean().item()
+        if scores[name] < scores[best.name]:
+            best = FinalWeights(name, bits, trainer.host_weights())
+        trainer.optimizer.swap(name)
+
+    if progress.averaged > 1 and cfg.average == "probabilities":
+        for name in ("recent", "equal"):
+            scores[f"{name}_mixture"] = -trainer.kept[name].double().log().mean().item()
+
+    scores["best_epoch"] = best_epoch(trainer)
+    trainer.complete(scores, best)
+
+
+# =====================================================================================================================
+# PART 2: THE HARNESS
+# =====================================================================================================================
+# 2.1 Flags
+
+FORMAT_VERSION = 1  # of config.json, metrics.json, checkpoints and weights
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+Layer = dict[str, Any]  # the settings from one source: a recipe, the environment or the command line
+
+
+class MissingData(UserError):
+    """The data is not there yet. The launcher can wait for it."""
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(kind: type[Config], name: str, value: Any, origin: str) -> Any:
-    """A field's value, from a recipe or from text, with the field's type and within its bounds."""
-    known = {f.name: f for f in fields(kind)}
-    if name not in known:
-        close = difflib.get_close_matches(name, known, n=3)
-        hint = f"did you mean {' or '.join(map(flag, close))}?" if close else f"use {', '.join(map(flag, known))}"
-        raise UserError(f"{origin}: {flag(name)} is not a trainer setting: {hint}")
-    meta, wanted, given = known[name].metadata, type(getattr(kind(), name)), value
-    if isinstance(value, str) and wanted is not str:
-        with contextlib.suppress(ValueError):
-            value = float(value) if wanted in (int, float) else json.loads(value.lower())
+def is_free(setting: Field[Any]) -> bool:
+    return setting.metadata.get("free", False)
 
-    def number(x: Any) -> bool:
-        return type(x) in (int, float) and math.isfinite(x) and meta["low"] <= x <= meta["high"]
 
-    if wanted is str:
-        ok = isinstance(value, str) and value in meta.get("choices", [value])
-        need = "one of " + ", ".join(map(repr, meta["choices"])) if "choices" in meta else "text"
-    elif wanted is bool:
-        ok, need = value in (0, 1), "true or false"
-    elif wanted is list:
-        ok = isinstance(value, list) and all(
-            isinstance(row, list) and len(row) == meta["width"] and all(map(number, row)) for row in value
+def count_heads(cfg: Config) -> int:
+    """--n-head if it fits the width; without it, the fewest heads of at most 128. Rotary needs sizes that 4 divides."""
+    fitting = [heads for heads in range(1, cfg.n_embd) if cfg.n_embd % (4 * heads) == 0]
+    small_enough = [heads for heads in fitting if heads * 128 >= cfg.n_embd]
+    heads = cfg.n_head or min(small_enough, default=1)
+    if heads in fitting:
+        return heads
+    fix = "make --n-embd a multiple of 4"
+    if fitting:
+        fix = f"--n-head can be {', '.join(map(str, fitting[:12]))}"
+    raise UserError(f"--n-embd {cfg.n_embd} makes no {heads} heads of a size that 4 divides: {fix}")
+
+
+def check_config(cfg: Config) -> None:
+    if cfg.total_batch_size % cfg.seq_len:
+        raise UserError(
+            f"--total-batch-size {cfg.total_batch_size} is no multiple of --seq-len {cfg.seq_len}: "
+            f"use {round_up(cfg.total_batch_size, cfg.seq_len)}"
         )
+    for name in ("windows", "wd_knots"):
+        epochs = [row[0] for row in getattr(cfg, name)]
+        if epochs[:1] != [0] or epochs != sorted(epochs):
+            raise UserError(f"{flag(name)} must start at epoch 0 and go up")
+    if not all(0 < short <= long <= 1 for _, short, long in cfg.windows):
+        raise UserError("--windows are parts of the context: 0 < short <= long <= 1")
+
+
+def unmet_need(setting: Field[Any], wanted: type, value: Any) -> str:
+    """What the value must be and is not; empty if it is good."""
+    meta = setting.metadata
+    low = meta["low"]
+    high = meta["high"]
+
+    def is_number(x: Any) -> bool:
+        return type(x) in (int, float) and math.isfinite(x) and low <= x <= high
+
+    def is_row(row: Any) -> bool:
+        return isinstance(row, list) and len(row) == meta["width"] and all(map(is_number, row))
+
+    if "choices" in meta:
+        good = value in meta["choices"]
+        need = "one of " + ", ".join(map(repr, meta["choices"]))
+    elif wanted is str:
+        good = isinstance(value, str)
+        need = "text"
+    elif wanted is bool:
+        good = value in (0, 1)
+        need = "true or false"
+    elif wanted is list:
+        good = isinstance(value, list) and all(map(is_row, value))
         need = f"a list of lists of {meta['width']} numbers"
     else:
-        ok = number(value) and wanted(value) == value
-        need = f"a {'whole ' * (wanted is int)}number from {meta['low']}" + f" to {meta['high']}" * (
-            meta["high"] < 1e99
-        )
-    if not ok:
-        raise UserError(f"{origin}: {flag(name)} must be {need}, not {given!r}")
-    return wanted(value)
+        good = is_number(value) and wanted(value) == value
+        need = "a whole number" if wanted is int else "a number"
+        need += f" from {low}"
+        if high < math.inf:
+            need += f" to {high}"
+    return "" if good else need
 
 
-def layer_of(kind: type[Config], values: dict[str, Any], origin: str) -> dict[str, Any]:
+def unknown_flag(kind: type[Config], name: str, origin: str) -> UserError:
+    known = [setting.name for setting in fields(kind)]
+    close = difflib.get_close_matches(name, known, n=3)
+    hint = f"did you mean {' or '.join(map(flag, close))}?" if close else f"use {', '.join(map(flag, known))}"
+    return UserError(f"{origin}: {flag(name)} is not a trainer setting: {hint}")
+
+
+def checked(kind: type[Config], name: str, value: Any, origin: str) -> Any:
+    """A field's value, from a recipe or from text, with the field's type and within its bounds."""
+    known = {setting.name: setting for setting in fields(kind)}
+    if name not in known:
+        raise unknown_flag(kind, name, origin)
+    wanted = type(getattr(kind(), name))
+    parsed = value
+    if isinstance(value, str) and wanted is not str:
+        with contextlib.suppress(ValueError):
+            parsed = float(value) if wanted in (int, float) else json.loads(value.lower())
+    if need := unmet_need(known[name], wanted, parsed):
+        raise UserError(f"{origin}: {flag(name)} must be {need}, not {value!r}")
+    return wanted(parsed)
+
+
+def layer_of(kind: type[Config], values: dict[str, Any], origin: str) -> Layer:
     """The checked settings from one source. A later source overrides an earlier one."""
-    layer = {
-        key.replace("-", "_"): checked(kind, key.replace("-", "_"), value, origin) for key, value in values.items()
-    }
+    layer = {}
+    for key, value in values.items():
+        name = key.replace("-", "_")
+        layer[name] = checked(kind, name, value, origin)
     if layer.get("depth"):
         layer = {"n_layer": layer["depth"], "n_embd": 64 * layer["depth"], **layer}
     return layer
 
 
-def load_recipe(kind: type[Config], name: str, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
+    raw = path.read_bytes()
+    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return tomllib.loads(raw.decode(encoding))
+    except ValueError as error:
+        raise UserError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def load_recipe(kind: type[Config], name: str, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Layer:
+    """A shipped recipe or a TOML file, over the one that it extends."""
     shipped = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
     path = shipped.get(name, beside / os.path.expanduser(name)).resolve()
     if not path.is_file():
@@ -262,12 +1093,10 @@ def load_recipe(kind: type[Config], name: str, beside: Path = Path(), seen: tupl
         raise UserError(f"there is no recipe {name!r}: give a TOML file, or one of {', '.join(shipped) or 'tiny'}")
     if path in seen:
         raise UserError(f"{path} extends itself: remove its `extends` line")
-    try:
-        raw = path.read_bytes()
-        values = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except ValueError as error:
-        raise UserError(f"{path} is not TOML in UTF-8: {error}") from None
-    base = load_recipe(kind, str(values.pop("extends")), path.parent, (*seen, path)) if "extends" in values else {}
+    values = read_toml(path)
+    base = {}
+    if "extends" in values:
+        base = load_recipe(kind, str(values.pop("extends")), path.parent, (*seen, path))
     if "cycle_epochs" in values and not hasattr(kind(), "cycle_epochs"):
         raise UserError(f"the recipe {path.stem} trains in cycles: use the job train_unlimited, or train/chain.py")
     return base | layer_of(kind, values, str(path))
@@ -278,37 +1107,62 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
 
-def parse_config(argv: Sequence[str], kind: type[Config] = Config) -> tuple[Any, dict[str, Any]]:
-    """The config, and the recipe under it. Flags beat SLOWRUN_<FIELD> variables, which beat the recipe."""
+def make_parser(kind: type[Config]) -> Parser:
     parser = Parser(description=__doc__, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--recipe", default=os.environ.get("SLOWRUN_RECIPE", "tiny"), help="a recipe's name or path")
-    defaults = asdict(kind())
-    for f in fields(kind):
-        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if isinstance(defaults[f.name], bool) else {}
-        note = f"{f.metadata['help']} (default: {defaults[f.name]!r})"
-        parser.add_argument(flag(f.name), metavar="|".join(f.metadata.get("choices", "X")), help=note, **switch)
-        if switch:
-            parser.add_argument(flag("no_" + f.name), dest=f.name, action="store_false", help=argparse.SUPPRESS)
-    given, rest = parser.parse_known_args([re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), a) for a in argv])
+    defaults = kind()
+    for setting in fields(kind):
+        name = setting.name
+        default = getattr(defaults, name)
+        note = f"{setting.metadata['help']} (default: {default!r})"
+        metavar = "|".join(setting.metadata.get("choices", "X"))
+        if isinstance(default, bool):
+            parser.add_argument(flag(name), metavar=metavar, help=note, nargs="?", const="true")
+            parser.add_argument(flag("no_" + name), dest=name, action="store_false", help=argparse.SUPPRESS)
+        else:
+            parser.add_argument(flag(name), metavar=metavar, help=note)
+    return parser
+
+
+def read_flags(argv: Sequence[str], kind: type[Config]) -> dict[str, Any]:
+    """The flags that were given, still as text. They may be spelt with - or _."""
+    words = [re.sub(r"^--[\w-]+", lambda found: found[0].replace("_", "-"), word) for word in argv]
+    given, rest = make_parser(kind).parse_known_args(words)
     if rest and rest[0].startswith("--"):
-        checked(kind, rest[0][2:].split("=")[0].replace("-", "_"), None, "command line")
+        name = rest[0].removeprefix("--").partition("=")[0]
+        raise unknown_flag(kind, name.replace("-", "_"), "command line")
     if rest:
         raise UserError(f"command line: {rest[0]!r} belongs to no flag (see --help)")
-    recipe = load_recipe(kind, vars(given).pop("recipe"))
-    from_env = {name: os.environ[key] for name in defaults if (key := f"SLOWRUN_{name.upper()}") in os.environ}
-    from_flags = {name: value for name, value in vars(given).items() if value is not None}
-    cfg = kind(**recipe | layer_of(kind, from_env, "environment") | layer_of(kind, from_flags, "command line"))
+    return {name: value for name, value in vars(given).items() if value is not None}
+
+
+def read_variables(kind: type[Config]) -> dict[str, str]:
+    variables = {setting.name: f"SLOWRUN_{setting.name.upper()}" for setting in fields(kind)}
+    return {name: os.environ[variable] for name, variable in variables.items() if variable in os.environ}
+
+
+@overload
+def parse_config(argv: Sequence[str]) -> tuple[Config, Layer]: ...
+@overload
+def parse_config(argv: Sequence[str], kind: type[AnyConfig]) -> tuple[AnyConfig, Layer]: ...
+def parse_config(argv: Sequence[str], kind: type[Config] = Config) -> tuple[Config, Layer]:
+    """The config, and the recipe under it. Flags beat SLOWRUN_<FIELD> variables, which beat the recipe."""
+    flags = read_flags(argv, kind)
+    recipe = load_recipe(kind, flags.pop("recipe"))
+    from_variables = layer_of(kind, read_variables(kind), "environment")
+    from_flags = layer_of(kind, flags, "command line")
+    cfg = kind(**recipe | from_variables | from_flags)
     cfg.resolve()
     return cfg, recipe
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Data
+# 2.2 Token files
 
 PREPARE = "bash submit.sh prepare_data"
 TOKENIZERS = {"bytes": (257, 256), "gpt2": (50257, 50256), "llama3": (128256, 128000)}  # vocabulary, BOS
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 OFFICIAL_FILES = (  # SHA-256 of Slowrun's training and validation files, in the current layout and the old one
     (
         "36e7c95c1e7f6ed952fb002d76a03044e8617fea7e696a68d7dc1ce78465dcaf",
@@ -320,11 +1174,22 @@ OFFICIAL_FILES = (  # SHA-256 of Slowrun's training and validation files, in the
     ),
 )
 SUFFIXES = (".bin", ".idx", ".npy", ".pt")
-SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
+SPLITS = {
+    "train": "train",
+    "test": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "eval": "val",
+    "dev": "val",
+}
 SCAN_LIMIT = 2**28  # a larger corpus is not read through: it is sampled for checks, and shuffled by rows alone
+GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its vocab.json in tiktoken's cache
 
 
 class File(Protocol):
+    """A file on this disk, or an object on S3."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -341,22 +1206,29 @@ def mapped(file: LocalFile) -> mmap.mmap:
 
 
 class LocalFile:
+    PAGE = 2**21  # a huge page
+
     def __init__(self, name: str) -> None:
-        self.name, self.size = name, os.path.getsize(name)
+        self.name = name
+        self.size = os.path.getsize(name)
 
     def read(self, offset: int, count: int) -> bytes:
         if offset >= self.size:
             return b""
-        view, start = mapped(self), offset - offset % 2**21
+        view = mapped(self)
         data = view[offset : offset + count]
-        view.madvise(mmap.MADV_DONTNEED, start, round_up(offset + count, 2**21) - start)  # or all read stays resident
+        # Give the pages back, or all that was ever read would count as this process's memory.
+        start = offset - offset % self.PAGE
+        view.madvise(mmap.MADV_DONTNEED, start, round_up(offset + count, self.PAGE) - start)
         return data
 
 
 class Shard(NamedTuple):
+    """One file's tokens."""
+
     name: str
     length: int
-    read: Callable[[int, int], np.ndarray]
+    read: Callable[[int, int], np.ndarray]  # from, to
 
 
 def damaged(name: str, why: str) -> UserError:
@@ -364,16 +1236,32 @@ def damaged(name: str, why: str) -> UserError:
 
 
 def array_shard(file: File, dtype: Any, offset: int, length: int) -> Shard:
+    """`length` tokens that fill a file from `offset` on."""
     kind = np.dtype(dtype)
     if kind.kind not in "iu":
         raise UserError(f"{file.name} holds {kind} values, not token ids. Make tokens from text with: {PREPARE}")
-    if length < 0 or offset + length * kind.itemsize != file.size:
-        raise damaged(file.name, f"{length:,} tokens take {offset + length * kind.itemsize:,} bytes, not {file.size:,}")
+    size = offset + length * kind.itemsize
+    if length < 0 or size != file.size:
+        raise damaged(file.name, f"{length:,} tokens take {size:,} bytes, not {file.size:,}")
 
     def read(start: int, stop: int) -> np.ndarray:
-        return np.frombuffer(file.read(offset + start * kind.itemsize, (stop - start) * kind.itemsize), kind)
+        raw = file.read(offset + start * kind.itemsize, (stop - start) * kind.itemsize)
+        return np.frombuffer(raw, kind)
 
     return Shard(file.name, length, read)
+
+
+def unshuffle_old_layout(saved: dict[str, Any], split: str) -> np.ndarray:
+    """Slowrun's old files hold rows that were shuffled with a seed that is not stored."""
+    chunks = []
+    for chunk, count in zip(saved["chunks"], saved["valid_counts"], strict=True):
+        chunks.append(chunk.numpy().reshape(-1, saved["sequence_size"])[:count])
+    rows = np.concatenate(chunks)
+    seeds = (42, 43) if split == "val" else (43, 42)
+    orders = [np.argsort(np.random.RandomState(seed).permutation(len(rows))) for seed in seeds]
+    starting_with_bos = [order for order in orders if int(rows[order[0], 0]) in (256, 50256)]
+    order = (starting_with_bos or orders)[0]
+    return rows[order].ravel()
 
 
 def torch_shard(file: File) -> Shard:
@@ -382,17 +1270,12 @@ def torch_shard(file: File) -> Shard:
         raise UserError(f"{file.name}: .pt files do not stream. Write shards with: DATA_FORMAT=llmc {PREPARE}")
     try:
         saved = torch.load(file.name, map_location="cpu", weights_only=True, mmap=file.read(0, 2) == b"PK")
-        if isinstance(saved, dict) and "chunks" in saved:
-            size = saved["sequence_size"]
-            rows = np.concatenate(
-                [c.numpy().reshape(-1, size)[:n] for c, n in zip(saved["chunks"], saved["valid_counts"], strict=True)]
-            )
-            # The rows were shuffled with a seed that is not stored. The right seed brings a BOS to the front.
-            seeds = (42, 43) if split_of(file.name) == "val" else (43, 42)
-            orders = [np.argsort(np.random.RandomState(seed).permutation(len(rows))) for seed in seeds]
-            tokens = rows[max(orders, key=lambda order: int(rows[order[0], 0]) in (256, 50256))].ravel()
+        if not isinstance(saved, dict):
+            tokens = saved.numpy().ravel()
+        elif "chunks" in saved:
+            tokens = unshuffle_old_layout(saved, split_of(file.name))
         else:
-            tokens = (saved["tokens"] if isinstance(saved, dict) else saved).numpy().ravel()
+            tokens = saved["tokens"].numpy().ravel()
     except Exception:  # a bad archive can raise nearly anything
         raise damaged(file.name, "it holds neither Slowrun's data nor a tensor (objects are never unpickled)") from None
     if tokens.dtype.kind not in "iu":
@@ -401,17 +1284,51 @@ def torch_shard(file: File) -> Shard:
 
 
 def megatron_shard(file: File, index: File) -> Shard:
-    head = index.read(0, 34).ljust(34, b"\0")
-    magic, version, code, sequences, documents = struct.unpack("<9sQBQQ", head)
-    size = 34 + 12 * sequences + 8 * documents
-    if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in MEGATRON_DTYPES or not sequences:
+    """The index holds a header, then each sequence's length, each one's byte offset, and the documents' bounds."""
+    header = struct.Struct("<9sQBQQ")
+    magic, version, code, sequences, documents = header.unpack(index.read(0, header.size).ljust(header.size, b"\0"))
+    if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON_DTYPES or not sequences:
         raise damaged(index.name, "its header is not that of a Megatron index of token ids")
+    lengths_end = header.size + 4 * sequences
+    offsets_end = lengths_end + 8 * sequences
+    size = offsets_end + 8 * documents
     if index.size not in (size, size + sequences):  # a multimodal index has one more byte per sequence
         raise damaged(index.name, f"its header calls for {size:,} bytes, not {index.size:,}")
-    (last_length,) = struct.unpack("<i", index.read(34 + 4 * (sequences - 1), 4))
-    (last_offset,) = struct.unpack("<q", index.read(34 + 12 * sequences - 8, 8))
+    (last_length,) = struct.unpack("<i", index.read(lengths_end - 4, 4))
+    (last_offset,) = struct.unpack("<q", index.read(offsets_end - 8, 8))
     dtype = np.dtype(MEGATRON_DTYPES[code])
     return array_shard(file, dtype, 0, last_offset // dtype.itemsize + last_length)
+
+
+def numpy_shard(file: File, head: bytes) -> Shard:
+    stream = io.BytesIO(head)
+    try:
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, by_column, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, by_column, dtype = np.lib.format.read_array_header_2_0(stream)
+    except Exception:
+        raise damaged(file.name, "its .npy header cannot be read") from None
+    if by_column:
+        raise UserError(f"{file.name} is in Fortran order: save numpy.ascontiguousarray of it instead")
+    return array_shard(file, dtype, stream.tell(), math.prod(shape))
+
+
+def bare_shard(file: File, head: bytes) -> Shard:
+    """Without a header, only their empty high bytes show that ids are wider than 16 bits."""
+    for width in (8, 4):
+        ids = np.frombuffer(head, f"<u{width}", len(head) // width)
+        if len(ids) >= 64 and ids.max() < 2**18 and (ids % 2**16).max() > 16:
+            return array_shard(file, ids.dtype, 0, ceil_div(file.size, width))
+    return array_shard(file, "<u2", 0, ceil_div(file.size, 2))
+
+
+def holds_text(name: str, head: bytes) -> bool:
+    if re.search(r"\.(txt|md|jsonl?|[ct]sv|parquet|gz|bz2|xz|zst)$", name):
+        return True
+    if head.startswith((b"\xff\xfe", b"\xfe\xff", b"\x1f\x8b\x08", b"PAR1", b"\x28\xb5\x2f\xfd")):
+        return True  # UTF-16, gzip, Parquet or zstd
+    return bool(head) and not re.search(rb"[\0-\x08\x0e-\x1a]", head)  # token ids have control bytes
 
 
 def open_shard(file: File, index: File | None = None) -> Shard:
@@ -419,82 +1336,96 @@ def open_shard(file: File, index: File | None = None) -> Shard:
     if index:
         return megatron_shard(file, index)
     head = file.read(0, 4096)
-    if head.startswith((b"PK\3\4", b"\x80\2\x8a\n")):
+    if head.startswith((b"PK\3\4", b"\x80\2\x8a\n")):  # torch.save's zip file, or its older format
         return torch_shard(file)
     if head.startswith(b"\x93NUMPY"):
-        stream, npy = io.BytesIO(head), np.lib.format
-        try:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-            shape, by_column, dtype = read_header(stream)
-        except Exception:
-            raise damaged(file.name, "its .npy header cannot be read") from None
-        if by_column:
-            raise UserError(f"{file.name} is in Fortran order: save numpy.ascontiguousarray of it instead")
-        return array_shard(file, dtype, stream.tell(), math.prod(shape))
+        return numpy_shard(file, head)
+
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if (magic, version) in LLMC_DTYPES:
         return array_shard(file, LLMC_DTYPES[magic, version], 1024, count)
-    if magic in (20240520, 20240801) or (any(head[1024:]) and not any(head[16:1024])):
+    padded_like_llmc = any(head[1024:]) and not any(head[16:1024])
+    if magic in (20240520, 20240801) or padded_like_llmc:
         raise damaged(file.name, "its llm.c header has an unknown magic number or version")
-    named = re.search(r"\.(txt|md|jsonl?|[ct]sv|parquet|gz|bz2|xz|zst)$", file.name)
-    marked = head.startswith((b"\xff\xfe", b"\xfe\xff", b"\x1f\x8b\x08", b"PAR1", b"\x28\xb5\x2f\xfd"))
-    if named or marked or (head and not re.search(rb"[\0-\x08\x0e-\x1a]", head)):
+
+    if holds_text(file.name, head):
         raise UserError(f"{file.name} holds text, not tokens. Tokenize it with: DATA_SOURCE={file.name} {PREPARE}")
     if not head or file.name.endswith((".pt", ".npy", ".idx")):
         raise damaged(file.name, "it does not start as such a file does")
-    for width in (8, 4):  # without a header, only their empty high bytes show that ids are wider than 16 bits
-        ids = np.frombuffer(head, f"<u{width}", len(head) // width)
-        if len(ids) >= 64 and ids.max() < 2**18 and (ids % 2**16).max() > 16:
-            return array_shard(file, ids.dtype, 0, -(-file.size // width))
-    return array_shard(file, "<u2", 0, (file.size + 1) // 2)
+    return bare_shard(file, head)
 
 
 def split_of(name: str, by_folder: bool = False) -> str:
     """train, val or test, by the last such word in a file's name, or else by its folder's name."""
     *folders, base = name.lower().split("/")
-    words = [word for word in (*folders[-1:] * by_folder, *re.findall("[a-z]+", base)) if word in SPLITS]
-    return SPLITS[words[-1]] if words else "train"
+    words = re.findall("[a-z]+", base)
+    if by_folder:
+        words = folders[-1:] + words
+    splits = [SPLITS[word] for word in words if word in SPLITS]
+    return splits[-1] if splits else "train"
+
+
+def natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def find_local_files(spec: str) -> tuple[list[str], dict[str, File]]:
+    if os.path.isfile(spec):
+        names = [spec]
+    elif os.path.isdir(spec):
+        names = glob.glob(f"{glob.escape(spec)}/*")
+        if not any(name.endswith(SUFFIXES) for name in names):
+            names = [name for split in SPLITS for name in glob.glob(f"{glob.escape(spec)}/{split}/*")]
+    else:
+        names = glob.glob(spec, recursive=True) or glob.glob(spec + ".bin")
+    near: dict[str, File] = {}
+    for folder in {os.path.dirname(name) for name in names}:
+        near |= {str(path): LocalFile(str(path)) for path in Path(folder).iterdir() if path.is_file()}
+    return names, near
+
+
+def find_remote_files(spec: str) -> tuple[list[str], dict[str, File]]:
+    try:
+        import s3_files
+    except ImportError as error:
+        raise UserError(
+            f"s3:// data needs boto3 and train/s3_files.py ({error}): EXTRAS=s3 bash setup_env.sh"
+        ) from None
+    return s3_files.find(spec)
 
 
 def find_files(spec: str) -> tuple[list[File], dict[str, File]]:
     """The token files that a file, folder, glob or Megatron prefix stands for, and every file beside them."""
     if spec.startswith("s3://"):
-        try:
-            import s3_files
-        except ImportError as error:
-            raise UserError(
-                f"s3:// data needs boto3 and train/s3_files.py ({error}): EXTRAS=s3 bash setup_env.sh"
-            ) from None
-        names, near = s3_files.find(spec)
+        names, near = find_remote_files(spec)
     elif "://" in spec:
         raise UserError(f"{spec} is no path or s3:// address. Other stores are reached with AWS_ENDPOINT_URL")
     else:
         spec = os.path.abspath(os.path.expanduser(spec))
-        pattern = glob.escape(spec) + "/*" if os.path.isdir(spec) else spec
-        names = [spec] if os.path.isfile(spec) else glob.glob(pattern, recursive=True) or glob.glob(pattern + ".bin")
-        if os.path.isdir(spec) and not any(name.endswith(SUFFIXES) for name in names):
-            names = [name for split in SPLITS for name in glob.glob(f"{glob.escape(spec)}/{split}/*")]
-        folders = {os.path.dirname(name) for name in names}
-        near = {str(p): LocalFile(str(p)) for folder in folders for p in Path(folder).iterdir() if p.is_file()}
-    if names != [spec]:
+        names, near = find_local_files(spec)
+    if names != [spec]:  # a file that is named in full may have any ending
         names = [name for name in names if name.endswith(SUFFIXES)]
     unique = {re.sub(r"\.idx$", ".bin", name) for name in names}
     if absent := sorted(unique - set(near)):
         raise UserError(f"{absent[0]} is missing: a Megatron .idx needs its .bin beside it")
     if not unique:
         raise MissingData(f"there are no token files at {spec}. Make them with: {PREPARE}")
-    return [near[name] for name in sorted(unique, key=lambda n: re.sub(r"\d+", lambda m: m[0].zfill(20), n))], near
+    return [near[name] for name in sorted(unique, key=natural_order)], near
 
 
-READERS = ThreadPoolExecutor(16)  # on S3, each header and each row is a round trip
+@functools.cache
+def readers() -> ThreadPoolExecutor:
+    """On S3, each header and each row is a round trip."""
+    return ThreadPoolExecutor(16)
 
 
 class Corpus:
     """Shards laid end to end, or a stretch of them."""
 
     def __init__(self, shards: list[Shard], start: int = 0, stop: int | None = None) -> None:
-        self.shards, self.start = shards, start
+        self.shards = shards
         self.edges = [0, *itertools.accumulate(shard.length for shard in shards)]
+        self.start = start
         self.length = (self.edges[-1] if stop is None else stop) - start
         self.remote = shards[0].name.startswith("s3://")
 
@@ -502,21 +1433,28 @@ class Corpus:
         return Corpus(self.shards, self.start + start, self.start + stop)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        start, stop, pieces = self.start + start, self.start + min(stop, self.length), []
-        while start < stop:
-            i = bisect.bisect_right(self.edges, start) - 1
-            end = min(stop, self.edges[i + 1])
-            pieces.append(self.shards[i].read(start - self.edges[i], end - self.edges[i]))
-            start = end
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces or [np.empty(0, np.uint16)])
+        at = self.start + start
+        end = self.start + min(stop, self.length)
+        pieces = []
+        while at < end:
+            index = bisect.bisect_right(self.edges, at) - 1
+            first = self.edges[index]
+            until = min(end, self.edges[index + 1])
+            pieces.append(self.shards[index].read(at - first, until - first))
+            at = until
+        if len(pieces) == 1:
+            return pieces[0]
+        return np.concatenate(pieces or [np.empty(0, np.uint16)])
 
     def read_many(self, spans: Iterable[tuple[int, int]]) -> list[np.ndarray]:
-        if not self.remote:
-            return [self.read(*span) for span in spans]
-        return list(READERS.map(lambda span: self.read(*span), spans))
+        if self.remote:
+            return list(readers().map(lambda span: self.read(*span), spans))
+        return [self.read(*span) for span in spans]
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
-        return ((at, self.read(at, at + 2**22)) for at in range(0, self.length, 2**22))
+        """All the tokens, a few million at a time, each block with its position."""
+        for at in range(0, self.length, 2**22):
+            yield at, self.read(at, at + 2**22)
 
     def next_document(self, at: int, bos: int, within: int) -> int:
         """The first document start from `at` on; `at` itself if there is none that near."""
@@ -525,14 +1463,21 @@ class Corpus:
 
     def survey(self) -> dict[str, Any]:
         """Length, digest and range of ids: of all the tokens where that is quick, else of evenly spaced samples."""
-        whole = self.length <= SCAN_LIMIT and not self.remote
-        places = np.linspace(0, max(self.length - 4096, 0), 4 if self.remote else 256).astype(int).tolist()
-        blocks = (b for _, b in self.blocks()) if whole else self.read_many((at, at + 4096) for at in places)
-        digest, low, high = hashlib.sha256(), 0, 0
+        blocks: Iterable[np.ndarray]
+        if self.length <= SCAN_LIMIT and not self.remote:
+            key = "sha256"
+            blocks = (block for _, block in self.blocks())
+        else:
+            key = "sample_sha256"
+            places = np.linspace(0, max(self.length - 4096, 0), 4 if self.remote else 256).astype(int).tolist()
+            blocks = self.read_many((at, at + 4096) for at in places)
+        digest = hashlib.sha256()
+        low = high = 0
         for block in filter(len, blocks):
-            low, high = min(low, int(block.min())), max(high, int(block.max()))
+            low = min(low, int(block.min()))
+            high = max(high, int(block.max()))
             digest.update(np.ascontiguousarray(block, "<u2" if high < 2**16 else "<u4").data)
-        return {"tokens": self.length, "sha256" if whole else "sample_sha256": digest.hexdigest(), "ids": [low, high]}
+        return {"tokens": self.length, key: digest.hexdigest(), "ids": [low, high]}
 
 
 def sha256_of(path: str | Path) -> str:
@@ -546,61 +1491,88 @@ class Data:
     def __init__(self, cfg: Config) -> None:
         if not cfg.input_bin:
             raise UserError(f"give --input-bin a token file or folder. Make one with: {PREPARE}")
-        files, self.near = find_files(cfg.input_bin)
-        spread = len({os.path.dirname(file.name) for file in files}) > 1
-        splits = [split_of(file.name, spread) if len(files) > 1 else "train" for file in files]
-        files, val_files, tests = (
-            [file for file, split in zip(files, splits, strict=True) if split == wanted]
-            for wanted in ("train", "val", "test")
-        )
-        self.notes = (
-            [f"test files are left out: {', '.join(file.name for file in tests[:3])}"] if tests and files else []
-        )
-        files = files or tests
-        if cfg.input_val_bin:
-            given, near = find_files(cfg.input_val_bin)
-            val_files, self.near = [file for file in given if split_of(file.name) == "val"] or given, self.near | near
-        files = [file for file in files if file.name not in {other.name for other in val_files}]
-        if not files:
-            raise UserError(f"{cfg.input_bin} holds only validation files: give --input-bin the training files")
-        self.folder, self.files = os.path.dirname(files[0].name), {"train": files, "val": val_files}
-        self.manifest = self.read_manifest(files)
-        self.train = self.open(files)
+        self.notes: list[str] = []
+        self.near: dict[str, File] = {}
+        self.files = self.sort_files(cfg)
+        self.folder = os.path.dirname(self.files["train"][0].name)
+        self.manifest = self.read_manifest(self.files["train"])
+
+        self.train = self.open(self.files["train"])
         surveys = {"train": self.train.survey()}
-        if val_files:
-            self.val = self.open(val_files)
+        if self.files["val"]:
+            self.val = self.open(self.files["val"])
             surveys["val"] = self.val.survey()
         self.identify(cfg, surveys)
-        if not val_files:
-            size = min(cfg.eval_tokens, self.train.length // 10)
-            cut = self.train.next_document(self.train.length - size, self.bos, size // 2)
-            self.train, self.val = self.train.part(0, cut), self.train.part(cut, self.train.length)
-            self.notes.append(f"no validation files: the last {self.val.length:,} tokens are held out")
+        if not self.files["val"]:
+            self.hold_out_validation(cfg)
         self.facts: dict[str, Any] = {"surveys": surveys, "manifest": self.manifest, "official": self.official()}
 
+    def find(self, spec: str) -> list[File]:
+        files, near = find_files(spec)
+        self.near |= near
+        return files
+
+    def sort_files(self, cfg: Config) -> dict[str, list[File]]:
+        """The training files and the validation files."""
+        files = self.find(cfg.input_bin)
+        by_folder = len({os.path.dirname(file.name) for file in files}) > 1
+        splits: dict[str, list[File]] = {"train": [], "val": [], "test": []}
+        for file in files:
+            split = split_of(file.name, by_folder) if len(files) > 1 else "train"
+            splits[split].append(file)
+        if splits["test"] and splits["train"]:
+            self.notes.append(f"test files are left out: {', '.join(file.name for file in splits['test'][:3])}")
+
+        val = splits["val"]
+        if cfg.input_val_bin:
+            given = self.find(cfg.input_val_bin)
+            val = [file for file in given if split_of(file.name) == "val"] or given
+        val_names = {file.name for file in val}
+        train = [file for file in splits["train"] or splits["test"] if file.name not in val_names]
+        if not train:
+            raise UserError(f"{cfg.input_bin} holds only validation files: give --input-bin the training files")
+        return {"train": train, "val": val}
+
     def open(self, files: list[File]) -> Corpus:
-        return Corpus(list(READERS.map(lambda f: open_shard(f, self.near.get(f.name[:-4] + ".idx")), files)))
+        def open_one(file: File) -> Shard:
+            return open_shard(file, self.near.get(file.name[:-4] + ".idx"))
+
+        return Corpus(list(readers().map(open_one, files)))
+
+    def hold_out_validation(self, cfg: Config) -> None:
+        whole = self.train
+        size = min(cfg.eval_tokens, whole.length // 10)
+        cut = whole.next_document(whole.length - size, self.bos, size // 2)
+        self.train = whole.part(0, cut)
+        self.val = whole.part(cut, whole.length)
+        self.notes.append(f"no validation files: the last {self.val.length:,} tokens are held out")
 
     def read_json(self, name: str) -> Any:
-        file = self.near.get(name)
+        """The content of a file beside the tokens; None if there is no such file."""
+        if name not in self.near:
+            return None
+        file = self.near[name]
         try:
-            return json.loads(file.read(0, file.size)) if file else None
+            return json.loads(file.read(0, file.size))
         except ValueError:
             raise damaged(name, "it is not JSON") from None
 
     def read_manifest(self, files: list[File]) -> dict[str, Any] | None:
         """The manifest that prepare_data left beside these files, if it speaks of them."""
         folder = os.path.dirname(files[0].name)
-        manifest, work = self.read_json(f"{folder}/manifest.json"), f"{folder}/.prepare"
+        manifest = self.read_json(f"{folder}/manifest.json")
+        work = f"{folder}/.prepare"
         if manifest is None and (os.path.exists(f"{work}/publishing.json") or work in self.near):
             raise MissingData(f"the data in {folder} is unfinished. Finish it with: {PREPARE}")
         if not isinstance(manifest, dict) or manifest.get("format") != "slowrun-playbook-data":
             return None
         if not manifest.keys() >= {"files", "splits", "source", "tokenizer", "vocab_size", "bos_id"}:
             raise damaged(f"{folder}/manifest.json", "some of its keys are missing")
+
         listed = {f"{folder}/{name}": entry for name, entry in manifest["files"].items()}
         beside = [file.name for file in files if os.path.dirname(file.name) == folder]
-        if (strays := [name for name in beside if name not in listed]) and strays != beside:
+        strays = [name for name in beside if name not in listed]
+        if strays and strays != beside:
             raise UserError(f"{strays[0]} is not part of the data that was prepared in {folder}: move it away")
         if any(file.name not in listed for file in files):
             return None
@@ -610,29 +1582,47 @@ class Data:
         return manifest
 
     def identify(self, cfg: Config, surveys: dict[str, Any]) -> None:
-        """Take the vocabulary from the manifest, or else the smallest known one that holds the ids."""
-        high = max(survey["ids"][1] for survey in surveys.values())
+        """Settle the tokenizer, the vocabulary and the BOS id, and check the tokens against them."""
         if self.manifest:
-            self.tokenizer, self.vocab, self.bos = (self.manifest[key] for key in ("tokenizer", "vocab_size", "bos_id"))
+            self.tokenizer: str = self.manifest["tokenizer"]
+            self.vocab: int = self.manifest["vocab_size"]
+            self.bos: int = self.manifest["bos_id"]
         else:
-            llama = self.files["train"][0].read(0, 4) == struct.pack("<i", 20240801)
-            name = "llama3" if llama else "bytes" if high <= 256 else "gpt2"
-            self.vocab, self.bos = TOKENIZERS[name]
-            self.tokenizer = name if high == self.bos or llama else "unknown"
+            self.guess_tokenizer(max(survey["ids"][1] for survey in surveys.values()))
         self.vocab = cfg.vocab_size or self.vocab
-        for split, ours in surveys.items():
-            name, (low, high) = self.files[split][0].name, ours["ids"]
-            if manifest := self.read_manifest(self.files[split]):
-                theirs = manifest["splits"][split_of(name)]
-                if ours["tokens"] == theirs["tokens"] and ours.get("sha256", theirs["sha256"]) != theirs["sha256"]:
-                    raise damaged(name, "the tokens are not those that its manifest records")
-                if len({manifest["tokenizer"], self.tokenizer} - {"unknown"}) > 1:
-                    raise UserError(
-                        f"{name} holds {manifest['tokenizer']} tokens, and the training files {self.tokenizer} tokens: "
-                        "give --input-val-bin data of the same tokenizer"
-                    )
-            if low < 0 or high >= self.vocab:
-                raise self.outside(low if low < 0 else high, getattr(self, split))
+        for split, survey in surveys.items():
+            self.check_against_manifest(split, survey)
+            low, high = survey["ids"]
+            if low < 0:
+                raise self.outside(low, getattr(self, split))
+            if high >= self.vocab:
+                raise self.outside(high, getattr(self, split))
+
+    def guess_tokenizer(self, highest: int) -> None:
+        """The smallest known vocabulary that holds the ids. The tokenizer is named only if its BOS is the highest."""
+        if self.files["train"][0].read(0, 4) == struct.pack("<i", 20240801):
+            name = "llama3"
+        elif highest <= 256:
+            name = "bytes"
+        else:
+            name = "gpt2"
+        self.vocab, self.bos = TOKENIZERS[name]
+        self.tokenizer = name if highest == self.bos or name == "llama3" else "unknown"
+
+    def check_against_manifest(self, split: str, survey: dict[str, Any]) -> None:
+        manifest = self.read_manifest(self.files[split])
+        if not manifest:
+            return
+        name = self.files[split][0].name
+        recorded = manifest["splits"][split_of(name)]
+        comparable = survey["tokens"] == recorded["tokens"] and "sha256" in survey
+        if comparable and survey["sha256"] != recorded["sha256"]:
+            raise damaged(name, "the tokens are not those that its manifest records")
+        if len({manifest["tokenizer"], self.tokenizer} - {"unknown"}) > 1:
+            raise UserError(
+                f"{name} holds {manifest['tokenizer']} tokens, and the training files {self.tokenizer} tokens: "
+                "give --input-val-bin data of the same tokenizer"
+            )
 
     def outside(self, token: int, corpus: Corpus) -> UserError:
         return UserError(
@@ -641,54 +1631,91 @@ class Data:
         )
 
     def official(self) -> bool:
+        """Whether these are Slowrun's published files."""
         names = [file.name for file in self.files["train"] + self.files["val"]]
         plausible = len(names) == 2 and names[0].endswith(".pt") and 99e6 < self.train.length <= 1e8
         return plausible and tuple(map(sha256_of, names)) in OFFICIAL_FILES
 
+    def gpt2_token_bytes(self) -> list[int]:
+        """Its vocab.json spells a token with one character per byte."""
+        ids = self.read_json(f"{self.folder}/vocab.json")
+        cached = Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), GPT2_VOCABULARY)
+        if not ids and cached.exists():
+            ids = json.loads(cached.read_bytes())
+        tokens = sorted(ids or {}, key=lambda token: ids[token])
+        return [len(token) for token in tokens[: self.bos]]
+
     def token_bytes(self) -> Tensor | None:
         """Each token's length in bytes, 0 for BOS; None where the tokenizer is unknown."""
-        lengths = [1] * 256 if self.tokenizer == "bytes" else []
-        if self.tokenizer == "gpt2":  # its vocab.json spells a token with one character per byte
-            cached = Path(
-                os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"
-            )
-            vocabulary = self.read_json(f"{self.folder}/vocab.json") or (
-                json.loads(cached.read_bytes()) if cached.exists() else {}
-            )
-            lengths = [len(token) for token in sorted(vocabulary, key=lambda token: vocabulary[token])][: self.bos]
-        return torch.tensor(lengths + [0] * (self.vocab - len(lengths))) if lengths else None
+        lengths = []
+        if self.tokenizer == "bytes":
+            lengths = [1] * 256
+        elif self.tokenizer == "gpt2":
+            lengths = self.gpt2_token_bytes()
+        if not lengths:
+            return None
+        return torch.tensor(lengths + [0] * (self.vocab - len(lengths)))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 2.3 Batches
+
+
+def row_multiple(cfg: Config) -> int:
+    return math.gcd(cfg.row_multiple, cfg.batch_rows)
 
 
 def epoch_rows(cfg: Config, tokens: int) -> int:
     """Rows per epoch. The records drop a remainder that depends on their batch; ours is theirs at any world size."""
-    rows, multiple = tokens // (cfg.seq_len + 1), math.gcd(cfg.row_multiple, cfg.batch_rows)
+    rows = tokens // (cfg.seq_len + 1)
     if rows < cfg.batch_rows:
         raise UserError(
             f"{tokens:,} training tokens make {rows} rows of {cfg.seq_len}, and one step takes {cfg.batch_rows}: "
             "lower --total-batch-size or --seq-len, or prepare more data"
         )
-    return rows - rows % multiple
+    return rows - rows % row_multiple(cfg)
 
 
 def validation_rows(cfg: Config, tokens: int) -> np.ndarray:
-    rows, multiple = tokens // (cfg.seq_len + 1), math.gcd(cfg.row_multiple, cfg.batch_rows)
+    """Which rows of the validation tokens are scored: the same as in the records."""
+    rows = tokens // (cfg.seq_len + 1)
     if not rows:
         raise UserError(f"{tokens:,} validation tokens make no row of {cfg.seq_len}: lower --seq-len or prepare more")
     count = min(rows, max(1, cfg.eval_tokens // cfg.seq_len))
-    return np.random.RandomState(42).permutation(rows)[: count - count % multiple or count]
+    if count >= row_multiple(cfg):
+        count -= count % row_multiple(cfg)
+    return np.random.RandomState(42).permutation(rows)[:count]
 
 
 def permutation(count: int, seed: int) -> np.ndarray:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).numpy()
 
 
+def row_shuffle(count: int, seed: int) -> Callable[[int], int]:
+    """A permutation of range(count), as a function."""
+    if count <= 2**23:
+        return permutation(count, seed).item
+    # A table would be too large. Any stride that shares no factor with the count visits each row once.
+    stride = int(count * np.random.RandomState(seed % 2**32).uniform(0.3, 0.7))
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    return lambda index: (index + 1) * stride % count
+
+
 class Loader:
-    """Maps a position in the endless stream of training rows to its tokens, so a resume needs only the step."""
+    """Maps a position in the endless stream of training rows to its tokens, so a resume needs only the step.
+
+    Each epoch from `first_shuffle` on shuffles the documents of the one before, cuts rows, and shuffles those.
+    """
 
     def __init__(self, cfg: Config, data: Data, first_shuffle: int = 2, seed: int = 0) -> None:
-        self.data, self.corpus, self.width = data, data.train, cfg.seq_len + 1
-        self.per_epoch, self.first_shuffle, self.seed = epoch_rows(cfg, data.train.length), first_shuffle, seed
-        self.epoch = 0
+        self.data = data
+        self.corpus = data.train
+        self.width = cfg.seq_len + 1
+        self.per_epoch = epoch_rows(cfg, data.train.length)
+        self.first_shuffle = first_shuffle
+        self.seed = seed
+        self.epoch = 0  # the one that `order`, `ends` and `row_at` describe; they count from 1
 
     @functools.cached_property
     def documents(self) -> np.ndarray:
@@ -697,45 +1724,56 @@ class Loader:
         starts = np.union1d([0], np.concatenate(found))
         return np.stack([starts, np.diff(starts, append=self.corpus.length)], axis=1)
 
+    def document_order(self, epoch: int) -> np.ndarray:
+        if epoch < self.first_shuffle or self.corpus.length > SCAN_LIMIT:
+            return np.array([[0, self.corpus.length]])  # as they are, they may as well be one
+        if self.first_shuffle <= self.epoch < epoch:  # go on from the epoch at hand
+            order = self.order
+            first = self.epoch + 1
+        else:
+            order = self.documents
+            first = self.first_shuffle
+        for shuffle in range(first, epoch + 1):
+            order = order[permutation(len(order), self.seed + shuffle)]
+        return order
+
     def enter(self, epoch: int) -> None:
-        order = np.array([[0, self.corpus.length]])
-        if epoch >= self.first_shuffle and self.corpus.length <= SCAN_LIMIT:
-            follows = self.first_shuffle <= self.epoch < epoch
-            order = self.order if follows else self.documents
-            for k in range(self.epoch + 1 if follows else self.first_shuffle, epoch + 1):
-                order = order[permutation(len(order), self.seed + k)]
-        self.order: np.ndarray = order
-        self.epoch, self.ends = epoch, np.cumsum(order[:, 1])
-        count, seed = self.corpus.length // self.width, self.seed + 1000 + epoch
-        if count <= 2**23:
-            self.row_at: Callable[[int], int] = permutation(count, seed).item
-        else:  # a table would be too large; any stride that shares no factor with the count visits each row once
-            rng = np.random.RandomState(seed % 2**32)
-            stride = next(s for s in itertools.count(int(count * rng.uniform(0.3, 0.7))) if math.gcd(s, count) == 1)
-            self.row_at = lambda i: (i + 1) * stride % count
+        self.order: np.ndarray = self.document_order(epoch)
+        self.ends = np.cumsum(self.order[:, 1])
+        self.row_at = row_shuffle(self.corpus.length // self.width, self.seed + 1000 + epoch)
+        self.epoch = epoch
 
     def spans(self, position: int) -> Iterator[tuple[int, int]]:
-        epoch, index = divmod(position, self.per_epoch)
-        if epoch + 1 != self.epoch:
-            self.enter(epoch + 1)
-        at, left = self.row_at(index) * self.width, self.width
+        """The stretches of the corpus that make up a row: one for each document in it."""
+        epochs_done, index = divmod(position, self.per_epoch)
+        if self.epoch != epochs_done + 1:
+            self.enter(epochs_done + 1)
+        at = self.row_at(index) * self.width  # among the shuffled documents
+        end = at + self.width
         document = int(self.ends.searchsorted(at, side="right"))
-        while left:
-            available = int(self.ends[document]) - at
-            start, take = sum(self.order[document].tolist()) - available, min(left, available)
-            yield start, start + take
-            at, left, document = at + take, left - take, document + 1
+        while at < end:
+            start, length = self.order[document].tolist()
+            unread = int(self.ends[document]) - at
+            take = min(end - at, unread)
+            first = start + length - unread
+            yield first, first + take
+            at += take
+            document += 1
 
     def tensor(self, corpus: Corpus, spans: Iterable[tuple[int, int]]) -> Tensor:
-        tokens = np.concatenate([np.empty(0, np.int64), *corpus.read_many(spans)], dtype=np.int64, casting="unsafe")
-        if len(wrong := tokens[(tokens < 0) | (tokens >= self.data.vocab)]):
+        pieces = [np.empty(0, np.int64), *corpus.read_many(spans)]
+        tokens = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        wrong = tokens[(tokens < 0) | (tokens >= self.data.vocab)]
+        if len(wrong):
             raise self.data.outside(int(wrong[0]), corpus)
         return torch.from_numpy(tokens).view(-1, self.width)
 
     def rows(self, positions: Iterable[int]) -> Tensor:
+        """Training rows, [len(positions), T + 1]."""
         return self.tensor(self.corpus, [span for position in positions for span in self.spans(position)])
 
     def plain_rows(self, corpus: Corpus, indices: Iterable[int]) -> Tensor:
+        """Rows of any corpus, cut as it stands."""
         return self.tensor(corpus, [(i * self.width, (i + 1) * self.width) for i in indices])
 
 
@@ -750,18 +1788,19 @@ def prefetched(items: Iterator[Any], ahead: int = 8) -> Iterator[Any]:
         except Exception as error:
             ready.put((None, error))
 
-    def take() -> Any:
-        item, error = ready.get()
-        if error:
-            raise error
-        return item
+    def take() -> Iterator[Any]:
+        while True:
+            item, error = ready.get()
+            if error:
+                raise error
+            yield item
 
     threading.Thread(target=fill, daemon=True).start()
-    return (take() for _ in itertools.count())
+    return take()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Model
+# 2.4 Kernels
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -773,8 +1812,29 @@ class Kernels:
     precision: str = "fp32"
     windows: str = "mask"  # or fused: "flex" when compiling, else "flash"
     compile: bool = False
-    fp8: bool = False
+    fp8: bool = False  # the head
     notes: tuple[str, ...] = ()
+
+
+def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[..., Any]:
+    if not kernels.compile:
+        return function
+    torch._dynamo.config.recompile_limit = 64  # each kind of layer and shape of matrix is a graph of its own
+    # The stock dropout kernel draws four numbers in the time that a generated one takes for one.
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"fallback_random": True})
+
+
+def recomputed(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call a function and keep only its inputs. The backward pass calls it again."""
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(function, *inputs, use_reentrant=False)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
 
 
 def obstacle_to(path: Kernels, cfg: Config, device: torch.device) -> str:
@@ -786,16 +1846,17 @@ def obstacle_to(path: Kernels, cfg: Config, device: torch.device) -> str:
     try:
         x = torch.ones(64, 64, device=device)
         if path.fp8:
-            fp8_product(fp8_product(x, x, 1, 1).to(torch.float8_e5m2), x, 1, 1)
+            gradient = fp8_product(x, x, 1, 1).to(torch.float8_e5m2)
+            fp8_product(gradient, x, 1, 1)
         elif path.windows == "flex":  # its blocks for this head size and precision may not fit the GPU's shared memory
-            shape = (3, 1, cfg.seq_len, cfg.n_head, cfg.n_embd // cfg.n_head)
-            qkv = x.new_ones(shape, dtype=DTYPES[path.precision], requires_grad=True)
+            shape = (3, 1, cfg.seq_len, cfg.n_head, cfg.head_size)
+            q, k, v = x.new_ones(shape, dtype=DTYPES[path.precision], requires_grad=True)
             window = window_mask(cfg.seq_len // 2, cfg.seq_len, "flex", device)
-            torch.compile(attend, fullgraph=True, dynamic=False)(qkv[0], qkv[1], qkv[2], window).sum().backward()
+            torch.compile(attend, fullgraph=True, dynamic=False)(q, k, v, window).sum().backward()
         else:
             torch.compile(lambda x: x.sin() + 1)(x)
     except Exception as error:
-        return f"a trial failed ({(str(error).strip() or repr(error)).splitlines()[0]})"
+        return f"a trial failed ({first_line(error)})"
     return ""
 
 
@@ -805,69 +1866,71 @@ def flash_has_windows() -> bool:
     return "window_size" in inspect.signature(varlen.varlen_attn).parameters
 
 
+def choose_precision(cfg: Config, capability: float) -> str:
+    if cfg.precision == "bf16" and 0 < capability < 8:
+        raise UserError(f"a GPU of compute capability {capability} has no bf16: use --precision auto")
+    if cfg.precision != "auto":
+        return cfg.precision
+    if not capability:  # on a CPU without such instructions, bf16 is a hundred times slower than fp32
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        return "bf16" if cfg.cpu_bf16 and native else "fp32"
+    if capability >= 8:  # is_bf16_supported() would say yes on older GPUs too, by emulation
+        return "bf16"
+    if capability >= 7:
+        return "fp16"
+    return "fp32"
+
+
 def choose_kernels(cfg: Config, capability: float, obstacle: Callable[[Kernels], str] = lambda _: "") -> Kernels:
     """The paths for a compute capability; 0 is a CPU."""
-    precision, notes = cfg.precision, []
-    if precision == "auto" and not capability:  # without such instructions, bf16 is a hundred times slower than fp32
-        native = cfg.cpu_bf16 and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-        precision = "bf16" if native else "fp32"
-    elif precision == "auto":  # is_bf16_supported() would say yes on older GPUs too, by emulation
-        precision = "bf16" if capability >= 8 else "fp16" if capability >= 7 else "fp32"
-    if precision == "bf16" and 0 < capability < 8:
-        raise UserError(f"a GPU of compute capability {capability} has no bf16: use --precision auto")
+    precision = choose_precision(cfg, capability)
+    notes = []
 
-    def works(path: Kernels, otherwise: str) -> bool:
-        too_old = 0 < capability < (7 if cfg.compile == "on" else 8)
-        if why_not := f"it is unproven at compute capability {capability}" if too_old else obstacle(path):
-            notes.append(f"{otherwise}: {why_not}")
+    compiled = False
+    if cfg.compile == "on" or (cfg.compile == "auto" and capability > 0):
+        oldest = 7 if cfg.compile == "on" else 8
+        if 0 < capability < oldest:
+            why_not = f"it is unproven at compute capability {capability}"
+        else:
+            why_not = obstacle(Kernels(compile=True))
+        if why_not and cfg.compile == "on":
+            raise UserError(f"cannot compile: {why_not}. Use --compile auto")
+        if why_not:
+            notes.append(f"not compiling: {why_not}")
+        compiled = not why_not
+
+    def works(path: Kernels, name: str) -> bool:
+        why_not = obstacle(path)
+        if why_not:
+            notes.append(f"not using {name}: {why_not}")
         return not why_not
 
-    wanted = cfg.compile == "on" or (cfg.compile == "auto" and capability > 0)
-    compiled, windows = wanted and works(Kernels(compile=True), "not compiling"), "mask"
-    if cfg.compile == "on" and not compiled:
-        raise UserError(f"cannot compile:{notes[0].partition(':')[2]}. Use --compile auto")
-    fusable = capability >= 8 and cfg.n_embd // cfg.n_head in range(16, 257, 8)
-    if fusable and compiled and works(Kernels(precision, "flex", True), "not using FlexAttention"):
+    windows = "mask"
+    fusable = capability >= 8 and cfg.head_size in range(16, 257, 8)
+    if fusable and compiled and works(Kernels(precision, "flex", compile=True), "FlexAttention"):
         windows = "flex"
     elif fusable and precision != "fp32" and flash_has_windows():
         windows = "flash"
     elif capability:
         notes.append("sliding windows use a mask: there is no fused kernel for this GPU, head size and torch")
-    fp8 = cfg.fp8_head and capability >= 9 and compiled and precision == "bf16"
-    fp8 = fp8 and cfg.n_embd % 16 == 0 == cfg.seq_len % 16 and works(Kernels(fp8=True), "not using fp8")
+
+    fp8 = False
+    fp8_shapes = cfg.n_embd % 16 == 0 and cfg.seq_len % 16 == 0
+    if cfg.fp8_head and capability >= 9 and compiled and precision == "bf16" and fp8_shapes:
+        fp8 = works(Kernels(fp8=True), "fp8")
     return Kernels(precision, windows, compiled, fp8, tuple(notes))
 
 
-class Phase(NamedTuple):
-    """What the schedules set at one step."""
-
-    lr: float = 1.0
-    weight_decay: float = 0.0
-    momentum: float = 0.85
-    offsets: tuple[float, ...] = ()
-    stage: int = 0  # which of the recipe's windows
-    reuse: bool = False
-    distill: bool = False  # for chain.py
-
-
-class Stage(NamedTuple):
-    """Rotary tables and windows. They are tensors, so that a change of stage compiles nothing."""
-
-    cos: Tensor
-    sin: Tensor
-    gain: Tensor
-    short: Any
-    long: Any
-
-
-def window_sizes(cfg: Config, stage: int) -> list[int]:
-    return [max(1, round(part * cfg.seq_len)) for part in cfg.windows[stage][1:]]
+# Attention
 
 
 def window_mask(size: int, length: int, kernel: str, device: torch.device) -> Any:
-    reach = torch.tensor(size, device=device)
+    """A sliding window in the form that a kernel takes: its size, a BlockMask, or a [T, T] table of what is seen."""
+    if kernel == "flash":
+        return size
+    reach = torch.tensor(size, device=device)  # a tensor, so that another size compiles nothing
 
-    def visible(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+    def visible(row: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
         return (query >= key) & (query - key <= reach)
 
     if kernel == "flex":
@@ -875,50 +1938,60 @@ def window_mask(size: int, length: int, kernel: str, device: torch.device) -> An
 
         return create_block_mask(visible, None, None, length, length, device=device)
     positions = torch.arange(length, device=device)
-    return size if kernel == "flash" else visible(0, 0, positions[:, None], positions)
+    return visible(0, 0, positions[:, None], positions)
 
 
-def make_stage(cfg: Config, stage: int, kernels: Kernels, device: torch.device) -> Stage:
-    pairs, gain = cfg.n_embd // cfg.n_head // 2, 1.0
-    turning = pairs // 2 if cfg.half_rotary else pairs
-    speed = F.pad(10000 ** (-torch.arange(turning, dtype=torch.float64) / turning), (0, pairs - turning))
-    for old, new in itertools.pairwise(window_sizes(cfg, i)[1] for i in range(stage + 1)):
-        if new > old:  # YaRN: stretch the slow rotations over the longer window
-            speed = speed * (old / new + (1 - old / new) * ((old * speed / math.tau - 1) / 31).clamp(0, 1))
-            gain *= 1 + 0.2 * math.log(new / old)
-    angle = torch.outer(torch.arange(cfg.seq_len), speed)[:, None]
-    cos, sin = torch.cat([angle.cos()] * 2, -1), torch.cat([angle.sin(), -angle.sin()], -1)
-    masks = [
-        None if all(row[1 + i] == 1 for row in cfg.windows) else window_mask(size, cfg.seq_len, kernels.windows, device)
-        for i, size in enumerate(window_sizes(cfg, stage))
-    ]
-    dtype = DTYPES[kernels.precision]
-    return Stage(cos.to(device, dtype), sin.to(device, dtype), torch.tensor(gain, device=device), *masks)
+def stage_windows(cfg: Config, stage: int, kernels: Kernels, device: torch.device) -> list[Any]:
+    """The short and the long window. One that always spans the context is None, which has a faster kernel."""
+    windows: list[Any] = []
+    for column, size in enumerate(window_sizes(cfg, stage), start=1):
+        if all(row[column] == 1 for row in cfg.windows):
+            windows.append(None)
+        else:
+            windows.append(window_mask(size, cfg.seq_len, kernels.windows, device))
+    return windows
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """PyTorch's own FlashAttention 2, which takes the rows laid end to end."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    rows, length = q.shape[:2]
+    edges = torch.arange(0, (rows + 1) * length, length, dtype=torch.int32, device=q.device)
+    flat_q, flat_k, flat_v = (x.flatten(0, 1) for x in (q, k, v))
+    out: Any = varlen_attn(flat_q, flat_k, flat_v, edges, edges, length, length, window_size=(window, 0))
+    return out.view_as(q)
+
+
+def unfused_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    """On [B, H, T, E]. For short rows in bf16, a CPU's fused kernel is five times slower than this."""
+    if visible is None:
+        visible = torch.ones(q.size(2), q.size(2), dtype=torch.bool).tril()
+    bias = torch.zeros_like(visible, dtype=q.dtype).masked_fill(~visible, -math.inf)
+    scores = torch.baddbmm(bias, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=q.size(3) ** -0.5)
+    return (scores.softmax(-1) @ v.flatten(0, 1)).view(q.shape)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: Any) -> Tensor:
-    """Causal attention over [rows, positions, heads, size]; `window` is None or comes from window_mask."""
+    """Causal attention over [B, T, H, E]; `window` is None or comes from window_mask."""
     if isinstance(window, int):
-        from torch.nn.attention.varlen import varlen_attn
-
-        rows, length = q.shape[:2]
-        edges = torch.arange(0, (rows + 1) * length, length, dtype=torch.int32, device=q.device)
-        flat_q, flat_k, flat_v = (x.flatten(0, 1) for x in (q, k, v))
-        out: Any = varlen_attn(flat_q, flat_k, flat_v, edges, edges, length, length, window_size=(window, 0))
-        return out.view_as(q)
+        return flash_attention(q, k, v, window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out: Any
     if q.device.type == "cpu" and q.dtype == torch.bfloat16 and q.size(2) <= 256:
-        # The CPU's fused kernel is five times slower than this in bf16.
-        hidden = torch.ones(q.size(2), q.size(2), dtype=torch.bool).triu(1) if window is None else ~window
-        bias = torch.zeros_like(hidden, dtype=q.dtype).masked_fill(hidden, -math.inf)
-        scores = torch.baddbmm(bias, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=q.size(3) ** -0.5)
-        return (scores.softmax(-1) @ v.flatten(0, 1)).view(q.shape).transpose(1, 2)
-    if window is None or isinstance(window, Tensor):
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=window, is_causal=window is None).transpose(1, 2)
-    from torch.nn.attention.flex_attention import flex_attention
+        out = unfused_attention(q, k, v, window)
+    elif window is None or isinstance(window, Tensor):
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=window, is_causal=window is None)
+    else:
+        from torch.nn.attention.flex_attention import flex_attention
 
-    out = flex_attention(q, k, v, block_mask=window)
+        out = flex_attention(q, k, v, block_mask=window)
     return out.transpose(1, 2)
+
+
+# Norms and matrix products
+
+NORM_EPSILON = 2**-23
 
 
 class Norm(torch.autograd.Function):
@@ -926,117 +1999,37 @@ class Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        scale = (x.float().square().mean(-1, keepdim=True) + 2**-23).rsqrt()
+        scale = (x.float().square().mean(-1, keepdim=True) + NORM_EPSILON).rsqrt()
         out = (x * scale).to(x.dtype, copy=True)  # compiled by torch 2.11, a cast that does nothing loses the gradient
         ctx.save_for_backward(out, scale)
         return out
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Tensor:
-        (out, scale), grad = ctx.saved_tensors, upstream[0].float()
-        return (scale * (grad - out * (grad * out).mean(-1, keepdim=True))).to(out.dtype)
+        out, scale = ctx.saved_tensors
+        grad = upstream[0].float()
+        along = (grad * out).mean(-1, keepdim=True)
+        return (scale * (grad - out * along)).to(out.dtype)
 
 
 def norm(x: Tensor) -> Tensor:
-    return Norm.apply(x) if torch.compiler.is_compiling() else F.rms_norm(x, (x.size(-1),), eps=2**-23)
+    """RMS norm over the last dimension, with no gain."""
+    if torch.compiler.is_compiling():
+        return Norm.apply(x)
+    return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Weights stay in fp32 and are cast for each product, as autocast would do."""
+    """x @ weight.T. Weights stay in fp32, and are cast for each product."""
     return F.linear(x, weight.to(x.dtype))
 
 
 def parameter(*shape: int, wanted: bool = True) -> Any:
-    return nn.Parameter(torch.empty(shape)) if wanted else None
-
-
-def is_long(cfg: Config, layer: int) -> bool:
-    return layer % 4 == 3 or layer >= cfg.n_layer - 1
-
-
-def layer_order(cfg: Config, reuse: bool) -> list[int]:
-    layers = list(range(cfg.n_layer))
-    if not reuse or cfg.reuse != "replay":
-        return layers
-    start = min(round(cfg.replay_start * cfg.n_layer), cfg.n_layer - 1)
-    end = max(round(cfg.replay_end * cfg.n_layer), start + 1)
-    return layers[:start] + layers[start:end] * cfg.replay_count + layers[end:]
-
-
-class Block(nn.Module):
-    """One layer. The one at index n_layer is the extra block of multi-token prediction."""
-
-    def __init__(self, cfg: Config, layer: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        d, heads, extras = cfg.n_embd, cfg.n_head, cfg.extras and layer < cfg.n_layer
-        values = extras and (cfg.n_layer - 1 - layer) % 2 == 0
-        self.heads, self.dtype, self.scaled = heads, dtype, len(cfg.windows) > 1
-        self.key_shift = cfg.key_shift and is_long(cfg, layer)
-        self.dropout, self.mlp_dropout = cfg.dropout, cfg.dropout * cfg.mlp_dropout
-        self.skip = parameter(wanted=extras and 2 * layer >= cfg.n_layer)
-        self.keep, self.blend = parameter(wanted=extras), parameter(wanted=extras)
-        self.wq, self.wk, self.wv, self.wo = (parameter(d, d) for _ in range(4))
-        self.mix_q, self.mix_k, self.mix_v = (parameter(heads, heads, wanted=cfg.iha) for _ in range(3))
-        self.value_map, self.value_gate = parameter(d, d, wanted=values), parameter(heads, min(d, 32), wanted=values)
-        self.xsa, self.head_gate = parameter(heads, wanted=cfg.xsa), parameter(heads, min(d, 12), wanted=cfg.extras)
-        self.w1, self.w2 = parameter(cfg.hidden, d), parameter(cfg.hidden, d, wanted=cfg.mlp == "swiglu")
-        self.w3 = parameter(d, cfg.hidden)
-
-    def project(self, u: Tensor, weight: Tensor, mix: Tensor | None = None) -> Tensor:
-        if mix is not None:  # mixing the weights' heads is far cheaper than mixing every token's
-            weight = (mix @ weight.view(self.heads, -1)).view_as(weight)
-        return linear(u, weight).unflatten(-1, (self.heads, -1))
-
-    def mix(self, x: Tensor, embedded: Tensor, early: Any) -> Tensor:
-        if self.skip is not None:
-            x = x + self.skip * early
-        return x if self.keep is None else self.keep * x + self.blend * embedded
-
-    def forward(
-        self, x: Tensor, embedded: Tensor, early: Any, cos: Tensor, sin: Tensor, gain: Tensor, window: Any
-    ) -> Tensor:
-        x = self.mix(x, embedded, early)
-        u = norm(x).to(self.dtype)
-        q, k = self.project(u, self.wq, self.mix_q), self.project(u, self.wk, self.mix_k)
-        v, half = self.project(u, self.wv, self.mix_v), q.size(-1) // 2
-        if self.value_map is not None:
-            share = 2 * linear(u[..., :32], self.value_gate).sigmoid()
-            v = v + share[..., None] * self.project(embedded.to(self.dtype), self.value_map)
-        q, k = (norm(y * cos + y.roll(half, -1) * sin) for y in (q, k))
-        if self.key_shift:
-            k = torch.cat([k[..., :half], torch.cat([k[:, :1, :, half:], k[:, :-1, :, half:]], 1)], -1)
-        out = attend(q * gain if self.scaled else q, k, v, window)
-        gate = 1 if self.head_gate is None else linear(u[..., :12], self.head_gate).sigmoid()[..., None]
-        if self.xsa is not None:  # gating each term leaves their difference out of what the way back needs
-            along, square = ((y * v).sum(-1, dtype=torch.float32) for y in (out, v))
-            own = (self.xsa.tanh() * along / square.clamp_min(1e-8)).to(self.dtype)[..., None]
-            out = gate * out - gate * own * v
-        elif self.head_gate is not None:
-            out = gate * out
-        x = x + F.dropout(linear(out.flatten(2), self.wo), self.dropout, self.training)
-        u = norm(x).to(self.dtype)
-        if self.w2 is None:
-            positive = F.relu(linear(u, self.w1))
-            hidden = positive * positive
-        else:
-            hidden = F.silu(linear(u, self.w1)) * linear(u, self.w2)
-        return x + F.dropout(linear(hidden, self.w3), self.mlp_dropout, self.training)
+    """A parameter of zeros, or None."""
+    return constant(0, *shape) if wanted else None
 
 
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-FP8_HIDDEN, FP8_WEIGHT, FP8_GRADIENT = 100 / 448, 1.6 / 448, 0.75 / 448
-
-
-def to_fp8(x: Tensor, scale: float) -> Tensor:
-    dtype = torch.float8_e4m3fn
-    return (x / scale).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
-
-
-def fp8_product(a: Tensor, b: Tensor, scale_a: float, scale_b: float) -> Tensor:
-    """a @ b.T; `a` may be in fp8 already. The kernel wants its left side by rows and its right side by columns."""
-    a, b = a if a.dtype.itemsize == 1 else to_fp8(a, scale_a), to_fp8(b, scale_b)
-    scales = [torch.full((), scale, dtype=torch.float32, device=a.device) for scale in (scale_a, scale_b)]
-    return torch._scaled_mm(a.contiguous(), b.contiguous().T, scales[0], scales[1], out_dtype=torch.bfloat16)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -1046,29 +2039,55 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b.T
 
 
+def to_fp8(x: Tensor, scale: float) -> Tensor:
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    return (x / scale).clamp(-largest, largest).to(torch.float8_e4m3fn)
+
+
+def fp8_product(a: Tensor, b: Tensor, scale_a: float, scale_b: float) -> Tensor:
+    """a @ b.T; `a` may be in fp8 already. The kernel wants its left side by rows and its right side by columns."""
+    if a.dtype.itemsize > 1:
+        a = to_fp8(a, scale_a)
+    b = to_fp8(b, scale_b)
+    scales = [torch.full((), scale, dtype=torch.float32, device=a.device) for scale in (scale_a, scale_b)]
+    return torch._scaled_mm(a.contiguous(), b.contiguous().T, scales[0], scales[1], out_dtype=torch.bfloat16)
+
+
+# The fused loss. N is the number of tokens in a chunk, and K the number of targets for each.
+
+# The records' fixed scales for the head in fp8.
+FP8_HIDDEN = 100 / 448
+FP8_WEIGHT = 1.6 / 448
+FP8_GRADIENT = 0.75 / 448
+
+
 def capped_odds(z: Tensor, cap: float, vocab: int) -> tuple[Tensor, Tensor]:
     """The logits squashed between 0 and 1, and the odds that they give once capped. It may overwrite `z`.
 
     cap * tanh(z / cap) is 2 * cap * sigmoid(2 * z / cap) less a constant, which a softmax ignores. Being bounded,
     it needs no running maximum. Sigmoid and exp2 are several times faster on a CPU than tanh and exp.
     """
-    squashed = (z.float() * (2 / cap) if torch.compiler.is_compiling() else z.float().mul_(2 / cap)).sigmoid_()
+    scaled = z.float() * (2 / cap) if torch.compiler.is_compiling() else z.float().mul_(2 / cap)
+    squashed = scaled.sigmoid_()
     odds = (squashed * (2 * cap / math.log(2))).exp2_()
-    odds[:, vocab:] = 0
+    odds[:, vocab:] = 0  # the head's rows that only pad
     return squashed, odds
 
 
 def head_forward(h: Tensor, head: Tensor, targets: Tensor, cap: float, vocab: int, fp8: bool) -> tuple[Tensor, Any]:
-    """Some tokens' losses, and what head_backward needs.
+    """The targets' losses, [N, K], and what head_backward needs.
 
     The two are separate graphs because fp8 needs the logits' gradient by rows and by columns. Alone, both are written
     in tiles. Fused into the sum, which works row by row, the second would be written one scattered byte at a time.
     """
-    z = fp8_product(h, head, FP8_HIDDEN, FP8_WEIGHT) if fp8 else product(h, head)
+    z = fp8_product(h, head, FP8_HIDDEN, FP8_WEIGHT) if fp8 else product(h, head)  # [N, V]
     picked = (z.gather(1, targets).float() * (2 / cap)).sigmoid()
     squashed, odds = capped_odds(z, cap, vocab)
     total = odds.sum(1, keepdim=True)
-    return total.log() - 2 * cap * picked, (total, z if torch.compiler.is_compiling() else (squashed, odds))
+    losses = total.log() - 2 * cap * picked
+    if torch.compiler.is_compiling():  # a fused kernel works the odds out again faster than it reads them
+        return losses, (total, z)
+    return losses, (total, (squashed, odds))
 
 
 def head_backward(
@@ -1083,41 +2102,52 @@ def head_backward(
     fp8: bool,
 ) -> Tensor:
     """The gradient of `h`; the head's is added to `head_grad`. The cap's derivative is 4 s (1 - s)."""
-    (total, z), weights = kept, weights * (4 / FP8_GRADIENT if fp8 else 4)
-    squashed, grad = capped_odds(z, cap, vocab) if torch.compiler.is_compiling() else z
-    grad.mul_(weights.sum(1, keepdim=True) / total)
-    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours; a scatter would not
+    total, logits = kept
+    weights = weights * (4 / FP8_GRADIENT if fp8 else 4)
+    per_odds = weights.sum(1, keepdim=True) / total
+    if torch.compiler.is_compiling():
+        squashed, odds = capped_odds(logits, cap, vocab)
+        grad = odds * per_odds
         columns = torch.arange(len(head), dtype=torch.int32, device=h.device)
-        for i in range(targets.size(1)):
-            grad = torch.where(columns == targets[:, i, None].int(), grad - weights[:, i, None], grad)
+        for k in range(targets.size(1)):  # a comparison fuses with its neighbours; a scatter would not
+            is_target = columns == targets[:, k, None].int()
+            grad = torch.where(is_target, grad - weights[:, k, None], grad)
         grad = grad * squashed * (1 - squashed)
     else:
-        torch.ops.aten.sigmoid_backward(grad.scatter_add_(1, targets, -weights), squashed, grad_input=grad)
-    grad = grad.to(torch.float8_e5m2 if fp8 else h.dtype)
+        squashed, odds = logits
+        grad = odds.mul_(per_odds).scatter_add_(1, targets, -weights)
+        torch.ops.aten.sigmoid_backward(grad, squashed, grad_input=grad)
+
     if fp8:
+        grad = grad.to(torch.float8_e5m2)
         head_grad.add_(fp8_product(grad.T, h.T, FP8_GRADIENT, FP8_HIDDEN))
         return fp8_product(grad, head.T, FP8_GRADIENT, FP8_WEIGHT)
+    grad = grad.to(h.dtype)
     head_grad.add_(product(h.T, grad.T).T)
     return product(grad, head.T)
 
 
 class CappedLoss(torch.autograd.Function):
-    """The weighted sum of losses. Gradients are taken chunk by chunk on the way forward, so no logits are kept."""
+    """The weighted sum of losses, and its part from the first targets.
+
+    Gradients are taken chunk by chunk in the forward pass, so no logits are kept.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, h: Tensor, head: Tensor, targets: Tensor, weights: Tensor, model: GPT
     ) -> tuple[Tensor, Tensor]:
-        head, size = head.to(h.dtype), model.chunk_rows
+        head = head.to(h.dtype)
         if h.device.type == "cpu":  # its products are faster with the head stored by columns
             head = head.T.contiguous().T
         head_grad = torch.zeros_like(head, dtype=torch.float32)
-        losses, h_grad = torch.empty_like(weights), torch.empty_like(h)
-        for start in range(0, len(h), size):
-            at = slice(start, start + size)
-            inputs = (h[at], head, targets[at], model.cfg.logit_cap, model.vocab, model.kernels.fp8)
-            losses[at], kept = model.head_forward(*inputs)
-            h_grad[at] = model.head_backward(kept, weights[at], head_grad, *inputs)
+        h_grad = torch.empty_like(h)
+        losses = torch.empty_like(weights)
+        for start in range(0, len(h), model.chunk_rows):
+            chunk = slice(start, start + model.chunk_rows)
+            inputs = (h[chunk], head, targets[chunk], model.cfg.logit_cap, model.vocab, model.kernels.fp8)
+            losses[chunk], kept = model.head_forward(*inputs)
+            h_grad[chunk] = model.head_backward(kept, weights[chunk], head_grad, *inputs)
             del kept  # before the next chunk's logits are made
         ctx.save_for_backward(h_grad, head_grad)
         sums = (losses * weights).sum(0)
@@ -1133,325 +2163,369 @@ class CappedLoss(torch.autograd.Function):
 
 def loss_chunk_rows(vocab: int, on_gpu: bool, compiled: bool) -> int:
     """Tokens per chunk of logits: enough to fill a GPU, or few enough for a CPU's cache."""
-    if on_gpu:  # a power of two divides the usual micro-batches, so that one compiled shape serves
-        return (2**30 if compiled else 2**26) >> (vocab - 1).bit_length()
-    return round_up(max(1, 6 * 2**20 // vocab), 64)
+    if not on_gpu:
+        return round_up(max(1, 6 * 2**20 // vocab), 64)
+    # A power of two divides the usual micro-batches, so that one compiled shape serves.
+    logits = 2**30 if compiled else 2**26
+    return logits // 2 ** (vocab - 1).bit_length()
 
 
-class GPT(nn.Module):
-    def __init__(self, cfg: Config, vocab: int, kernels: Kernels, device: torch.device) -> None:
-        super().__init__()
-        self.cfg, self.vocab, self.kernels, self.device = cfg, vocab, kernels, device
-        self.dtype, self.recompute = DTYPES[kernels.precision], False
-        self.chunk_rows = loss_chunk_rows(vocab, device.type != "cpu", kernels.compile)
-        self.stages: dict[int, Stage] = {}
-        with device:
-            self.embedding, self.head = (parameter(round_up(vocab, 64), cfg.n_embd) for _ in range(2))
-            self.blocks: Any = nn.ModuleList(
-                Block(cfg, i, self.dtype) for i in range(cfg.n_layer + (cfg.mtp_block > 0))
-            )
-            self.mtp_map = parameter(cfg.n_embd, 2 * cfg.n_embd, wanted=cfg.mtp_block > 0)
-        # Compiling by the layer takes seconds, where the whole model takes minutes, and layers can then be
-        # replayed or dropped with no new graph.
-        self.run_block, self.norm = self.compiled(Block.forward), self.compiled(lambda x, dtype: norm(x).to(dtype))
-        self.head_forward, self.head_backward = self.compiled(head_forward), self.compiled(head_backward)
+def next_token_losses(model: GPT, h: Tensor, rows: Tensor) -> Tensor:
+    """[B, T] losses of the hidden states [B, T, D], in chunks and never in fp8."""
+    head = model.head.to(model.dtype)
+    states = h.flatten(0, 1).split(model.chunk_rows)
+    targets = rows[:, 1:].reshape(-1, 1).split(model.chunk_rows)
+    losses = []
+    for chunk, its_targets in zip(states, targets, strict=True):
+        losses.append(model.head_forward(chunk, head, its_targets, model.cfg.logit_cap, model.vocab, False)[0])
+    return torch.cat(losses).view(len(rows), -1)
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if not self.kernels.compile:
-            return function
-        torch._dynamo.config.recompile_limit = 64  # each kind of layer and shape of matrix is a graph of its own
-        # The stock dropout kernel draws four numbers in the time that a generated one takes for one.
-        return torch.compile(function, fullgraph=True, dynamic=False, options={"fallback_random": True})
 
-    @torch.no_grad()
-    def initialise(self) -> None:
-        cfg, d = self.cfg, self.cfg.n_embd
-        constants = {"skip": 1, "keep": cfg.residual_init, "blend": 0.1, "xsa": 0, "value_gate": 0, "head_gate": 0}
-        torch.manual_seed(cfg.seed)
-        for name, p in self.named_parameters():
-            role = name.rsplit(".", 1)[-1]
-            if role in constants:
-                p.fill_(constants[role])
-            elif role.startswith("mix_"):
-                nn.init.eye_(p)
-            elif role in ("embedding", "head"):
-                p.normal_(std=1.0 if role == "embedding" else 0.001 * (cfg.init != "nanochat"))
-            elif role in ("wo", "w3"):
-                p.normal_(std=d**-0.5 * (cfg.init == "normal_out"))
-            elif cfg.init == "nanochat":
-                p.normal_(std=p.size(1) ** -0.5 * min(1, math.sqrt(p.size(0) / p.size(1))))
-            else:
-                p.uniform_(-math.sqrt(3 / d), math.sqrt(3 / d))
+# ---------------------------------------------------------------------------------------------------------------------
+# 2.5 Memory, and FLOPs
 
-    def stage(self, index: int) -> Stage:
-        if index not in self.stages:
-            self.stages[index] = make_stage(self.cfg, index, self.kernels, self.device)
-        return self.stages[index]
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        """The start of the residual stream, which would overflow in fp16."""
-        dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
-        return self.norm(F.embedding(tokens, self.embedding), dtype)
-
-    def layer(self, index: int, x: Tensor, embedded: Tensor, early: Tensor | None, stage: Stage) -> Tensor:
-        window = stage.long if is_long(self.cfg, index) else stage.short
-        inputs = (self.blocks[index], x, embedded, early, *stage[:3], window)
-        if self.recompute and torch.is_grad_enabled():
-            from torch.utils.checkpoint import checkpoint
-
-            return checkpoint(self.run_block, *inputs, use_reentrant=False)
-        return self.run_block(*inputs)
-
-    def stack(self, x: Tensor, embedded: Tensor, phase: Phase, dropped: Sequence[bool]) -> Tensor:
-        outputs: dict[int, Tensor] = {}
-        for call, i in enumerate(layer_order(self.cfg, phase.reuse)):
-            early = None if self.blocks[i].skip is None else outputs[self.cfg.n_layer - 1 - i]
-            if dropped and dropped[call]:
-                x = self.blocks[i].mix(x, embedded, early)
-            else:
-                x = self.layer(i, x, embedded, early, self.stage(phase.stage))
-            if 2 * i < self.cfg.n_layer:
-                outputs[i] = x
-        return norm(x)
-
-    def forward(self, tokens: Tensor, phase: Phase, dropped: Sequence[bool] = ()) -> Tensor:
-        """The final hidden states. `dropped` says which layer calls stochastic depth omits."""
-        x = embedded = self.embed(tokens)
-        if phase.reuse and self.cfg.reuse == "recurrence":
-            with torch.no_grad():
-                x = self.stack(x, embedded, phase, dropped)
-        return self.stack(x, embedded, phase, dropped).to(self.dtype)
-
-    def loss(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
-        """The objective and the next-token loss, summed over tokens. `real` is 0 for the rows that only pad."""
-        length = h.size(1)
-
-        def ahead(states: Tensor, weight_at: dict[int, float]) -> tuple[Tensor, Tensor]:
-            positions = torch.arange(length, device=h.device)
-            targets = torch.stack([rows.roll(-k, 1)[:, :length] for k in weight_at], -1)
-            weights = torch.stack([real[:, None] * (positions + k <= length) * w for k, w in weight_at.items()], -1)
-            return CappedLoss.apply(states.flatten(0, 1), self.head, targets.flatten(0, 1), weights.flatten(0, 1), self)
-
-        objective, next_token = ahead(h, dict(enumerate((1.0, *phase.offsets), 1)))
-        if self.mtp_map is not None:
-            following = self.embed(rows[:, 1:])
-            x = linear(torch.cat([h, following.to(self.dtype)], -1), self.mtp_map).to(following.dtype)
-            x = self.layer(self.cfg.n_layer, x, following, None, self.stage(phase.stage)._replace(long=None))
-            mean_over_fewer = length / (length - 1)  # the last position has no token after next
-            objective = objective + self.cfg.mtp_block * mean_over_fewer * ahead(norm(x).to(self.dtype), {2: 1.0})[0]
-        return objective, next_token
-
-    @torch.no_grad()
-    def token_losses(self, rows: Tensor, phase: Phase) -> Tensor:
-        h, head, size = self(rows[:, :-1], phase).flatten(0, 1), self.head.to(self.dtype), self.chunk_rows
-        chunks = zip(h.split(size), rows[:, 1:].reshape(-1, 1).split(size), strict=True)
-        losses = [self.head_forward(x, head, y, self.cfg.logit_cap, self.vocab, False)[0] for x, y in chunks]
-        return torch.cat(losses).view(len(rows), -1)
+USABLE_MEMORY = 0.94  # the part of a GPU's memory that a plan may fill
 
 
 def count_parameters(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters())
 
 
+def head_parameters(model: GPT) -> int:
+    return round_up(model.vocab, 64) * model.cfg.n_embd
+
+
 def flops_per_token(model: GPT, phase: Phase) -> tuple[float, float]:
-    """Training FLOPs by the recipe's own formula, and as executed."""
-    cfg, head = model.cfg, 6 * model.head.numel()
-    weights = [6 * sum(p.numel() for p in block.parameters() if p.dim() == 2) for block in model.blocks]
+    """Training FLOPs by the recipe's own formula, and as executed. A weight costs 2 forward and 4 backward."""
+    cfg = model.cfg
 
     def attention(window: int) -> float:
         seen = min(window + 1, cfg.seq_len)
-        return 12 * cfg.n_embd * (seen - seen * (seen - 1) / (2 * cfg.seq_len))
+        mean_seen = seen - seen * (seen - 1) / (2 * cfg.seq_len)  # the first positions have fewer before them
+        return 12 * cfg.n_embd * mean_seen
 
-    layers = [weights[i] + attention(window_sizes(cfg, phase.stage)[is_long(cfg, i)]) for i in range(cfg.n_layer)]
-    twice = phase.reuse and cfg.reuse == "recurrence"
-    counted = head + sum(layers) * (2 if twice else 1)
-    executed = head + sum(layers[i] for i in layer_order(cfg, phase.reuse)) * (4 / 3 if twice else 1)
+    head = 6 * head_parameters(model)
+    matrices = [6 * sum(p.numel() for p in block.parameters() if p.dim() == 2) for block in model.blocks]
+    short, long = window_sizes(cfg, phase.stage)
+    layers = [matrices[i] + attention(long if is_long(cfg, i) else short) for i in range(cfg.n_layer)]
+
+    passes = count_passes(cfg, phase.reuse)
+    counted = head + sum(layers) * passes
+    last_pass = sum(layers[i] for i in layer_order(cfg, phase.reuse))
+    executed = head + last_pass * ((passes + 2) / 3)  # a pass without gradients costs a third
     if model.mtp_map is not None:
-        counted += weights[-1] + 6 * model.mtp_map.numel()
-        executed += weights[-1] + 6 * model.mtp_map.numel() + head + attention(cfg.seq_len)
+        extra_block = matrices[-1] + 6 * model.mtp_map.numel()
+        counted += extra_block
+        executed += extra_block + head + attention(cfg.seq_len)
     if cfg.flop_count == "nanochat":
-        counted = head + sum(weights) + 12 * cfg.n_layer * cfg.n_embd * cfg.seq_len
+        counted = head + sum(matrices) + 12 * cfg.n_layer * cfg.n_embd * cfg.seq_len
     return counted, executed
 
 
+def running_averages(cfg: Config) -> list[str]:
+    """The averages of the weights that the optimizer holds."""
+    names = []
+    if cfg.ema:
+        names.append("ema")
+    if cfg.average == "weights":
+        names.append("average")
+    return names
+
+
 def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
-    """An estimate of one rank's peak bytes: weights, gradients and its share of the state, then activations."""
-    cfg, count, width = model.cfg, count_parameters(model), model.dtype.itemsize
-    states = count * (1 + cfg.ema + (cfg.average == "weights")) + 2 * model.head.numel()
-    fixed = 8 * count + 4 * states // ranks + 12 * model.head.numel() + 2**30
-    logits = min(model.chunk_rows, rows * cfg.seq_len) * model.vocab * (4 if model.kernels.compile else 14)
-    kept = (12 if cfg.extras else 9) * cfg.n_embd + (3 if cfg.mlp == "swiglu" else 2) * cfg.hidden
-    layer = kept * width * (1 if model.kernels.compile else 1.7)
-    calls = len(layer_order(cfg, True)) + (cfg.mtp_block > 0)
-    per_token = 2 * layer + calls * 2 * cfg.n_embd * 4 if recompute else (calls + 1) * layer
-    casts = 0 if recompute or width == 4 else calls * width * count_parameters(model.blocks[-1])
-    return int(fixed + logits + casts + rows * cfg.seq_len * per_token)
+    """An estimate of one rank's peak bytes."""
+    cfg = model.cfg
+    count = count_parameters(model)
+    head = head_parameters(model)
+    tokens = rows * cfg.seq_len
+    itemsize = model.dtype.itemsize
+    compiled = model.kernels.compile
+
+    weights_and_gradients = 8 * count
+    state_values = count * (1 + len(running_averages(cfg))) + 2 * head  # AdamW's two tables have variances too
+    fixed = weights_and_gradients + 4 * state_values // ranks + 12 * head + 2**30
+    logits = min(model.chunk_rows, tokens) * model.vocab * (4 if compiled else 14)
+
+    # What one call of a layer keeps of each token for the backward pass.
+    values = (12 if cfg.extras else 9) * cfg.n_embd + (3 if cfg.mlp == "swiglu" else 2) * cfg.hidden
+    layer = values * itemsize * (1 if compiled else 1.7)
+    calls = len(layer_order(cfg, reuse=True)) + len(model.blocks) - cfg.n_layer
+    cast_weights = 0
+    if recompute:
+        per_token = 2 * layer + calls * 2 * cfg.n_embd * 4
+    else:
+        per_token = (calls + 1) * layer
+        if itemsize < 4:
+            cast_weights = calls * itemsize * count_parameters(model.blocks[-1])
+    return int(fixed + logits + cast_weights + tokens * per_token)
 
 
 def fit_memory(model: GPT, ranks: int, memory: float) -> tuple[int, bool] | None:
     """The most rows per micro-batch that fit, and whether layers must be recomputed; None if nothing fits."""
     cfg = model.cfg
+    most = min(cfg.device_batch_size, ceil_div(cfg.batch_rows, ranks))
     for recompute in (cfg.activation_checkpointing, True):
-        for rows in range(min(cfg.device_batch_size, -(-cfg.batch_rows // ranks)), 0, -1):
-            if memory_need(model, ranks, rows, recompute) <= 0.94 * memory:
+        for rows in range(most, 0, -1):
+            if memory_need(model, ranks, rows, recompute) <= USABLE_MEMORY * memory:
                 return rows, recompute
     return None
 
 
 def cpu_memory(model: GPT, ranks: int) -> float:
     """On a CPU, larger micro-batches gain nothing, so activations get a fixed allowance."""
-    return (memory_need(model, ranks, 1, True) + 4 * 2**30) / 0.94
+    return (memory_need(model, ranks, 1, True) + 4 * 2**30) / USABLE_MEMORY
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so that every step would fault all its activations in again."""
+    trim_threshold = -1  # mallopt's names for its settings
+    mmap_threshold = -3
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**30)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Optimizer
-
-POLAR_EXPRESS = (
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-)
+# 2.6 Ranks
 
 
-class Schedule:
-    """The run's length, and everything that changes with the step. It holds no state."""
+def node_name() -> str:
+    return os.environ.get("SLOWRUN_NODE") or socket.gethostname()
 
-    def __init__(self, cfg: Config, rows_per_epoch: int, parameters: int) -> None:
-        self.cfg = cfg
-        steps = round(cfg.num_epochs * rows_per_epoch / cfg.batch_rows)
-        if cfg.tokens_per_parameter:
-            steps = max(1, int(cfg.tokens_per_parameter * parameters // cfg.total_batch_size))
-        self.steps = min(steps, cfg.max_train_steps or steps)
-        self.epochs = max(1, round(self.steps * cfg.batch_rows / rows_per_epoch))
-        every = cfg.eval_every or self.steps / self.epochs
-        self.validations = sorted({round(k * every) for k in range(1, int(self.steps / every) + 1)} | {self.steps})
-        count = round(cfg.average_epochs * self.epochs / cfg.schedule_epochs)
-        self.averaged = self.validations[-count:] if count > 1 and cfg.average != "none" else []
-        self.ema_decay = 0.15 ** (10 * self.epochs / self.steps)
 
-    def step_at(self, epoch: float) -> int:
-        return round(epoch / self.cfg.schedule_epochs * self.steps)
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
-    def rows(self, step: int) -> range:
-        return range(step * self.cfg.batch_rows, (step + 1) * self.cfg.batch_rows)
 
-    def at(self, step: int) -> Phase:
-        cfg, done, cycle = self.cfg, step / self.steps, self.steps / self.epochs
-        lr = min(1, (self.steps - step) / max(1, round(cfg.decay_part * self.steps))) ** cfg.decay_power
-        decay = float(np.interp(done * cfg.schedule_epochs, *np.array(cfg.wd_knots).T))
-        into_swa = step - (self.steps - round(cfg.swa_epochs * self.epochs / cfg.schedule_epochs) * cycle)
-        if into_swa >= 0:
-            turn = into_swa % cycle / cycle
-            lr = 0.05 + (max(lr, 0.05) - 0.05) * (1 + math.cos(math.pi * turn)) / 2
-            decay += cfg.swa_wd_rise * turn
-        return Phase(
-            lr=lr,
-            weight_decay=cfg.weight_decay * decay,
-            momentum=0.85 + 0.1 * min(1, step / cfg.momentum_steps) if cfg.momentum_steps else 0.95,
-            offsets=tuple(float(np.interp(done, [start, end], [weight, 0])) for weight, start, end in cfg.mtp_offsets),
-            stage=sum(self.step_at(row[0]) <= step for row in cfg.windows) - 1,
-            reuse=cfg.reuse != "none" and step >= self.step_at(cfg.reuse_after),
+def capability_of(device: torch.device) -> float:
+    if device.type != "cuda":
+        return 0.0
+    major, minor = torch.cuda.get_device_capability(device)
+    return major + minor / 10
+
+
+def leave(code: int, message: str = "") -> NoReturn:
+    """Exit now. An orderly exit would wait for threads, and for ranks that may be gone."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        if message:
+            sys.stderr.write(message + "\n")
+        sys.stderr.flush()
+    os._exit(code)
+
+
+def choose_device(cfg: Config, local_rank: int) -> torch.device:
+    found = torch.cuda.device_count()
+    if cfg.device == "cpu" or (cfg.device == "auto" and not found):
+        return torch.device("cpu")
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    usable = found if torch.cuda.is_available() else 0
+    if usable < needed:
+        cause = "check nvidia-smi and the job's GPU request" if torch.version.cuda else "this torch is a CPU build"
+        raise UserError(
+            f"asked for {needed} GPU(s) on {node_name()} but torch {torch.__version__} can use {usable}: "
+            f"{cause}. Run `bash submit.sh doctor`, or pass --device cpu"
         )
-
-    def snapshots(self) -> int:
-        return len(self.averaged) * (self.cfg.average == "probabilities")
-
-    def flops(self, model: GPT, step: int) -> tuple[float, float]:
-        return flops_per_token(model, self.at(step))
+    return torch.device("cuda", local_rank)
 
 
-class Rule(NamedTuple):
-    """How a parameter is updated: by AdamW with these betas, or by Muon if there are none."""
+class Heartbeat(NamedTuple):
+    node: str
+    collectives: int  # how many the rank has entered
+    number: int
 
-    lr: float
-    betas: tuple[float, float] | None = (0.8, 0.95)
-    decays: bool = False
+
+class World:
+    """This process among the ranks: the collectives, and a watchdog that names a rank that holds the others up."""
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device = device
+        self.rank = rank
+        self.size = size
+        self.writes = rank == 0  # whether this process writes the run folder
+        self.control: Any = None  # a group between the CPUs, for small messages that must not wait for a GPU
+
+        self.meetings = 0  # collectives entered
+        self.last_tick = time.monotonic()
+        self.patience = math.inf  # seconds without a tick that end the run
+        self.longest_wait = math.inf  # the patience while starting, compiling and waiting for the disk
+        self.seen: dict[int, tuple[Heartbeat, float]] = {}  # each rank's last heartbeat, and when it came
+
+    @staticmethod
+    def join(cfg: Config) -> World:
+        """Take the place that torchrun gives this process, or be the only rank."""
+        rank = int(os.environ.get("RANK", 0))
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        world = World(choose_device(cfg, local_rank), rank, size)
+        world.writes = rank == 0 or (cfg.mirror and local_rank == 0)
+        world.longest_wait = max(3 * cfg.hang_timeout, 300)
+        world.patience = world.longest_wait
+
+        on_gpu = world.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(world.device)
+        else:
+            keep_freed_memory()
+        if size > 1:
+            limit = timedelta(seconds=world.patience + 60)  # the watchdog speaks first, as it can name the culprit
+            if on_gpu:
+                dist.init_process_group("nccl", timeout=limit, device_id=world.device)
+            else:
+                dist.init_process_group("gloo", timeout=limit)
+            world.control = dist.new_group(backend="gloo", timeout=limit)
+            threading.Thread(target=world.beat, daemon=True).start()
+        threading.Thread(target=world.watch, daemon=True).start()
+        return world
+
+    def kernels(self, cfg: Config) -> Kernels:
+        """The paths that every rank can take. Ranks on different ones would not enter the same collectives."""
+
+        def obstacle(path: Kernels) -> str:
+            for node, why in self.gather([node_name(), obstacle_to(path, cfg, self.device)]):
+                if why:
+                    return f"{why}, on {node}"
+            return ""
+
+        oldest = min(self.gather(capability_of(self.device)))
+        return choose_kernels(cfg, oldest, obstacle)
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+    def send(self, x: Tensor) -> Tensor:
+        """To the device, without waiting for it."""
+        if self.device.type == "cuda":
+            return x.pin_memory().to(self.device, non_blocking=True)
+        return x.to(self.device)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """All-reduce, in place."""
+        self.tick()
+        if self.size > 1:
+            dist.all_reduce(x)
+        return x
+
+    def share(self, x: Tensor, source: int = 0) -> Tensor:
+        """Broadcast, in place."""
+        self.tick()
+        if self.size > 1:
+            dist.broadcast(x, source)
+        return x
+
+    def tell(self, value: Any, source: int = 0) -> Any:
+        """One rank's value, on every rank. It travels as JSON, so nothing is unpickled."""
+        if self.size == 1:
+            return value
+        text = json.dumps(value).encode()
+        size = torch.tensor(len(text))
+        dist.broadcast(size, source, group=self.control)
+        if self.rank == source:
+            buffer = torch.tensor(list(text), dtype=torch.uint8)
+        else:
+            buffer = torch.empty(int(size), dtype=torch.uint8)
+        dist.broadcast(buffer, source, group=self.control)
+        return json.loads(buffer.numpy().tobytes())
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        self.tick()
+        return [self.tell(value, source) for source in range(self.size)]
+
+    def agree(self, *flags: bool) -> list[bool]:
+        """Whether any rank has set each flag. It travels between CPUs, so no GPU is waited for."""
+        self.tick()
+        votes = torch.tensor(flags, dtype=torch.int32)
+        if self.size > 1:
+            dist.all_reduce(votes, group=self.control)
+        return votes.bool().tolist()
+
+    def tick(self, meeting: bool = True) -> None:
+        """Tell the watchdog of progress. Collectives are counted: whoever has entered fewest keeps the rest waiting."""
+        if meeting:
+            self.meetings += 1
+        self.last_tick = time.monotonic()
+
+    def beat(self) -> None:
+        """Publish this rank's heartbeat twice a second, and read the others'."""
+        with contextlib.suppress(Exception):  # the store has gone, and rank 0's heartbeat with it
+            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            keys = [f"heartbeat/{rank}" for rank in range(self.size)]
+            for number in itertools.count():
+                store.set(keys[self.rank], json.dumps(Heartbeat(node_name(), self.meetings, number)))
+                for rank, text in enumerate(store.multi_get(keys)):
+                    beat = Heartbeat(*json.loads(text))
+                    if rank not in self.seen or self.seen[rank][0] != beat:
+                        self.seen[rank] = (beat, time.monotonic())
+                time.sleep(0.5)
+
+    def culprits(self) -> str:
+        """The ranks whose heartbeat has stopped, or else those that the others are waiting for."""
+        if self.size == 1:
+            return f"rank 0 on {node_name()}"
+        beats = {rank: beat for rank, (beat, _) in self.seen.items()}
+        ranks = [rank for rank, (_, heard) in self.seen.items() if time.monotonic() - heard > 2]
+        if self.rank in ranks:  # even our own is missing, so the store has gone
+            ranks = [0]
+        elif not ranks:
+            furthest = max((beat.collectives for beat in beats.values()), default=0)
+            ranks = [rank for rank, beat in beats.items() if beat.collectives < furthest]
+        return ", ".join(f"rank {rank} on {beats[rank].node}" for rank in ranks) or "a device or the network"
+
+    def watch(self) -> None:
+        launcher = os.getppid()
+        while time.monotonic() - self.last_tick < self.patience:
+            if "LOCAL_RANK" in os.environ and os.getppid() != launcher:
+                leave(1, f"error: rank {self.rank} on {node_name()} has lost its launcher")
+            time.sleep(0.25)
+        leave(1, f"error: no progress for {self.patience:.0f} s (--hang-timeout): {self.culprits()} stopped responding")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 2.7 Sharded optimizer
+
+
+def role_of(name: str) -> str:
+    """The last part of a parameter's name: blocks.3.wq has the role wq."""
+    return name.rpartition(".")[2]
 
 
 def rule_for(cfg: Config, role: str) -> Rule:
-    scale = cfg.lr_multiplier
-    table_scale = scale * (cfg.n_embd / cfg.lr_width) ** -0.5 if cfg.lr_width else scale
-    muon = Rule(scale * cfg.matrix_lr, None, decays=True)
-    return {
-        "embedding": Rule(table_scale * cfg.embedding_lr, decays=True),
-        "head": Rule(table_scale * cfg.head_lr, decays=True),
-        "blend": Rule(scale * cfg.scalar_lr, (0.96, 0.95)),
-        "head_gate": Rule(scale * cfg.gate_lr, (0.9, 0.99)) if cfg.gate_lr else muon,
-        "xsa": Rule(scale * cfg.gate_lr, (0.9, 0.95)),
-        **dict.fromkeys(("keep", "skip"), Rule(scale * cfg.scalar_lr / 100)),
-        **dict.fromkeys(("mix_q", "mix_k", "mix_v"), Rule(cfg.iha_lr)),
-    }.get(role, muon)
-
-
-def muon_update(
-    weights: Tensor,
-    grad: Tensor,
-    state: dict[str, Tensor],
-    dials: Tensor,
-    polar: bool,
-    row_norm: bool,
-    dtype: torch.dtype,
-) -> None:
-    """One step on a stack of matrices. `dials` is a tensor, so that the schedules compile nothing."""
-    (lr, decay, momentum), (outputs, inputs) = dials.unbind(), weights.shape[1:]
-
-    def size(x: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
-
-    x = grad.lerp(state["momentum"].lerp_(grad, 1 - momentum), momentum)
-    if row_norm:
-        x = F.normalize(x, dim=2, eps=1e-7)
-    x = (x / (1.02 * size(x) + 1e-6 if polar else size(x) + 1e-7)).to(dtype)
-    x = x.mT if outputs > inputs else x
-    for a, b, c in POLAR_EXPRESS if polar else [(3.4445, -4.7750, 2.0315)] * 5:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    x = (x.mT if outputs > inputs else x).float()
-    if polar:
-        variance = state["variance"].lerp_(x.square().mean(2 if outputs >= inputs else 1, keepdim=True), 0.05)
-        evened = x * variance.clamp_min(1e-10).rsqrt()
-        x = evened * (size(x) / size(evened).clamp_min(1e-10))
-    weights.sub_(lr * math.sqrt(max(1, outputs / inputs)) * (x + decay * weights * (x * weights >= 0)))
-
-
-def adamw_update(weights: Tensor, grad: Tensor, state: dict[str, Tensor], rule: Rule, phase: Phase, count: int) -> None:
-    assert rule.betas
-    (beta1, beta2), lr = rule.betas, rule.lr * phase.lr
-    state["momentum"].lerp_(grad, 1 - beta1)
-    state["variance"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    correction = math.sqrt(1 - beta2**count)
-    spread = torch.sqrt(state["variance"], out=grad).add_(1e-10 * correction)  # the gradient is spent: reuse its memory
-    if rule.decays and phase.weight_decay:
-        weights.mul_(1 - lr * phase.weight_decay)
-    weights.addcdiv_(state["momentum"], spread, value=-lr * correction / (1 - beta1**count))
+    """A role's rule, or Muon's."""
+    muon = Rule(cfg.lr_multiplier * cfg.matrix_lr, betas=None, decays=True)
+    return update_rules(cfg).get(role, muon)
 
 
 @dataclass(eq=False)
 class Piece:
     """Some matrices of one shape, or some rows of a table. One rank, its owner, holds their state and updates them."""
 
-    bank: str
+    bank: str  # the name of the bank's first parameter
     rule: Rule
     span: slice  # among the bank's units
-    units: int
-    shape: tuple[int, ...]
+    units: int  # in the whole bank: its parameters, or a table's rows
+    shape: tuple[int, ...]  # of one unit
     params: list[Tensor]
-    flat: Tensor
+    flat: Tensor  # [units in the span, values in a unit]: the memory that the parameters are views of
     flat_grad: Tensor
     owner: int = 0
     state: dict[str, Tensor] = field(default_factory=dict)
 
     def stacked(self, flat: Tensor) -> Tensor:
+        """[units in the span, *shape], without the padding."""
         return flat[:, : math.prod(self.shape)].view(-1, *self.shape)
 
     def state_shapes(self, cfg: Config) -> dict[str, tuple[int, ...]]:
         full = (len(self.flat), *self.shape)
         shapes = {"momentum": full, "variance": full}
-        if not self.rule.betas:
-            shapes["variance"] = (full[0], full[1], 1) if full[1] >= full[2] else (full[0], 1, full[2])
-        return shapes | dict.fromkeys(["ema"] * cfg.ema + ["average"] * (cfg.average == "weights"), full)
+        if not self.rule.betas:  # Muon's is one value for each row, or for each column of a wide matrix
+            count, outputs, inputs = full
+            shapes["variance"] = (count, outputs, 1) if outputs >= inputs else (count, 1, inputs)
+        for name in running_averages(cfg):
+            shapes[name] = full
+        return shapes
 
 
 class Optimizer:
@@ -1463,52 +2537,78 @@ class Optimizer:
     """
 
     def __init__(self, model: GPT, world: World) -> None:
-        self.cfg, self.world, self.updates = model.cfg, world, 0
-        self.dtype = torch.bfloat16 if model.kernels.precision == "bf16" else torch.float32
+        self.cfg = model.cfg
+        self.world = world
+        self.updates = 0
+        self.dtype = torch.bfloat16 if model.kernels.precision == "bf16" else torch.float32  # for orthogonalising
         self.muon = model.compiled(muon_update)
-        banks: dict[Any, dict[str, Tensor]] = {}
-        for name, p in model.named_parameters():
-            role = name.rsplit(".", 1)[-1]
-            # By role where rules differ, so that the banks do not depend on the values of the rates.
-            kind = role if rule_for(self.cfg, role).betas else "muon"
-            banks.setdefault((kind, p.shape), {})[name] = p
-        pieces = [piece for members in banks.values() for piece in self.cut(members)]
-        load = [0] * world.size
-        for piece in sorted(pieces, key=lambda piece: -self.cost(piece)):
-            piece.owner = load.index(min(load))
-            load[piece.owner] += self.cost(piece)
-            if piece.owner == world.rank:
-                piece.state = {key: piece.flat.new_zeros(shape) for key, shape in piece.state_shapes(self.cfg).items()}
+
+        pieces = [piece for members in self.banks(model) for piece in self.cut(members)]
+        self.assign_owners(pieces)
         # Every rank must start its transfers in one order. This is the order in which gradients become ready.
         first_use = [model.embedding, *model.blocks.parameters(), model.mtp_map, model.head]
-        place = {id(p): i for i, p in enumerate(first_use)}
+        place = {id(p): index for index, p in enumerate(first_use)}
         self.pieces = sorted(pieces, key=lambda piece: -place[id(piece.params[0])])
         self.mine = [piece for piece in self.pieces if piece.owner == world.rank]
-        self.ready: set[int] | None = None  # a set during a step's last backward pass
+
+        self.ready: set[int] | None = None  # during a step's last backward pass, the parameters that it has finished
         self.transfers: list[Any] = []
         if world.size > 1:
             for p in model.parameters():
                 p.register_post_accumulate_grad_hook(self.on_gradient)
 
+    def banks(self, model: GPT) -> list[dict[str, Tensor]]:
+        banks: dict[Any, dict[str, Tensor]] = {}
+        for name, p in model.named_parameters():
+            role = role_of(name)
+            # By role where rules differ, so that the banks do not depend on the values of the learning rates.
+            kind = role if rule_for(self.cfg, role).betas else "muon"
+            banks.setdefault((kind, p.shape), {})[name] = p
+        return list(banks.values())
+
     def cut(self, members: dict[str, Tensor]) -> Iterator[Piece]:
-        name, params = next(iter(members)), list(members.values())
-        table = name in ("embedding", "head")
-        units, shape = (len(params[0]), params[0].shape[1:]) if table else (len(params), params[0].shape)
+        """Move a bank's parameters into one tensor, and cut that into pieces."""
+        name = next(iter(members))
+        params = list(members.values())
+        first = params[0]
+        is_table = name in ("embedding", "head")
+        units = len(first) if is_table else len(params)
+        shape = tuple(first.shape[1:] if is_table else first.shape)
+
         # Padded, because compiled kernels assume that every parameter starts on a 16-byte boundary.
-        flat, flat_grad = (params[0].new_zeros(units, round_up(math.prod(shape), 4)) for _ in range(2))
-        for i, p in enumerate(params):
-            value, grad = (x if table else x[i, : p.numel()].view(shape) for x in (flat, flat_grad))
-            p.data, p.grad = value.copy_(p.detach()), grad
-        spread = 1 if flat.numel() < 2**12 else min(self.world.size, 8) if table else self.world.size
-        count = min(units, max(spread, -(-flat.numel() // 2**26)))
-        rule = rule_for(self.cfg, name.rsplit(".", 1)[-1])
+        flat = first.new_zeros(units, round_up(math.prod(shape), 4))
+        flat_grad = torch.zeros_like(flat)
+        for index, p in enumerate(params):
+            value, grad = (x if is_table else x[index, : p.numel()].view(shape) for x in (flat, flat_grad))
+            p.data = value.copy_(p.detach())
+            p.grad = grad
+
+        if flat.numel() < 2**12:  # not worth several transfers
+            spread = 1
+        elif is_table:
+            spread = min(self.world.size, 8)
+        else:
+            spread = self.world.size
+        bounded = ceil_div(flat.numel(), 2**26)  # an update takes a few temporary copies of its piece
+        count = min(units, max(spread, bounded))
+        rule = rule_for(self.cfg, role_of(name))
         for start, stop in itertools.pairwise(units * i // count for i in range(count + 1)):
-            span, its = slice(start, stop), params if table else params[start:stop]
-            yield Piece(name, rule, span, units, tuple(shape), its, flat[span], flat_grad[span])
+            span = slice(start, stop)
+            its_params = params if is_table else params[span]
+            yield Piece(name, rule, span, units, shape, its_params, flat[span], flat_grad[span])
 
     @staticmethod
     def cost(piece: Piece) -> int:
         return piece.flat.numel() * (1 if piece.rule.betas else 2)
+
+    def assign_owners(self, pieces: list[Piece]) -> None:
+        """The costliest piece first, each to the rank that has least so far."""
+        load = [0] * self.world.size
+        for piece in sorted(pieces, key=lambda piece: -self.cost(piece)):
+            piece.owner = load.index(min(load))
+            load[piece.owner] += self.cost(piece)
+            if piece.owner == self.world.rank:
+                piece.state = {key: piece.flat.new_zeros(shape) for key, shape in piece.state_shapes(self.cfg).items()}
 
     def on_gradient(self, p: Tensor) -> None:
         if self.ready is not None:
@@ -1516,7 +2616,10 @@ class Optimizer:
             self.send_gradients(self.ready)
 
     def send_gradients(self, ready: set[int] | None = None) -> None:
-        for piece in self.pieces[len(self.transfers) :] if self.world.size > 1 else ():
+        """Start the next transfers, as far as their parameters are ready; without `ready`, all that are left."""
+        if self.world.size == 1:
+            return
+        for piece in self.pieces[len(self.transfers) :]:
             if ready is not None and any(id(p) not in ready for p in piece.params):
                 return
             self.transfers.append(dist.reduce(piece.flat_grad, piece.owner, async_op=True))
@@ -1527,9 +2630,12 @@ class Optimizer:
         self.send_gradients()
         for transfer in self.transfers:
             transfer.wait()
-        self.ready, self.transfers = None, []
-        squares = [torch.dot(piece.flat_grad.view(-1), piece.flat_grad.view(-1)) for piece in self.mine]
-        return torch.stack(squares).sum() if squares else self.pieces[0].flat.new_zeros(())
+        self.ready = None
+        self.transfers = []
+        if not self.mine:
+            return torch.zeros((), device=self.world.device)
+        gradients = [piece.flat_grad.view(-1) for piece in self.mine]
+        return torch.stack([torch.dot(grad, grad) for grad in gradients]).sum()
 
     def zero_gradients(self) -> None:
         for piece in self.pieces:
@@ -1537,7 +2643,8 @@ class Optimizer:
 
     @torch.no_grad()
     def update(self, piece: Piece, phase: Phase, scale: Tensor | None) -> None:
-        weights, grad = piece.stacked(piece.flat), piece.stacked(piece.flat_grad)
+        weights = piece.stacked(piece.flat)
+        grad = piece.stacked(piece.flat_grad)
         if scale is not None:
             grad.mul_(scale)
         if self.updates == 1 and not piece.shape:
@@ -1548,16 +2655,15 @@ class Optimizer:
             return
         dials = self.world.send(torch.tensor([piece.rule.lr * phase.lr, phase.weight_decay, phase.momentum]))
         state = {key: piece.state[key] for key in ("momentum", "variance")}
-        self.muon(
-            weights.detach(), grad.detach(), state, dials, self.cfg.muon == "polar", self.cfg.muon_row_norm, self.dtype
-        )
+        polar = self.cfg.muon == "polar"
+        self.muon(weights.detach(), grad.detach(), state, dials, polar, self.cfg.muon_row_norm, self.dtype)
 
     @torch.no_grad()
     def each_piece(self, change: Callable[[Piece], Any]) -> None:
-        """Let the owners change their pieces' weights, and share the result."""
-        turns = [[piece for piece in self.pieces if piece.owner == rank] for rank in range(self.world.size)]
+        """Let the owners change their pieces' weights, and broadcast the result."""
+        owned = [[piece for piece in self.pieces if piece.owner == rank] for rank in range(self.world.size)]
         transfers = []
-        for turn in itertools.zip_longest(*turns):  # all ranks work on one piece each, and send while on the next
+        for turn in itertools.zip_longest(*owned):  # all ranks work on one piece each, and send it while on the next
             if turn[self.world.rank]:
                 change(turn[self.world.rank])
             if self.world.size > 1:
@@ -1565,6 +2671,10 @@ class Optimizer:
         self.world.tick()
         for transfer in transfers:
             transfer.wait()
+
+    def broadcast_weights(self) -> None:
+        """Give every rank the owners' weights."""
+        self.each_piece(change=lambda piece: None)
 
     def step(self, phase: Phase, scale: Tensor | None = None) -> None:
         self.updates += 1
@@ -1590,92 +2700,147 @@ class Optimizer:
         """Each piece's state in bank order: the real tensor on its owner, and a scratch one elsewhere."""
         for piece in sorted(self.pieces, key=lambda piece: (piece.bank, piece.span.start)):
             for key, shape in piece.state_shapes(self.cfg).items():
-                yield f"{key}/{piece.bank}", piece, piece.state[key] if piece.state else piece.flat.new_empty(shape)
+                tensor = piece.state[key] if piece.state else piece.flat.new_empty(shape)
+                yield f"{key}/{piece.bank}", piece, tensor
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 2.8 Engine
+
+LARGEST_LOSS_SCALE = 2.0**24
+
+
+def seed_draws(*place: int) -> np.random.Generator:
+    """Seed dropout, and return a generator for other draws. Both follow from the step, so no state needs saving."""
+    rng = np.random.default_rng(place)
+    torch.manual_seed(int(rng.integers(2**62)))
+    return rng
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """cuBLAS, Triton and the compiler each have their own way to say it."""
+    return bool(re.search("out of memory|OutOfMemoryError|ALLOC_FAILED", repr(error)))
+
+
+def even_size(rows: int, most: int) -> int:
+    """The size of the fewest equal micro-batches that hold these rows."""
+    count = ceil_div(rows, most)
+    return ceil_div(rows, count)
+
+
+def micro_batch_plan(cfg: Config, ranks: int, most: int) -> tuple[int, int]:
+    """The rows in a micro-batch of at most `most`, and how many of those the busiest rank takes in a step."""
+    share = ceil_div(cfg.batch_rows, ranks)
+    return even_size(share, most), ceil_div(share, most)
 
 
 class Engine:
     """A model and its optimizer on one rank: turns this rank's rows into a step, in micro-batches that fit."""
 
     def __init__(self, cfg: Config, vocab: int, kernels: Kernels, world: World) -> None:
-        on_gpu = world.device.type == "cuda"
-        room = torch.cuda.mem_get_info(world.device)[1] - torch.cuda.memory_allocated(world.device) if on_gpu else 0
-        self.cfg, self.world, self.model = cfg, world, GPT(cfg, vocab, kernels, world.device)
-        memory = room if on_gpu else cpu_memory(self.model, world.size)
-        self.micro, self.model.recompute = fit_memory(self.model, world.size, memory) or (1, True)
-        self.model.initialise()
+        self.cfg = cfg
+        self.world = world
+        memory = 0.0
+        if world.device.type == "cuda":
+            _, capacity = torch.cuda.mem_get_info(world.device)
+            memory = capacity - torch.cuda.memory_allocated(world.device)
+        torch.manual_seed(cfg.seed)
+        self.model = GPT(cfg, vocab, kernels, world.device)
+        fit = fit_memory(self.model, world.size, memory or cpu_memory(self.model, world.size))
+        self.micro, self.model.recompute = fit or (1, True)  # the most rows in a micro-batch
+
         self.optimizer = Optimizer(self.model, world)
-        self.optimizer.each_piece(lambda piece: None)  # unlike GPUs draw unlike weights from one seed
-        self.loss_scale = 2.0**24 if kernels.precision == "fp16" else 1.0
-        self.clean_steps = 0
+        # Different GPU models initialise differently from one seed, so copy the owners' weights.
+        self.optimizer.broadcast_weights()
+        self.loss_scale = LARGEST_LOSS_SCALE if kernels.precision == "fp16" else 1.0
+        self.clean_steps = 0  # since the loss scale last overflowed
 
     def micro_batches(self, rows: Tensor, total: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Equal micro-batches, padded so that one compiled shape serves whatever the world size."""
-        share = -(-total // self.world.size)
-        size = -(-share // -(-share // self.micro))
-        for part in rows.split(size) if len(rows) else ():
+        """Equal micro-batches, each with 1 for its real rows. They are padded so that one compiled shape serves."""
+        size = even_size(ceil_div(total, self.world.size), self.micro)
+        for start in range(0, len(rows), size):
+            part = rows[start : start + size]
             real = (torch.arange(size) < len(part)).float()
-            yield self.world.send(F.pad(part, (0, 0, 0, size - len(part)))), self.world.send(real)
+            padded = F.pad(part, (0, 0, 0, size - len(part)))
+            yield self.world.send(padded), self.world.send(real)
 
     def objective(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
         return self.model.loss(h, rows, real, phase)
 
+    def backpropagate(self, objective: Tensor, tokens: int, last: bool) -> None:
+        """Add the gradient of objective / tokens. In a step's last pass, finished gradients go to their owners."""
+        self.optimizer.ready = set() if last else None
+        (objective * (self.loss_scale / tokens)).backward()
+        self.world.tick(meeting=False)
+
     def backward(self, rows: Tensor, total: int, phase: Phase, step: int) -> Tensor:
-        """Accumulate gradients; return this rank's share of the mean objective and next-token loss."""
-        cfg, sums, tokens = self.cfg, torch.zeros(2, device=self.world.device), total * self.cfg.seq_len
-        batches = list(self.micro_batches(rows, total))
-        chances = np.array(layer_order(cfg, phase.reuse)) * cfg.stoch_depth / max(1, cfg.n_layer - 1)
-        rng = np.random.default_rng([cfg.seed, step, self.world.rank])  # follows from the step, so nothing to save
-        torch.manual_seed(int(rng.integers(2**62)))
-        for i, (part, real) in enumerate(batches):
-            self.optimizer.ready = set() if i == len(batches) - 1 else None
-            h = self.model(part[:, :-1], phase, (rng.random(len(chances)) < chances).tolist())
-            objective, next_token = self.objective(h, part, real, phase)
-            (objective * (self.loss_scale / tokens)).backward()
-            sums += torch.stack([objective.detach(), next_token])
-            self.world.tick(meeting=False)
-        return sums / tokens
+        return compute_gradients(self, rows, total, phase, step)
 
     def gradients(self, rows: Tensor, total: int, phase: Phase, step: int) -> Tensor:
         """Objective, next-token loss and squared gradient norm, over all ranks. Retries while memory runs out."""
         while True:
             self.optimizer.zero_gradients()
+            sums = None
             try:
                 sums = self.backward(rows, total, phase, step)
-            except RuntimeError as error:  # cuBLAS, Triton and the compiler each have their own way to say it
-                if not re.search("out of memory|OutOfMemoryError|ALLOC_FAILED", repr(error)):
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
                     raise
-                sums = None
             squared = self.optimizer.finish_gradients()  # even so: the other ranks are waiting for these transfers
-            if not self.world.agree(sums is None)[0]:
-                assert sums is not None
+            (any_ran_out,) = self.world.agree(sums is None)
+            if sums is not None and not any_ran_out:
                 return self.world.sum(torch.cat([sums, squared[None]]))
-            if self.micro == 1 and self.model.recompute:
-                raise UserError("out of memory at one row per micro-batch: use more or larger GPUs, or a smaller model")
-            self.micro, self.model.recompute = max(1, self.micro // 2), self.model.recompute or self.micro == 1
-            self.world.say(f"memory ran out: going on with micro-batches of {self.micro}, and the same global batch")
-            torch.cuda.empty_cache()
+            self.use_less_memory()
+
+    def use_less_memory(self) -> None:
+        if self.micro > 1:
+            self.micro //= 2
+        elif not self.model.recompute:
+            self.model.recompute = True
+        else:
+            raise UserError("out of memory at one row per micro-batch: use more or larger GPUs, or a smaller model")
+        self.world.say(f"memory ran out: going on with micro-batches of {self.micro}, and the same global batch")
+        torch.cuda.empty_cache()
+
+    def overflowed(self, results: Tensor) -> bool:
+        """Adjust fp16's loss scale. This is the only path that waits for the device within a step."""
+        objective, _, grad_norm = results.tolist()
+        if math.isfinite(objective) and not math.isfinite(grad_norm) and self.loss_scale > 1:
+            self.loss_scale /= 2
+            self.clean_steps = 0
+            return True
+        self.clean_steps += 1
+        if self.clean_steps % 200 == 0 and self.loss_scale < LARGEST_LOSS_SCALE:
+            self.loss_scale *= 2
+        return False
 
     def step(self, rows: Tensor, total: int, phase: Phase, step: int) -> Tensor:
         """Returns the objective, the next-token loss and the gradient norm, still on the device."""
-        results, clip, scaled = self.gradients(rows, total, phase, step), self.cfg.grad_clip, self.loss_scale
-        results[2] = results[2].sqrt() / scaled
-        scale = (clip / (results[2] + 1e-6)).clamp(max=1) / scaled if clip else None
-        if self.model.kernels.precision == "fp16":  # the only path that waits for the device within a step
-            objective, _, grad_norm = results.tolist()
-            if math.isfinite(objective) and not math.isfinite(grad_norm) and scaled > 1:
-                self.loss_scale, self.clean_steps = scaled / 2, 0
-                return self.step(rows, total, phase, step)  # redone rather than skipped, so that no data is lost
-            self.clean_steps += 1
-            self.loss_scale *= 2 if self.clean_steps % 200 == 0 and scaled < 2**24 else 1
-            scale = results.new_tensor(1 / scaled) if scale is None else scale
+        in_fp16 = self.model.kernels.precision == "fp16"
+        loss_scale = self.loss_scale
+        results = self.gradients(rows, total, phase, step)
+        results[2] = results[2].sqrt() / loss_scale
+        if in_fp16 and self.overflowed(results):
+            return self.step(rows, total, phase, step)  # redone rather than skipped, so that no data is lost
+
+        scale = None  # a factor on every gradient
+        if self.cfg.grad_clip:
+            scale = (self.cfg.grad_clip / (results[2] + 1e-6)).clamp(max=1) / loss_scale
+        elif in_fp16:
+            scale = results.new_tensor(1 / loss_scale)
         self.optimizer.step(phase, scale)
         return results
 
     def warm_up(self, schedule: Schedule, steps: Iterable[int]) -> None:
         """Compile every graph that the run will need, off the training clock, and change no state."""
-        kinds = {(len(schedule.rows(step)), *schedule.at(step)[-2:]): step for step in steps}  # batch, reuse, distill
-        for (total, *_), step in kinds.items():
-            rows = torch.zeros(min(self.micro, -(-total // self.world.size)), self.cfg.seq_len + 1, dtype=torch.int64)
+        examples = {}
+        for step in steps:
+            phase = schedule.at(step)
+            examples[len(schedule.rows(step)), phase.reuse, phase.distill] = step
+        for step in examples.values():
+            total = len(schedule.rows(step))
+            count = min(self.micro, ceil_div(total, self.world.size))
+            rows = torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64)
             self.gradients(rows, total, schedule.at(step), step)
         self.optimizer.zero_gradients()
         for piece in self.optimizer.mine:
@@ -1688,20 +2853,21 @@ class Engine:
 def evaluate(model: GPT, world: World, mine: Tensor, total: int, phase: Phase, micro: int) -> Tensor:
     """The loss at every position of `total` rows, on all ranks. Rank r brings rows r, r + world size and so on."""
     losses = torch.zeros(total, model.cfg.seq_len, device=world.device)
+    my_losses = losses[world.rank :: world.size]
     model.eval()
     for start in range(0, len(mine), micro):
         part = mine[start : start + micro]
-        padded = F.pad(part, (0, 0, 0, micro - len(part))) if model.kernels.compile else part
-        losses[world.rank :: world.size][start : start + micro] = model.token_losses(world.send(padded), phase)[
-            : len(part)
-        ]
+        count = len(part)
+        if model.kernels.compile:  # one shape, one graph
+            part = F.pad(part, (0, 0, 0, micro - count))
+        my_losses[start : start + count] = model.token_losses(world.send(part), phase)[:count]
         world.tick(meeting=False)
     model.train()
     return world.sum(losses)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Checkpoints
+# 2.9 Checkpoints
 
 SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
@@ -1726,8 +2892,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not path.exists():
+        return {}
     try:
-        value = json.loads(path.read_bytes()) if path.exists() else {}
+        value = json.loads(path.read_bytes())
     except ValueError:
         raise UserError(f"{path} is damaged: restore it, or remove it") from None
     if value.get("schema_version", 0) > FORMAT_VERSION:
@@ -1738,30 +2907,39 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_tensors(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> str:
     """Write a safetensors file and return its SHA-256. Plain writes let go of the GIL, so training goes on."""
     header: dict[str, Any] = {"__metadata__": {"slowrun": json.dumps({"schema_version": FORMAT_VERSION, **about})}}
-    offset, digest = 0, hashlib.sha256()
+    offset = 0
     for name, x in tensors.items():
-        header[name] = {
-            "dtype": SAFETENSORS_DTYPES[x.dtype],
-            "shape": x.shape,
-            "data_offsets": [offset, offset + x.nbytes],
-        }
+        span = [offset, offset + x.nbytes]
+        header[name] = {"dtype": SAFETENSORS_DTYPES[x.dtype], "shape": x.shape, "data_offsets": span}
         offset += x.nbytes
     text = json.dumps(header).encode()
     text = text.ljust(round_up(len(text), 8))
+
+    digest = hashlib.sha256()
     with atomic(path) as handle:
-        raw: Iterable[Any] = (x.contiguous().view(-1).view(torch.uint8).numpy().data for x in tensors.values())
-        for chunk in itertools.chain([struct.pack("<Q", len(text)), text], raw):
+
+        def write(chunk: Any) -> None:
             handle.write(chunk)
             digest.update(chunk)
+
+        write(struct.pack("<Q", len(text)) + text)
+        for x in tensors.values():
+            write(x.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, json.loads(file.metadata()["slowrun"])  # noqa: SIM118
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["slowrun"])
     except Exception as error:
         raise UserError(f"{path} cannot be read ({error}): restore it, or train again") from None
+
+
+def named_state(model: GPT) -> dict[str, Tensor]:
+    """What a file of weights holds."""
+    return dict(model.named_parameters())
 
 
 def load_model(path: Path, device: torch.device) -> tuple[GPT, Phase, dict[str, Any]]:
@@ -1788,30 +2966,35 @@ class Checkpoints:
     KEEP = 2
 
     def __init__(self, run_dir: Path) -> None:
-        self.folder, self.writer = run_dir / "checkpoints", ThreadPoolExecutor(1)
+        self.folder = run_dir / "checkpoints"
+        self.writer = ThreadPoolExecutor(1)
         self.writes: list[Future[Any]] = []
 
     def whole(self) -> list[Path]:
+        """Those that were written to the end, the newest last."""
         return sorted(path.parent for path in self.folder.glob("step_*[0-9]/checkpoint.json"))
 
+    @staticmethod
+    def is_sound(path: Path) -> bool:
+        try:
+            recorded = json.loads((path / "checkpoint.json").read_bytes())["sha256"]
+            return sha256_of(path / "state.safetensors") == recorded
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return False
+
     def latest(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """The newest sound checkpoint. Newer ones that are damaged are set aside."""
         bad: list[Path] = []
         for path in reversed(self.whole()):
-            try:
-                sound = (
-                    sha256_of(path / "state.safetensors")
-                    == json.loads((path / "checkpoint.json").read_bytes())["sha256"]
-                )
-            except (FileNotFoundError, ValueError, KeyError, TypeError):
-                sound = False
-            if sound:
-                read_json(path / "checkpoint.json")  # refuses a newer format
-                for other in bad:
-                    print(f"warning: {other} is damaged; falling back to {path.name}", flush=True)
-                    shutil.rmtree(other.with_suffix(".damaged"), ignore_errors=True)
-                    other.rename(other.with_suffix(".damaged"))
-                return read_tensors(path / "state.safetensors")
-            bad.append(path)
+            if not self.is_sound(path):
+                bad.append(path)
+                continue
+            read_json(path / "checkpoint.json")  # refuses a newer format
+            for other in bad:
+                print(f"warning: {other} is damaged; falling back to {path.name}", flush=True)
+                shutil.rmtree(other.with_suffix(".damaged"), ignore_errors=True)
+                other.rename(other.with_suffix(".damaged"))
+            return read_tensors(path / "state.safetensors")
         if bad:
             raise UserError(
                 f"every checkpoint in {self.folder} is damaged: restore one, or remove them to start afresh"
@@ -1826,6 +3009,7 @@ class Checkpoints:
         path.mkdir(parents=True)
         digest = write_tensors(path / "state.safetensors", tensors, about)
         write_json(path / "checkpoint.json", {"schema_version": FORMAT_VERSION, "step": step, "sha256": digest})
+
         kept = [other for other in self.whole() if other <= path][-self.KEEP :]
         for old in set(self.folder.glob("step_*[0-9]")) - set(kept):
             (old / "checkpoint.json").unlink(missing_ok=True)  # first, so that half a removal is not taken for damage
@@ -1833,8 +3017,14 @@ class Checkpoints:
 
     def later(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Write in the background, in order. Nothing is written after a write has failed."""
-        before = self.writes[-1:]
-        self.writes.append(self.writer.submit(lambda: ([w.result() for w in before], function(*arguments))[1]))
+        previous = self.writes[-1] if self.writes else None
+
+        def write() -> Any:
+            if previous:
+                previous.result()  # raises what it raised
+            return function(*arguments)
+
+        self.writes.append(self.writer.submit(write))
 
     def busy(self, wait: bool = False) -> bool:
         """Whether a write is under way. Raises what a finished one raised."""
@@ -1843,7 +3033,7 @@ class Checkpoints:
         return bool(self.writes)
 
 
-def lock(run_dir: Path) -> Any:
+def lock(run_dir: Path) -> IO[str]:
     """Claim the run folder. The kernel releases the claim when this process ends, however it ends."""
     run_dir.mkdir(parents=True, exist_ok=True)
     handle = open(run_dir / ".trainer.lock", "a")  # noqa: SIM115
@@ -1859,173 +3049,36 @@ def lock(run_dir: Path) -> Any:
     raise UserError(f"another process is training in {run_dir}: wait for it, or choose another --run-dir")
 
 
+def has_saved(folder: Path) -> bool:
+    return bool(Checkpoints(folder).whole()) or (folder / "model.safetensors").exists()
+
+
 def refuse_changes(cfg: Config, data: Data) -> None:
     """A run that has saved anything goes on only with the same recipe and data."""
     folder = Path(cfg.run_dir)
     saved = read_json(folder / "config.json")
-    if not saved or not (Checkpoints(folder).whole() or (folder / "model.safetensors").exists()):
+    if not saved or not has_saved(folder):
         return
     before = asdict(type(cfg)()) | saved["config"]
-    changes = [
-        f"{flag(f.name)} was {before[f.name]}, now {getattr(cfg, f.name)}"
-        for f in fields(cfg)
-        if not f.metadata.get("free") and before[f.name] != getattr(cfg, f.name)
-    ]
+    changes = []
+    for setting in fields(cfg):
+        name = setting.name
+        if not is_free(setting) and before[name] != getattr(cfg, name):
+            changes.append(f"{flag(name)} was {before[name]}, now {getattr(cfg, name)}")
     for split in ("train", "val"):
-        old, new = (facts["surveys"].get(split, {"tokens": 0}) for facts in (saved["data"], data.facts))
-        if any(old[key] != new[key] for key in old.keys() & new.keys() - {"ids"}):
+        old = saved["data"]["surveys"].get(split, {"tokens": 0})
+        new = data.facts["surveys"].get(split, {"tokens": 0})
+        comparable = (old.keys() & new.keys()) - {"ids"}  # on S3 there is only a sample's digest
+        if any(old[key] != new[key] for key in comparable):
             changes.append(f"the {split} data differs ({old['tokens']:,} tokens then, {new['tokens']:,} now)")
     if changes:
         raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Undo that, or start a new run")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Loop
+# 2.10 Records
 
 TRACK_RULES = {"tiny": (15, 8), "slow": (60, 8), "two_hour": (120, 8), "unlimited": (7 * 24 * 60, 64)}  # minutes, H100s
-
-
-class World:
-    """This process among the ranks."""
-
-    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
-        self.device, self.rank, self.size = device, rank, size
-        self.control: Any = None
-        self.meetings, self.last_tick, self.patience = 0, time.monotonic(), math.inf
-        self.seen: dict[int, tuple[list[Any], float]] = {}  # each rank's last heartbeat, and when it came
-        self.writes, self.longest_wait = rank == 0, math.inf
-
-    @staticmethod
-    def join(cfg: Config) -> World:
-        rank, size, local = (int(os.environ.get(k, v)) for k, v in (("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0)))
-        needed, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-        on_gpu = cfg.device == "cuda" or (cfg.device == "auto" and found > 0)
-        if on_gpu and (found < needed or not torch.cuda.is_available()):
-            cause = "check nvidia-smi and the job's GPU request" if torch.version.cuda else "this torch is a CPU build"
-            raise UserError(
-                f"asked for {needed} GPU(s) on {node_name()} but torch {torch.__version__} can use "
-                f"{found * torch.cuda.is_available()}: {cause}. Run `bash submit.sh doctor`, or pass --device cpu"
-            )
-        world = World(torch.device("cuda", local) if on_gpu else torch.device("cpu"), rank, size)
-        world.writes = rank == 0 or (cfg.mirror and local == 0)
-        world.patience = world.longest_wait = max(3 * cfg.hang_timeout, 300)  # for starting, compiling and the disk
-        if on_gpu:
-            torch.cuda.set_device(world.device)
-        else:
-            keep_freed_memory()
-        if size > 1:
-            limit = timedelta(seconds=world.patience + 60)  # the watchdog speaks first, as it can name the culprit
-            dist.init_process_group(
-                "nccl" if on_gpu else "gloo", timeout=limit, device_id=world.device if on_gpu else None
-            )
-            world.control = dist.new_group(backend="gloo", timeout=limit)
-            threading.Thread(target=world.beat, daemon=True).start()
-        threading.Thread(target=world.watch, daemon=True).start()
-        return world
-
-    def kernels(self, cfg: Config) -> Kernels:
-        """The paths that every rank can take. Ranks on different ones would not meet at the same points."""
-
-        def obstacle(path: Kernels) -> str:
-            mine = obstacle_to(path, cfg, self.device)
-            return next((f"{why}, on {node}" for node, why in self.gather([node_name(), mine]) if why), "")
-
-        return choose_kernels(cfg, min(self.gather(capability_of(self.device))), obstacle)
-
-    def say(self, text: str) -> None:
-        if self.rank == 0:
-            print(text, flush=True)
-
-    def send(self, x: Tensor) -> Tensor:
-        """To the device, without waiting for it."""
-        return x.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else x.to(self.device)
-
-    def sum(self, x: Tensor) -> Tensor:
-        self.tick()
-        if self.size > 1:
-            dist.all_reduce(x)
-        return x
-
-    def share(self, x: Tensor, source: int = 0) -> Tensor:
-        self.tick()
-        if self.size > 1:
-            dist.broadcast(x, source)
-        return x
-
-    def tell(self, value: Any, source: int = 0) -> Any:
-        """One rank's JSON value, on every rank."""
-        if self.size == 1:
-            return value
-        text = json.dumps(value).encode()
-        size = torch.tensor(len(text))
-        dist.broadcast(size, source, group=self.control)
-        buffer = torch.tensor(list(text.ljust(int(size))[: int(size)]), dtype=torch.uint8)
-        dist.broadcast(buffer, source, group=self.control)
-        return json.loads(buffer.numpy().tobytes())
-
-    def gather(self, value: Any) -> list[Any]:
-        self.tick()
-        return [self.tell(value, source) for source in range(self.size)]
-
-    def agree(self, *wishes: bool) -> list[bool]:
-        """Whether any rank has each wish. It travels between CPUs, so no GPU is waited for."""
-        self.tick()
-        votes = torch.tensor(wishes, dtype=torch.int32)
-        if self.size > 1:
-            dist.all_reduce(votes, group=self.control)
-        return votes.bool().tolist()
-
-    def tick(self, meeting: bool = True) -> None:
-        """Tell the watchdog of progress. Meetings are counted: whoever has had fewest keeps the others waiting."""
-        self.meetings, self.last_tick = self.meetings + meeting, time.monotonic()
-
-    def beat(self) -> None:
-        with contextlib.suppress(Exception):  # the store has gone, and rank 0's heartbeat with it
-            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-            keys = [f"heartbeat/{rank}" for rank in range(self.size)]
-            for count in itertools.count():
-                store.set(keys[self.rank], json.dumps([node_name(), self.meetings, count]))
-                for rank, beat in enumerate(map(json.loads, store.multi_get(keys))):
-                    if rank not in self.seen or self.seen[rank][0] != beat:
-                        self.seen[rank] = (beat, time.monotonic())
-                time.sleep(0.5)
-
-    def culprits(self) -> str:
-        """The ranks whose heartbeat has stopped, or else those that the others are waiting for."""
-        silent = [rank for rank, (_, at) in self.seen.items() if time.monotonic() - at > 2]
-        late = [rank for rank, (beat, _) in self.seen.items() if beat[1] < max(b[1] for b, _ in self.seen.values())]
-        ranks = [0] if self.rank in silent else silent or late
-        names = ", ".join(f"rank {rank} on {self.seen[rank][0][0]}" for rank in ranks)
-        return names or (f"rank 0 on {node_name()}" if self.size == 1 else "a device or the network")
-
-    def watch(self) -> None:
-        launcher = os.getppid()
-        while time.monotonic() - self.last_tick < self.patience:
-            if "LOCAL_RANK" in os.environ and os.getppid() != launcher:
-                leave(1, f"error: rank {self.rank} on {node_name()} has lost its launcher")
-            time.sleep(0.25)
-        leave(1, f"error: no progress for {self.patience:.0f} s (--hang-timeout): {self.culprits()} stopped responding")
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so that every step would fault all its activations in again."""
-    with contextlib.suppress(OSError, AttributeError):
-        mallopt, mmap_threshold, trim_threshold = ctypes.CDLL(None).mallopt, -3, -1
-        mallopt(mmap_threshold, 2**25)
-        mallopt(trim_threshold, 2**30)
-
-
-def node_name() -> str:
-    return os.environ.get("SLOWRUN_NODE") or socket.gethostname()
-
-
-def leave(code: int, message: str = "") -> NoReturn:
-    """Exit now. An orderly exit would wait for threads, and for ranks that may be gone."""
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.write(message + "\n" * bool(message))
-        sys.stderr.flush()
-    os._exit(code)
 
 
 def wandb_mode() -> str:
@@ -2034,9 +3087,11 @@ def wandb_mode() -> str:
     logged_in = bool(os.environ.get("WANDB_API_KEY"))
     with contextlib.suppress(OSError, netrc.NetrcParseError):
         logged_in = logged_in or server.netloc in netrc.netrc(os.environ.get("NETRC")).hosts
-    mode = os.environ.get("WANDB_MODE") or ("online" if logged_in else "disabled")
+    mode = os.environ.get("WANDB_MODE") or "online"
+    if mode == "offline":
+        return "offline"
     if mode != "online" or not logged_in:
-        return "offline" if mode == "offline" else "disabled"
+        return "disabled"
     if os.environ.get("SLOWRUN_INTERNET") == "0":
         return "offline"
     hop = urllib.parse.urlsplit(urllib.request.getproxies().get(server.scheme, server.geturl()))
@@ -2047,24 +3102,32 @@ def wandb_mode() -> str:
     return "online"
 
 
+def dataset_source(data: Data) -> str:
+    if data.facts["official"]:
+        return "HuggingFaceFW/fineweb"
+    if data.manifest:
+        return data.manifest["source"]["name"]
+    return f"tokens:{data.folder}"
+
+
 class Record:
     """A run folder's config.json, history.jsonl and metrics.json, and the same rows on wandb."""
 
     def __init__(self, cfg: Config, data: Data, world: World, step: int) -> None:
-        self.folder, self.active = Path(cfg.run_dir), world.writes
+        self.folder = Path(cfg.run_dir)
+        self.active = world.writes
         self.metrics: dict[str, Any] = {}
-        self.rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self.rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()  # for wandb; None ends them
         self.uploader: threading.Thread | None = None
         if not self.active:
             return
         wandb_id = read_json(self.folder / "config.json").get("wandb_id") or uuid.uuid4().hex[:12]
         about = {"schema_version": FORMAT_VERSION, "wandb_id": wandb_id, "config": asdict(cfg), "data": data.facts}
         write_json(self.folder / "config.json", about)
-        source = data.manifest["source"]["name"] if data.manifest else f"tokens:{data.folder}"
         self.metrics = {
             "schema_version": FORMAT_VERSION,
             "run": os.environ.get("SLOWRUN_RUN_NAME") or self.folder.resolve().name,
-            "dataset_source": "HuggingFaceFW/fineweb" if data.facts["official"] else source,
+            "dataset_source": dataset_source(data),
             "data": data.facts,
             "device": world.device.type,
             "world_size": world.size,
@@ -2086,13 +3149,17 @@ class Record:
         return size
 
     def upload(self, cfg: Config, wandb_id: str) -> None:
+        """In a thread of its own, so that nothing that wandb does can stop or slow the run."""
         try:
             mode: Any = wandb_mode()
             if mode == "disabled":
                 return
             import wandb
 
-            print(f"wandb: {mode}" + "; upload later with `bash submit.sh sync`" * (mode == "offline"), flush=True)
+            if mode == "offline":
+                print("wandb: offline; upload later with `bash submit.sh sync`", flush=True)
+            else:
+                print("wandb: online", flush=True)
             run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", cfg.wandb_project),
                 name=self.metrics["run"],
@@ -2104,7 +3171,8 @@ class Record:
                 settings=wandb.Settings(console="off", silent=True),
             )
             for row in iter(self.rows.get, None):
-                run.log({key: value for key, value in row.items() if key[0] != "_"}, step=row["_step"], commit=True)
+                values = {key: value for key, value in row.items() if not key.startswith("_")}
+                run.log(values, step=row["_step"], commit=True)
             run.finish()
         except Exception as error:
             print(f"warning: going on without wandb ({type(error).__name__}: {error})", flush=True)
@@ -2129,19 +3197,11 @@ class Record:
             self.uploader.join(20)
 
 
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-
-
-def capability_of(device: torch.device) -> float:
-    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    return major + minor / 10
-
-
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s seen in a few square products."""
-    size, best = 8192 if device.type == "cuda" else 512, 0.0
+    size = 8192 if device.type == "cuda" else 512
     x = torch.randn(size, size, device=device).to(dtype)
+    best = 0.0
     for _ in range(6):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
@@ -2150,8 +3210,8 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def telemetry(device: torch.device) -> dict[str, float]:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    row = {"system/host_memory_gb": peak}
+    per_gigabyte = 2**30 if sys.platform == "darwin" else 2**20  # it counts bytes there, and kilobytes on Linux
+    row = {"system/host_memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_gigabyte}
     if device.type == "cuda":
         row["system/gpu_memory_gb"] = torch.cuda.max_memory_allocated(device) / 2**30
         with contextlib.suppress(Exception):  # it needs nvidia-ml-py, and a GPU that is not split
@@ -2160,6 +3220,7 @@ def telemetry(device: torch.device) -> dict[str, float]:
 
 
 def track_result(track: str, official: bool, hardware: list[list[Any]], seconds: float) -> dict[str, Any] | None:
+    """How a run stands against the rules of its track."""
     if not track:
         return None
     minutes, gpus = TRACK_RULES[track]
@@ -2169,6 +3230,10 @@ def track_result(track: str, official: bool, hardware: list[list[Any]], seconds:
         "time": seconds <= 60 * minutes,
     }
     return {"name": track, "met": all(rules.values()), "rules": rules}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 2.11 Trainer
 
 
 @dataclass
@@ -2183,8 +3248,16 @@ class Progress:
     bits_per_byte: float | None = None
     hardware: list[list[Any]] = field(default_factory=list)  # each device name and count that the run has had
     ema_mass: float = 0.0
-    averaged: int = 0
+    averaged: int = 0  # checkpoints in the average so far
     finished_by: str = ""
+
+
+class FinalWeights(NamedTuple):
+    """A candidate for model.safetensors."""
+
+    name: str  # among the scores
+    bits_per_byte: float | None
+    tensors: dict[str, Tensor]
 
 
 class Resumable:
@@ -2192,9 +3265,14 @@ class Resumable:
 
     record: Record
 
-    def __init__(self, cfg: Any, world: World) -> None:
-        self.cfg, self.world, self.folder, self.data = cfg, world, Path(cfg.run_dir), Data(cfg)
-        self.checkpoints, self.stop_requested, self.last_save = Checkpoints(self.folder), False, time.monotonic()
+    def __init__(self, cfg: Config, world: World) -> None:
+        self.cfg = cfg
+        self.world = world
+        self.folder = Path(cfg.run_dir)
+        self.data = Data(cfg)
+        self.checkpoints = Checkpoints(self.folder)
+        self.stop_requested = False
+        self.last_save = time.monotonic()
 
     def work(self) -> None:
         raise NotImplementedError
@@ -2203,16 +3281,16 @@ class Resumable:
         raise NotImplementedError
 
     def poll(self, step: int, wish: bool = False) -> tuple[bool, bool, bool]:
-        """Whether to stop, whether a checkpoint is due, and whether any rank has the wish."""
-        cfg, now = self.cfg, time.monotonic()
-        asked = self.stop_requested or (self.world.writes and (self.folder / "STOP").exists())
-        timer = (
-            not self.checkpoints.busy()
-            and self.world.rank == 0
-            and 0 < 60 * cfg.checkpoint_minutes < now - self.last_save
-        )
-        stop, due, wish = self.world.agree(asked, timer or step % (cfg.checkpoint_every or math.inf) == 0, wish)
-        self.last_save = now if due else self.last_save
+        """Whether to stop, whether a checkpoint is due, and whether any rank has set the third flag."""
+        cfg = self.cfg
+        now = time.monotonic()
+        stop = self.stop_requested or (self.world.writes and (self.folder / "STOP").exists())
+        idle = not self.checkpoints.busy()
+        by_timer = idle and self.world.rank == 0 and 0 < 60 * cfg.checkpoint_minutes < now - self.last_save
+        by_count = cfg.checkpoint_every > 0 and step % cfg.checkpoint_every == 0
+        stop, due, wish = self.world.agree(stop, by_timer or by_count, wish)
+        if due:
+            self.last_save = now
         return stop, due, wish
 
     def stopped(self, step: int) -> None:
@@ -2222,16 +3300,22 @@ class Resumable:
         if self.world.writes:
             (self.folder / "STOP").unlink(missing_ok=True)
 
+    def request_stop(self, *_: Any) -> None:
+        self.stop_requested = True
+
+    def is_done(self) -> bool:
+        return read_json(self.folder / "metrics.json").get("status") == "completed"
+
     def run(self) -> None:
         world = self.world
         self.claim = lock(self.folder) if world.writes else None
         if world.rank == 0:
             refuse_changes(self.cfg, self.data)
-        if world.tell(world.rank == 0 and read_json(self.folder / "metrics.json").get("status") == "completed"):
+        if world.tell(world.rank == 0 and self.is_done()):
             world.say(f"{self.folder} is already completed; nothing to do")
             return
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
+            signal.signal(number, self.request_stop)
         try:
             self.work()
         except (UserError, OSError) as error:
@@ -2242,42 +3326,161 @@ class Resumable:
 
 
 class Trainer(Resumable):
-    """The loop. A subclass can change the loader, the schedule, the engine and what follows a validation."""
+    """What part 1's loop works with. A subclass can change the loader, the schedule, the engine and each method."""
 
     schedule_class: type[Schedule] = Schedule
     engine_class: type[Engine] = Engine
 
-    def __init__(self, cfg: Any, world: World) -> None:
+    # These methods are written in part 1.
+    loop = training_loop
+    train_step = train_one_step
+    validate = validate_model
+    after_validation = update_averages
+    finish = finish_run
+
+    def __init__(self, cfg: Config, world: World) -> None:
         super().__init__(cfg, world)
         self.progress = Progress()
-        self.kept: dict[str, Tensor] = {}  # tensors beside the optimizer's that checkpoints must hold
+        self.kept: dict[str, Tensor] = {}  # tensors beside the model's and optimizer's that checkpoints must hold
         self.staging: dict[str, Tensor] = {}
+        self.pace = 0.0  # a running mean of the seconds per step
+        self.counted_until = time.monotonic()  # for device_seconds
+
+    def work(self) -> None:
+        self.set_up()
+        self.resume()
+        hardware = [device_name(self.world.device), self.world.size]
+        if hardware not in self.progress.hardware:
+            self.progress.hardware.append(hardware)
+        self.record = Record(self.cfg, self.data, self.world, self.progress.step)
+        self.loop()
+        if self.progress.finished_by:
+            self.finish()
+        else:
+            self.stopped(self.progress.step)
+
+    # Starting
 
     def make_loader(self) -> Loader:
         return Loader(self.cfg, self.data)
 
     def set_up(self) -> None:
-        cfg, world, data = self.cfg, self.world, self.data
-        kernels = world.kernels(cfg)
-        self.loader, self.engine = self.make_loader(), self.engine_class(cfg, data.vocab, kernels, world)
-        self.model, self.optimizer = self.engine.model, self.engine.optimizer
+        cfg = self.cfg
+        kernels = self.world.kernels(cfg)
+        self.loader = self.make_loader()
+        self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
+        self.model = self.engine.model
+        self.optimizer = self.engine.optimizer
         self.schedule = self.schedule_class(cfg, self.loader.per_epoch, count_parameters(self.model))
-        self.val_rows, self.token_bytes = validation_rows(cfg, data.val.length), data.token_bytes()
-        self.peak = 1e12 * cfg.peak_tflops or matrix_rate(world.device, self.model.dtype)
+        self.val_rows = validation_rows(cfg, self.data.val.length)
+        self.token_bytes = self.data.token_bytes()
+        self.peak = 1e12 * cfg.peak_tflops or matrix_rate(self.world.device, self.model.dtype)
         if cfg.average == "probabilities":
             for key in ("recent", "equal"):
-                self.kept[key] = torch.zeros(len(self.val_rows), cfg.seq_len, device=world.device)
-        world.say(
-            f"model: {count_parameters(self.model):,} parameters, {cfg.n_layer} layers of width {cfg.n_embd}\n"
+                self.kept[key] = torch.zeros(len(self.val_rows), cfg.seq_len, device=self.world.device)
+        self.introduce()
+
+    def introduce(self) -> None:
+        cfg = self.cfg
+        data = self.data
+        kernels = self.model.kernels
+        say = self.world.say
+        say(f"model: {count_parameters(self.model):,} parameters, {cfg.n_layer} layers of width {cfg.n_embd}")
+        say(
             f"data: {data.folder}: {data.train.length:,} tokens ({data.tokenizer}, vocabulary {data.vocab}), "
-            f"{self.schedule.steps:,} steps of {cfg.batch_rows} rows, {len(self.val_rows):,} validation rows\n"
-            f"hardware: {world.size} x {device_name(world.device)}, {kernels.precision}, {kernels.windows} windows, "
-            f"micro-batches of up to {self.engine.micro}{', compiled' * kernels.compile}{', fp8 head' * kernels.fp8}"
-            f"{', recomputed layers' * self.model.recompute}; "
-            f"MFU is against {self.peak / 1e12:.3g} TFLOP/s{' (measured)' * (not cfg.peak_tflops)}"
+            f"{self.schedule.steps:,} steps of {cfg.batch_rows} rows, {len(self.val_rows):,} validation rows"
         )
+        hardware = [
+            f"{self.world.size} x {device_name(self.world.device)}",
+            kernels.precision,
+            f"{kernels.windows} windows",
+            f"micro-batches of up to {self.engine.micro}",
+        ]
+        if kernels.compile:
+            hardware.append("compiled")
+        if kernels.fp8:
+            hardware.append("fp8 head")
+        if self.model.recompute:
+            hardware.append("recomputed layers")
+        peak = f"{self.peak / 1e12:.3g} TFLOP/s"
+        if not cfg.peak_tflops:
+            peak += " (measured)"
+        say(f"hardware: {', '.join(hardware)}; MFU is against {peak}")
         for note in (*data.notes, *kernels.notes):
-            world.say(f"note: {note}")
+            say(f"note: {note}")
+
+    def begin(self) -> Iterator[Tensor]:
+        """Do what comes before the first step, off the training clock. Returns this rank's rows for each step."""
+        world = self.world
+        progress = self.progress
+        self.counted_until = time.monotonic()
+        self.first_step = progress.step
+        steps = range(progress.step, self.schedule.steps)
+        batches = prefetched(self.loader.rows(self.schedule.rows(step)[world.rank :: world.size]) for step in steps)
+        if self.model.kernels.compile and not progress.finished_by:
+            world.say("compiling")
+            self.engine.warm_up(self.schedule, steps)
+        if progress.initial_val_loss is None:  # a few rows will do: an untrained model scores them all alike
+            losses, _ = self.score(8)
+            progress.initial_val_loss = losses.mean().item()
+        self.report("running")
+        return batches
+
+    # Stepping and scoring
+
+    def time_step(self, seconds: float, tokens: int, loss: float) -> dict[str, float]:
+        """Put a step on the clocks, and print it. Returns what that adds to its row of history.jsonl."""
+        progress = self.progress
+        steps = self.schedule.steps
+        now = time.monotonic()
+        progress.train_seconds += seconds
+        progress.device_seconds += (now - self.counted_until) * self.world.size
+        self.counted_until = now
+        self.pace = 0.9 * self.pace + 0.1 * seconds if self.pace else seconds
+        self.world.patience = max(self.cfg.hang_timeout, 5 * self.pace)
+
+        speed = tokens / seconds
+        left = round(self.pace * (steps - progress.step))
+        _, executed_flops = self.schedule.flops(self.model, progress.step - 1)
+        mfu = speed * executed_flops / (self.peak * self.world.size)
+        self.world.say(
+            f"step {progress.step}/{steps} ({progress.step / steps:.0%})  "
+            f"loss {loss:.4f}  {speed:,.0f} tokens/s  MFU {mfu:.1%}  ETA {timedelta(seconds=left)}"
+        )
+        row = {"train/tokens_per_second": speed, "train/mfu": mfu, "train/eta_seconds": left}
+        return row | telemetry(self.world.device)
+
+    def out_of_time(self) -> bool:
+        """Whether another step might overrun --time-budget."""
+        return 0 < 60 * self.cfg.time_budget < self.progress.train_seconds + 1.2 * self.pace
+
+    def finite(self, value: float, what: str) -> float:
+        if not math.isfinite(value):
+            self.checkpoints.busy(wait=True)
+            raise UserError(
+                f"the {what} is not finite at step {self.progress.step}; earlier checkpoints are untouched. "
+                "Start a run with a lower --lr-multiplier, or resume with --precision fp32"
+            )
+        return value
+
+    def last_phase(self) -> Phase:
+        """The phase that the present weights were last trained in. They are scored and saved with it."""
+        return self.schedule.at(max(0, self.progress.step - 1))
+
+    def score(self, count: int | None = None) -> tuple[Tensor, float | None]:
+        """The loss of each validation target, and bits per byte."""
+        world = self.world
+        rows = self.val_rows[:count]
+        mine = self.loader.plain_rows(self.data.val, rows[world.rank :: world.size].tolist())
+        losses = evaluate(self.model, world, mine, len(rows), self.last_phase(), self.engine.micro)
+        if self.token_bytes is None:
+            return losses, None
+        lengths = world.send(self.token_bytes[mine[:, 1:]])
+        my_nats = (losses[world.rank :: world.size] * (lengths > 0)).sum()
+        nats, size = world.sum(torch.stack([my_nats, lengths.sum()]).double()).tolist()
+        return losses, nats / math.log(2) / max(size, 1)
+
+    # Saving and resuming
 
     def replicated(self) -> dict[str, Tensor]:
         """What every rank holds whole."""
@@ -2289,16 +3492,29 @@ class Trainer(Resumable):
             self.staging[name] = torch.empty(shape, dtype=dtype)
         return self.staging[name]
 
+    def about(self) -> dict[str, Any]:
+        """What a file of weights needs to be run on its own."""
+        phase = self.last_phase()
+        fixed = [setting.name for setting in fields(Config) if not is_free(setting)]
+        return {
+            "config": {name: getattr(self.cfg, name) for name in fixed},
+            "phase": {"stage": phase.stage, "reuse": phase.reuse},
+            "precision": self.model.kernels.precision,
+            "tokenizer": self.data.tokenizer,
+            "vocab": self.data.vocab,
+            "bos": self.data.bos,
+        }
+
     @torch.no_grad()
     def save(self) -> None:
         """Copy the state to the host, and leave the disk to a thread."""
-        writes = self.world.writes
         self.checkpoints.busy(wait=True)
         for name, piece, x in self.optimizer.state_parts():
             self.world.share(x, piece.owner)
-            if writes:
-                self.staged(name, (piece.units, *x.shape[1:]), x.dtype)[piece.span] = x
-        if writes:
+            if self.world.writes:
+                bank = self.staged(name, (piece.units, *x.shape[1:]), x.dtype)
+                bank[piece.span] = x
+        if self.world.writes:
             for name, x in self.replicated().items():
                 self.staged(name, x.shape, x.dtype).copy_(x)
             counters = [self.optimizer.updates, self.engine.loss_scale, self.engine.clean_steps]
@@ -2307,185 +3523,84 @@ class Trainer(Resumable):
             self.checkpoints.later(self.checkpoints.write, self.progress.step, self.staging, about)
         self.report("running")
 
+    def save_patiently(self, last: bool) -> None:
+        """A save may wait for the disk, and after the last one the run does, so the watchdog allows more."""
+        usual = self.world.patience
+        self.world.patience = self.world.longest_wait
+        self.save()
+        if not last:
+            self.world.patience = usual
+
     @torch.no_grad()
     def resume(self) -> None:
         """Rank 0 reads and the others are told, so they need not see the same disk."""
         world = self.world
-        tensors, about = (world.rank == 0 and self.checkpoints.latest()) or ({}, {})
-        if not (about := world.tell(about)):
+        latest = self.checkpoints.latest() if world.rank == 0 else None
+        tensors, about = latest or ({}, {})
+        about = world.tell(about)
+        if not about:
             return
         for name, x in self.replicated().items():
-            world.share(x.copy_(tensors[name]) if tensors else x)
+            if tensors:
+                x.copy_(tensors[name])
+            world.share(x)
         for name, piece, x in self.optimizer.state_parts():
-            world.share(x.copy_(tensors[name][piece.span]) if tensors else x)
+            if tensors:
+                x.copy_(tensors[name][piece.span])
+            world.share(x)
+
         self.progress = Progress(**about["progress"])
-        self.optimizer.updates = about["counters"][0]
+        self.optimizer.updates, loss_scale, clean_steps = about["counters"]
         if self.model.kernels.precision == about["precision"]:
-            self.engine.loss_scale, self.engine.clean_steps = about["counters"][1:]
+            self.engine.loss_scale = loss_scale
+            self.engine.clean_steps = clean_steps
         world.say(f"resumed from step {self.progress.step}")
 
-    def about(self) -> dict[str, Any]:
-        """What a file of weights needs to be run on its own."""
-        phase = self.schedule.at(max(0, self.progress.step - 1))
-        return {
-            "config": {f.name: getattr(self.cfg, f.name) for f in fields(Config) if not f.metadata.get("free")},
-            "phase": {"stage": phase.stage, "reuse": phase.reuse},
-            "precision": self.model.kernels.precision,
-            **{key: getattr(self.data, key) for key in ("tokenizer", "vocab", "bos")},
-        }
-
-    def score(self, count: int | None = None) -> tuple[Tensor, float | None]:
-        """The loss of each validation target, and bits per byte."""
-        world, rows = self.world, self.val_rows[:count]
-        mine = self.loader.plain_rows(self.data.val, rows[world.rank :: world.size].tolist())
-        phase = self.schedule.at(max(0, self.progress.step - 1))
-        losses = evaluate(self.model, world, mine, len(rows), phase, self.engine.micro)
-        if self.token_bytes is None:
-            return losses, None
-        lengths = world.send(self.token_bytes[mine[:, 1:]])
-        nats = (losses[world.rank :: world.size] * (lengths > 0)).sum()
-        nats, size = world.sum(torch.stack([nats, lengths.sum()]).double()).tolist()
-        return losses, nats / math.log(2) / max(size, 1)
-
-    def validate(self) -> dict[str, Any]:
-        progress, (losses, bits) = self.progress, self.score()
-        loss = self.finite(losses.double().mean().item(), "validation loss")
-        progress.validations.append([progress.step, loss])
-        progress.bits_per_byte = bits
-        self.world.say(f"step {progress.step}: val_loss {loss:.4f}" + (f", {bits:.4f} bits per byte" if bits else ""))
-        if loss <= self.cfg.target_loss:
-            progress.finished_by = "target_loss"
-        self.after_validation(losses)
-        return {"val/loss": loss} | ({"val/bits_per_byte": bits} if bits else {})
-
-    def after_validation(self, losses: Tensor) -> None:
-        if self.progress.step not in self.schedule.averaged:
-            return
-        count = self.progress.averaged = self.progress.averaged + 1
-        share = 2 / (count + 1)  # a running mean with the weights 1 : 2 : 3 ...
-        if self.cfg.average == "weights":
-            self.optimizer.blend("average", share)
-        else:  # each member is scored with the windows and replay that it was trained with
-            self.kept["recent"].lerp_((-losses).exp(), share)
-            self.kept["equal"].lerp_((-losses).exp(), 1 / count)
-            self.snapshot()
-
     def snapshot(self) -> None:
-        if self.world.writes:
-            (self.folder / "snapshots").mkdir(exist_ok=True)
-            path = self.folder / f"snapshots/step_{self.progress.step:09d}.safetensors"
-            about = self.about() | {"val_loss": self.progress.validations[-1][1]}
-            self.checkpoints.later(write_tensors, path, copy_weights(self.model, torch.bfloat16), about)
+        """Keep the weights that were just validated, in bf16."""
+        if not self.world.writes:
+            return
+        (self.folder / "snapshots").mkdir(exist_ok=True)
+        path = self.folder / f"snapshots/step_{self.progress.step:09d}.safetensors"
+        about = self.about() | {"val_loss": self.progress.validations[-1][1]}
+        self.checkpoints.later(write_tensors, path, copy_weights(self.model, torch.bfloat16), about)
 
-    def finite(self, value: float, what: str) -> float:
-        if not math.isfinite(value):
-            self.checkpoints.busy(wait=True)
-            raise UserError(
-                f"the {what} is not finite at step {self.progress.step}; earlier checkpoints are untouched. "
-                "Start a run with a lower --lr-multiplier, or resume with --precision fp32"
-            )
-        return value
+    # Reporting
 
-    def train_step(self, batches: Iterator[Tensor]) -> dict[str, Any]:
-        cfg, progress, step, start = self.cfg, self.progress, self.progress.step, time.perf_counter()
-        phase, total = self.schedule.at(step), len(self.schedule.rows(step))
-        results = self.engine.step(next(batches), total, phase, step)
-        progress.step += 1
-        if cfg.ema and progress.step % 10 == 0:
-            rate = 1 - self.schedule.ema_decay
-            progress.ema_mass += rate * (1 - progress.ema_mass)
-            self.optimizer.blend("ema", rate / progress.ema_mass)  # corrected for its start at 0 as it goes
-        objective, loss, grad_norm = results.tolist()  # the step's one wait for the device
-        self.finite(objective + grad_norm, "loss or its gradient")
-        seconds = time.perf_counter() - start
-        progress.train_seconds += seconds
-        self.pace: float = seconds if step == self.first_step else 0.9 * self.pace + 0.1 * seconds
-        speed, left = total * cfg.seq_len / seconds, round(self.pace * (self.schedule.steps - progress.step))
-        mfu = speed * self.schedule.flops(self.model, step)[1] / (self.peak * self.world.size)
-        self.world.say(
-            f"step {progress.step}/{self.schedule.steps} ({progress.step / self.schedule.steps:.0%})  "
-            f"loss {loss:.4f}  {speed:,.0f} tokens/s  MFU {mfu:.1%}  ETA {timedelta(seconds=left)}"
-        )
-        return {
-            "_step": progress.step,
-            "_timestamp": time.time(),
-            "train/loss": loss,
-            "train/objective": objective,
-            "train/lr": rule_for(cfg, "matrix").lr * phase.lr,
-            "train/grad_norm": grad_norm,
-            "train/tokens_per_second": speed,
-            "train/mfu": mfu,
-            "train/eta_seconds": left,
-            **telemetry(self.world.device),
-        }
+    def host_weights(self) -> dict[str, Tensor]:
+        return copy_weights(self.model) if self.world.writes else {}
 
-    def loop(self) -> None:
-        cfg, world, progress, schedule = self.cfg, self.world, self.progress, self.schedule
-        self.first_step, due, mark = progress.step, set(schedule.validations), time.monotonic()
-        steps = range(progress.step, schedule.steps)
-        batches = prefetched(self.loader.rows(schedule.rows(step)[world.rank :: world.size]) for step in steps)
-        if self.model.kernels.compile and not progress.finished_by:
-            world.say("compiling")
-            self.engine.warm_up(schedule, steps)
-        if progress.initial_val_loss is None:  # a few rows will do: an untrained model scores them all alike
-            progress.initial_val_loss = self.score(8)[0].mean().item()
-        self.report("running")
-        while not progress.finished_by:
-            row = self.train_step(batches)
-            world.patience = max(cfg.hang_timeout, 5 * self.pace)
-            now = time.monotonic()
-            progress.device_seconds, mark = progress.device_seconds + (now - mark) * world.size, now
-            stop, save, spent = self.poll(
-                progress.step, 0 < 60 * cfg.time_budget < progress.train_seconds + 1.2 * self.pace
-            )
-            progress.finished_by = "steps" if progress.step == schedule.steps else "time_budget" if spent else ""
-            if progress.finished_by or progress.step in due:
-                row |= self.validate()
-            self.record.log(row)
-            if stop or save or progress.finished_by:
-                usual, world.patience = world.patience, world.longest_wait
-                self.save()
-                world.patience = world.longest_wait if stop or progress.finished_by else usual
-            if stop and not progress.finished_by:
-                return
-
-    def finish(self) -> None:
-        """Score the averages, keep the best final weights, and say how the run stands against its track."""
-        progress, last = self.progress, self.progress.validations[-1][1]
-        scores, bits, best = {"last": last}, progress.bits_per_byte, "last"
-        weights = copy_weights(self.model) if self.world.writes else {}
-        several = progress.averaged > 1
-        for key in ["ema"] * (progress.ema_mass > 0) + ["average"] * (several and self.cfg.average == "weights"):
-            self.optimizer.swap(key)
-            losses, its_bits = self.score()
-            scores[key] = losses.double().mean().item()
-            if scores[key] < scores[best]:
-                best, bits, weights = key, its_bits, copy_weights(self.model) if self.world.writes else {}
-            self.optimizer.swap(key)
-        for key in ("recent", "equal") if several and self.cfg.average == "probabilities" else ():
-            scores[f"{key}_mixture"] = -self.kept[key].double().log().mean().item()
-        two_passes = self.cfg.reuse == "recurrence" and self.schedule.at(progress.step - 1).reuse
-        scores["best_epoch"] = min(
-            loss for step, loss in progress.validations if not two_passes or self.schedule.at(int(step) - 1).reuse
-        )
+    def complete(self, scores: dict[str, float], best: FinalWeights) -> None:
+        """Write the final weights and metrics, and say how the run stands against its track."""
+        progress = self.progress
         self.checkpoints.busy(wait=True)
         self.world.tick(meeting=False)
         if self.world.writes:
-            write_tensors(self.folder / "model.safetensors", weights, self.about())
+            write_tensors(self.folder / "model.safetensors", best.tensors, self.about())
         track = track_result(self.cfg.track, self.data.facts["official"], progress.hardware, progress.train_seconds)
-        final = {"val_loss": scores[best], "best_val_loss": min(scores.values()), "bits_per_byte": bits}
-        self.report("completed", **final, scores=scores, saved_weights=best, track=track)
-        self.world.say(
-            f"completed: best_val_loss {min(scores.values()):.4f} "
-            f"after {progress.train_seconds / 60:.2f} min of training "
-            f"({', '.join(f'{key} {value:.4f}' for key, value in scores.items())})"
+        lowest = min(scores.values())
+        self.report(
+            "completed",
+            val_loss=scores[best.name],
+            best_val_loss=lowest,
+            bits_per_byte=best.bits_per_byte,
+            scores=scores,
+            saved_weights=best.name,
+            track=track,
         )
+
+        minutes = progress.train_seconds / 60
+        listed = ", ".join(f"{name} {loss:.4f}" for name, loss in scores.items())
+        self.world.say(f"completed: best_val_loss {lowest:.4f} after {minutes:.2f} min of training ({listed})")
         if track:
             missed = ", ".join(rule.replace("_", " ") for rule, met in track["rules"].items() if not met)
-            self.world.say(f"rules of the {track['name']} track: " + (f"not met ({missed})" if missed else "met"))
+            verdict = f"not met ({missed})" if missed else "met"
+            self.world.say(f"rules of the {track['name']} track: {verdict}")
 
     def report(self, status: str, **more: Any) -> None:
-        progress, losses = self.progress, [loss for _, loss in self.progress.validations]
+        """Write metrics.json."""
+        progress = self.progress
+        losses = [loss for _, loss in progress.validations]
         metrics = {
             "status": status,
             "parameter_count": count_parameters(self.model),
@@ -2498,18 +3613,6 @@ class Trainer(Resumable):
         shown = {key: value for key, value in asdict(progress).items() if key not in ("step", "ema_mass", "averaged")}
         self.record.update(**metrics | shown | more)
 
-    def work(self) -> None:
-        self.set_up()
-        self.resume()
-        if (hardware := [device_name(self.world.device), self.world.size]) not in self.progress.hardware:
-            self.progress.hardware.append(hardware)
-        self.record = Record(self.cfg, self.data, self.world, self.progress.step)
-        self.loop()
-        if self.progress.finished_by:
-            self.finish()
-        else:
-            self.stopped(self.progress.step)
-
 
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -2521,7 +3624,7 @@ def launch(program: Callable[[Any, World], Any], kind: type[Config] = Config) ->
     """Run a program as one rank, and turn its failures into one message each."""
     world = None
     try:
-        cfg = parse_config(sys.argv[1:], kind)[0]
+        cfg, _ = parse_config(sys.argv[1:], kind)
         world = World.join(cfg)
         program(cfg, world)
         world.agree(True)  # no rank leaves while another may still need it
@@ -2534,10 +3637,15 @@ def launch(program: Callable[[Any, World], Any], kind: type[Config] = Config) ->
     except Exception as error:
         if world and world.size > 1 and re.search(r"gloo|NCCL|Connection (closed|reset)", str(error)):
             time.sleep(2.5)  # long enough for a dead rank's heartbeat to be missed
-            leave(1, f"error: rank {world.rank} lost contact with {world.culprits()}: {str(error).splitlines()[0]}")
-        leave(1, f"{traceback.format_exc()}error: rank {os.environ.get('RANK', 0)} on {node_name()} failed: {error!r}")
+            leave(1, f"error: rank {world.rank} lost contact with {world.culprits()}: {first_line(error)}")
+        rank = os.environ.get("RANK", 0)
+        leave(1, f"{traceback.format_exc()}error: rank {rank} on {node_name()} failed: {error!r}")
     leave(0)
 
 
+def main(cfg: Config, world: World) -> None:
+    Trainer(cfg, world).run()
+
+
 if __name__ == "__main__":
-    launch(lambda cfg, world: Trainer(cfg, world).run())
+    launch(main)
