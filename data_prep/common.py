@@ -7,11 +7,14 @@ import json
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 ALL = 2**62  # as a number of tokens: as many as there are
+LONGEST_RECORD = 64_000_000  # characters in a line or row; the Bible has about 4 million
+
+Notes = dict[str, str]  # for the user, by topic, so that each is said once
 
 
 class UserError(Exception):
@@ -23,18 +26,42 @@ class BadSource(UserError):
 
 
 @dataclass
+class Place:
+    """Where a reader is, for messages."""
+
+    file: str = ""
+    counting: str = "line"  # or "row", or "item"
+    number: int = 0  # 0 where nothing is counted
+
+    def enter(self, file: str) -> None:
+        self.file = file
+        self.counting = "line"
+        self.number = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.counting} {self.number}" if self.number else self.file
+
+
+@dataclass
 class Unit:
     """A stretch of the source that can be read on its own, so that array tasks can share the work."""
 
     identity: str  # saved tokens are reused only while this stays the same
     read: Callable[[int], Iterator[str]]  # read(n) gives the documents from the n-th on
+    locate: Callable[[int], str] = lambda n: f"document {n + 1:,}"  # for messages
 
 
 @dataclass
 class Source:
     about: Mapping[str, Any]  # the manifest's "source"
-    units: list[Unit]
-    note: str = ""  # for the user
+    units: list[Unit]  # for training, and for validation too if `val_units` hold nothing
+    val_units: list[Unit] = field(default_factory=list)  # the source's own validation split
+    notes: Notes = field(default_factory=dict)  # more arrive as it is read
+
+
+def documents_of(units: list[Unit]) -> Iterator[str]:
+    for unit in units:
+        yield from unit.read(0)
 
 
 def say(line: str) -> None:
@@ -75,6 +102,15 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message."""
     message = str(error).strip() or type(error).__name__
     return message.splitlines()[0]
+
+
+def some_of(names: list[str]) -> str:
+    shown = ", ".join(names[:5])
+    return f"{shown}, ..." if len(names) > 5 else shown
+
+
+def too_long(where: str) -> BadSource:
+    return BadSource(f"{where}: a record may have at most {LONGEST_RECORD:,} characters: split or remove this one")
 
 
 def text_column(names: list[str], wanted: str) -> str | None:

@@ -12,6 +12,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from .common import ALL, BadSource, say
+from .file_names import TOKEN_SUFFIXES
+from .listing import matches, refuse_pointers
 from .publish import Origin, Result
 from .request import Request
 from .writers import Tokens
@@ -32,6 +34,8 @@ class Survey(TypedDict):
 
 
 def ask_exporter(args: Request, copy_to: Path | None) -> Survey:
+    if args.from_files:
+        refuse_pointers([path for path in matches(args.source) if path.suffix in TOKEN_SUFFIXES])
     command = [sys.executable, str(EXPORTER), args.source, str(args.vocab_size or 0)]
     if copy_to:
         command.append(str(copy_to))

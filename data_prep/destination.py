@@ -12,6 +12,7 @@ from typing import Any
 from .common import UserError, read_json, write_json
 
 MANIFEST = "manifest.json"
+VERSION = 2  # of the manifest, and of the request that unfinished work notes
 
 
 class Folder:
@@ -47,6 +48,8 @@ class Folder:
         with contextlib.suppress(ValueError):
             manifest = json.loads(self.read(MANIFEST))
             if isinstance(manifest, dict) and manifest.keys() >= {"format", "request", "files"}:
+                if manifest.get("schema_version", 1) > VERSION:
+                    raise UserError(f"{self.address} was prepared by a newer slowrun-playbook: update this one")
                 return manifest
         raise UserError(f"{self.address}/{MANIFEST} is damaged, or another program's: choose another DATA_DIR")
 

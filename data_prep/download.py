@@ -1,10 +1,11 @@
 """Fetch a hub dataset's text where there is internet, for a job that has none.
 
-The work folder's download/ holds a Parquet file and a note for each unit, and at last done.json.
+In the work folder, each split's download holds a Parquet file and a note for each unit, and at last done.json.
 """
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from .common import Source, Unit, UserError, read_json, say, write_json
 from .spool import batches
 from .tokenizer import Tokenizer
 
+FOLDERS = {"train": "download", "val": "download_val"}
 MARGIN = 1.15  # tokens are only estimated, so this much more is fetched
 SAMPLE_EVERY = 20  # batches; tokenizing so few is light enough for a login node
 REPORT_EVERY = 400  # batches
@@ -22,38 +24,49 @@ REPORT_EVERY = 400  # batches
 
 @dataclass(frozen=True)
 class Download:
-    """The content of done.json."""
+    """What was fetched of one split: the content of its done.json."""
 
     about: Mapping[str, Any]
     wanted: int  # tokens; 0 once the text has proved too short
     files: list[str]
     margin: float
-    whole: bool  # whether the source has no more text
+    whole: bool  # whether the split has no more text
 
     @classmethod
-    def read(cls, work: Path) -> Download | None:
-        saved = read_json(work / "download/done.json")
+    def read(cls, folder: Path) -> Download | None:
+        saved = read_json(folder / "done.json")
         saved.pop("schema_version", None)
         return cls(**saved) if saved else None
 
-    def save(self, work: Path) -> None:
-        write_json(work / "download/done.json", {"schema_version": 1, **asdict(self)})
+    def save(self, folder: Path) -> None:
+        write_json(folder / "done.json", {"schema_version": 1, **asdict(self)})
+
+    def serves(self, about: Mapping[str, Any], wanted: int) -> bool:
+        return self.about == about and self.wanted >= wanted
+
+    def units(self, folder: Path) -> list[Unit]:
+        options = text_files.Options(keep_blank=True)  # as when the hub is streamed
+        return [sources.unit_of([folder / name], options) for name in self.files]
 
 
-def downloaded(work: Path, about: Mapping[str, Any], wanted: int) -> Source | None:
+def downloaded(work: Path, about: Mapping[str, Any], wanted: int, val_wanted: int = 0) -> Source | None:
     """The text that was fetched earlier, if it is this source's and should be enough."""
-    done = Download.read(work)
-    if not done or done.about != about or done.wanted < wanted:
+    train = Download.read(work / FOLDERS["train"])
+    val = Download.read(work / FOLDERS["val"])
+    if not train or not train.serves(about, wanted):
         return None
-    options = text_files.Options(keep_blank=True)  # as when the hub is streamed
-    return Source(about, [sources.unit_of([work / "download" / name], options) for name in done.files])
+    if val and not val.serves(about, val_wanted):
+        return None
+    val_units = val.units(work / FOLDERS["val"]) if val else []
+    return Source(about, train.units(work / FOLDERS["train"]), val_units)
 
 
-def refuse_if_short(work: Path) -> None:
-    """Called when the text has run out. If the download was only a part of the source, the next takes more."""
-    done = Download.read(work)
+def refuse_if_short(work: Path, split: str = "train") -> None:
+    """Called when a split's text has run out. If the download was only a part of it, the next takes more."""
+    folder = work / FOLDERS[split]
+    done = Download.read(folder)
     if done and done.wanted and not done.whole:
-        replace(done, wanted=0, margin=2 * done.margin).save(work)
+        replace(done, wanted=0, margin=2 * done.margin).save(folder)
         raise UserError("the downloaded text made fewer tokens than its samples promised: submit again to fetch more")
 
 
@@ -81,19 +94,18 @@ def fetch_unit(unit: Unit, path: Path, tokenizer: Tokenizer, before: float, enou
     return tokens, True
 
 
-def download(source: Source, work: Path, tokenizer: Tokenizer, wanted: int) -> None:
-    if downloaded(work, source.about, wanted):
+def fetch_split(units: list[Unit], about: Mapping[str, Any], folder: Path, tokenizer: Tokenizer, wanted: int) -> None:
+    earlier = Download.read(folder)
+    if earlier and earlier.serves(about, wanted):
         return
-    folder = work / "download"
     folder.mkdir(exist_ok=True)
-    earlier = Download.read(work)
     margin = earlier.margin if earlier else MARGIN
     enough = margin * wanted + 2**16
     names = []
     total = 0.0
-    for index, unit in enumerate(source.units):
+    for index, unit in enumerate(units):
         path = folder / f"{index:06d}.parquet"
-        origin = [source.about, unit.identity]
+        origin = [about, unit.identity]
         note = read_json(path.with_suffix(".json"))
         if note.get("source") != origin:
             tokens, whole = fetch_unit(unit, path, tokenizer, total, enough)
@@ -104,5 +116,14 @@ def download(source: Source, work: Path, tokenizer: Tokenizer, wanted: int) -> N
         total += note["tokens"]
         if total > enough:
             break
-    Download(source.about, wanted, names, margin, whole=total <= enough).save(work)
+    Download(about, wanted, names, margin, whole=total <= enough).save(folder)
     say(f"downloaded about {total / 1e6:,.1f}M tokens of text to {folder}")
+
+
+def download(source: Source, work: Path, tokenizer: Tokenizer, wanted: int, val_wanted: int = 0) -> None:
+    """Validation comes first, so that a finished download of the training text stands for both."""
+    if source.val_units:
+        fetch_split(source.val_units, source.about, work / FOLDERS["val"], tokenizer, val_wanted)
+    else:
+        shutil.rmtree(work / FOLDERS["val"], ignore_errors=True)  # an earlier, refused request's
+    fetch_split(source.units, source.about, work / FOLDERS["train"], tokenizer, wanted)

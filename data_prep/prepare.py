@@ -8,22 +8,30 @@ from __future__ import annotations
 import fcntl
 import functools
 import itertools
+import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import conversion, hub, request, sources, text_files, tokenizer
-from .common import ALL, BadSource, Source, UserError, read_json, say, sha256_of, write_json
-from .destination import open_destination
+from . import conversion, hub, request, sources, text_files, tokenizer, version_1
+from .common import ALL, BadSource, Source, UserError, documents_of, read_json, say, sha256_of, write_json
+from .destination import VERSION, open_destination
 from .download import download, downloaded
 from .progress import Progress, Stopped
 from .publish import Origin, Result, publish
 from .request import Request, differences
-from .tokenizing import Tokenizing, check_in_memory
+from .tokenizing import Tokenizing, rehearse
 
 SMALL_SOURCE = 2**22  # bytes; up to here the tokens are counted before the job is queued
 CHOOSE_ANOTHER = "Choose another DATA_DIR, or remove that one"
+
+
+def is_small(spec: str, source: Source) -> bool:
+    """Both on disk and decompressed. A small source has then been read to its end, so any fault in it has shown."""
+    if sum(path.stat().st_size for path in sources.text_paths(spec)) >= SMALL_SOURCE:
+        return False
+    lengths = map(len, documents_of([*source.val_units, *source.units]))
+    return all(total < 8 * SMALL_SOURCE for total in itertools.accumulate(lengths))
 
 
 class Preparation:
@@ -33,29 +41,31 @@ class Preparation:
         self.out = open_destination(args.out)
         self.work = Path(str(args.work_dir)) if args.to_s3 else Path(args.out, ".prepare")
         self.refused = self.work / "refused"  # there if the last request was refused, so that the next may differ
-        self.wanted = args.val_tokens + args.train_tokens
-        self.progress = Progress(self.wanted)
+        self.progress = Progress(args.wanted, os.environ.get("SLOWRUN_RUN_DIR"))
 
     @functools.cached_property
     def encoder(self) -> tokenizer.Tokenizer:
         return tokenizer.load(str(self.args.tokenizer))
+
+    def changes_since(self, record: dict[str, Any]) -> str:
+        """How the request differs from the one in a manifest or a note."""
+        return differences(version_1.request_of(record, self.identity), self.identity)
 
     def finished(self) -> bool:
         """Whether the destination holds just this. Anything else there is refused."""
         out = self.args.out
         sizes = self.out.sizes()
         if manifest := self.out.manifest():
-            if changes := differences(manifest["request"], self.identity):
+            if changes := self.changes_since(manifest):
                 raise UserError(f"{out} holds data made with other settings: {changes}. {CHOOSE_ANOTHER}")
             return all(sizes.get(name) == entry["bytes"] for name, entry in manifest["files"].items())
 
         started = read_json(self.work / "request.json")
-        if started and started["request"] != self.identity and not self.refused.exists():
-            changes = differences(started["request"], self.identity)
+        if started and not self.refused.exists() and (changes := self.changes_since(started)):
             raise UserError(f"{out} is half prepared with other settings: {changes}. Undo that, or remove {self.work}")
 
         token_files = sorted(name for name in sizes if name.endswith(sources.TOKEN_SUFFIXES))
-        if not token_files or self.out.half_published().get("request") == self.identity:
+        if not token_files or not self.changes_since(self.out.half_published()):
             return False
         if self.made_by_slowrun(token_files):
             return True
@@ -71,10 +81,16 @@ class Preparation:
         args = self.args
         if args.source == "demo":
             return sources.demo()
-        files = sources.text_paths(args.source)
-        options = text_files.Options(args.text_column, encoding=args.encoding)
-        split_at = args.split_at or text_files.usual_split(files, options)
-        return sources.local(args.source, files, replace(options, split_at=split_at))
+        options = text_files.Options(
+            args.text_column, args.split_at or "", args.encoding, find_articles=not args.split_at
+        )
+        return sources.local(args.source, sources.text_paths(args.source), options, args.ignore_splits)
+
+    def hub_source(self, revision: str | None) -> Source:
+        args = self.args
+        dataset = hub.parse(args.source, args.text_column, revision)
+        fetched = downloaded(self.work, dataset, args.wanted, args.val_tokens)
+        return fetched or hub.open_source(dataset, args.ignore_splits)
 
     def can_look(self) -> bool:
         """Whether a description may read the source."""
@@ -86,11 +102,21 @@ class Preparation:
         """Read enough to show a wrong column or encoding, and all of a small source. Returns notes."""
         args = self.args
         list(itertools.islice(source.units[0].read(0), 100))
-        small = args.from_files and sum(path.stat().st_size for path in sources.text_paths(args.source)) < SMALL_SOURCE
+        if args.val_tokens == ALL and not source.val_units:
+            raise BadSource(request.NO_OWN_VALIDATION)
         has_tokenizer = args.tokenizer == "bytes" or args.describe == "check"
-        if small and has_tokenizer:
-            return [source.note, check_in_memory(args, self.work, source, self.encoder)]
-        return [source.note]
+        if args.from_files and has_tokenizer and is_small(args.source, source):
+            rehearse(args, source, self.encoder)
+        return list(source.notes.values())
+
+    def check_hub(self) -> list[str]:
+        args = self.args
+        revision = read_json(self.work / "request.json").get("revision")
+        dataset = hub.parse(args.source, args.text_column, revision)
+        if downloaded(self.work, dataset, args.wanted, args.val_tokens):
+            return []  # the hub is no longer needed
+        known = args.source in sources.ALIASES.values()
+        return [hub.check(dataset, args.revision, known, args.ignore_splits)]
 
     def describe(self) -> dict[str, Any]:
         """What the launcher plans the job by. Whatever can be refused before queueing is refused here."""
@@ -98,15 +124,14 @@ class Preparation:
         done = args.describe != "elsewhere" and self.finished()
         vocab = args.vocab_size or tokenizer.SIZES[args.tokenizer or "gpt2"][0]
         units = None if args.on_hub else 1
-        notes = []
+        notes = [version_1.warning(self.out.manifest())] if done else []
         if not done and self.can_look():
             if args.convert:
                 found = conversion.survey(args)
                 vocab = found["vocab_size"]
                 notes = [f"converting token files ({found['tokenizer']})", *found["notes"]]
             elif args.on_hub:
-                dataset = hub.parse(args.source, args.text_column)
-                notes = [hub.check(dataset, args.revision, known=args.source in sources.ALIASES.values())]
+                notes = self.check_hub()
             else:
                 source = self.local_source()
                 units = len(source.units)
@@ -145,7 +170,7 @@ class Preparation:
         path = self.work / "request.json"
         started = read_json(path)
         earlier = started.get("request", {})
-        if earlier != self.identity:
+        if self.changes_since(started):
             revision = None
             if all(
                 earlier.get(key) == self.identity[key] for key in ("source", "tokenizer", "text_column", "revision")
@@ -158,7 +183,7 @@ class Preparation:
                 name = hub.parse(args.source, args.text_column)["name"]
                 revision = hub.retried(name, lambda: hub.revision_of(name, args.revision))
             if read_json(path) == started:  # else another array task was quicker
-                write_json(path, {"schema_version": 1, "request": self.identity, "revision": revision})
+                write_json(path, {"schema_version": VERSION, "request": self.identity, "revision": revision})
         self.refused.unlink(missing_ok=True)
         return read_json(path)["revision"]
 
@@ -168,15 +193,13 @@ class Preparation:
         revision = self.start()
         if args.convert:
             return conversion.convert(args, self.work)
-        if args.on_hub:
-            dataset = hub.parse(args.source, args.text_column, revision)
-            source = downloaded(self.work, dataset, self.wanted) or hub.open_source(dataset)
-            if args.download:
-                download(source, self.work, self.encoder, self.wanted)
-                return None
-        else:
-            source = self.local_source()
+        source = self.hub_source(revision) if args.on_hub else self.local_source()
+        if args.on_hub and args.download:
+            download(source, self.work, self.encoder, args.wanted, args.val_tokens)
+            return None
         splits = Tokenizing(args, self.work, source, self.encoder, self.progress).run()
+        for note in source.notes.values():
+            say(f"note: {note}")
         if splits is None:
             return None
         name = str(args.tokenizer)
@@ -186,6 +209,8 @@ class Preparation:
     def run(self) -> None:
         if self.finished():
             say(f"{self.args.out} is already prepared; nothing to do")
+            if warning := version_1.warning(self.out.manifest()):
+                say(f"warning: {warning}")
             shutil.rmtree(self.work, ignore_errors=True)
             self.progress.report("completed")
             return

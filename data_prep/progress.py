@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -17,9 +16,8 @@ class Stopped(Exception):
 
 
 class Progress:
-    def __init__(self, wanted: int) -> None:
-        folder = os.environ.get("SLOWRUN_RUN_DIR")
-        self.run_dir = Path(folder) if folder else None
+    def __init__(self, wanted: int, run_dir: str | None = None) -> None:
+        self.run_dir = Path(run_dir) if run_dir else None
         self.planned = wanted if wanted < ALL else None
         self.begin(0)
 

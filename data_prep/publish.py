@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from . import request, tokenizer, writers
 from .common import BadSource, say, sha256_of, write_json
-from .destination import MANIFEST, Folder
+from .destination import MANIFEST, VERSION, Folder
 from .request import Request
 from .writers import Tokens
 
@@ -59,7 +59,7 @@ def publish(args: Request, identity: dict[str, Any], result: Result, stage: Path
     written = sorted(stage.iterdir())
 
     counts = {split: tokens.summary() for split, tokens in result.splits.items()}
-    mark = {"format": "slowrun-playbook-data", "schema_version": 1, "request": identity}
+    mark = {"format": "slowrun-playbook-data", "schema_version": VERSION, "request": identity}
     files = {name: {"bytes": (stage / name).stat().st_size, "sha256": digest} for name, digest in digests.items()}
     manifest = {**mark, **result.origin, "splits": counts, "files": files}
     write_json(stage / MANIFEST, manifest)

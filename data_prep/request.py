@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from . import sources
+from . import plain_text, sources
 from .common import ALL, UserError
 
 OFFICIAL = {  # the request that gives Slowrun's published files
@@ -27,6 +27,7 @@ OFFICIAL_SHA256 = {
     "fineweb_train.pt": "36e7c95c1e7f6ed952fb002d76a03044e8617fea7e696a68d7dc1ce78465dcaf",
 }
 MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+NO_OWN_VALIDATION = "VAL_TOKENS=all needs a source with a validation split of its own: give a count"
 LARGEST_SLOWRUN = 250_000_000  # tokens, as a default: Slowrun's format is written from memory
 
 
@@ -45,6 +46,7 @@ class Request:
     seq_size: int
     text_column: str
     split_at: str | None
+    ignore_splits: bool
     encoding: str
     revision: str | None
     workers: int
@@ -66,6 +68,11 @@ class Request:
     @property
     def to_s3(self) -> bool:
         return self.out.startswith("s3://")
+
+    @property
+    def wanted(self) -> int:
+        """The most tokens that the source's training text must give: validation may have to come out of it."""
+        return self.train_tokens + (self.val_tokens if self.val_tokens < ALL else 0)
 
     @property
     def budgets(self) -> dict[str, int]:
@@ -101,6 +108,18 @@ def encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def separator(text: str) -> str:
+    r"""A way to split, or a marker, in which \n, \t and \f stand for those characters."""
+    if text in plain_text.SEPARATORS:
+        return text
+    is_misspelt = re.fullmatch(r"([a-z][a-z_ -]*)?", text) or text.lower() in plain_text.SEPARATORS
+    if is_misspelt or len(text) > plain_text.LONGEST_MARKER:
+        raise argparse.ArgumentTypeError(
+            f"{text[:40]!r} is not blank-line, line or file, nor a marker such as '<|endoftext|>'"
+        )
+    return text.replace(r"\n", "\n").replace(r"\t", "\t").replace(r"\f", "\f")
+
+
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # on Linux, this heeds Slurm's allocation
         return len(os.sched_getaffinity(0))
@@ -119,7 +138,7 @@ def make_parser() -> Parser:
     add("--tokenizer", choices=("gpt2", "bytes"), help="default: gpt2")
     add("--vocab-size", type=count, help="of token files to convert, if their tokenizer is not a known one")
     add("--train-tokens", type=count, help="default: 100M; `all` takes what validation leaves")
-    add("--val-tokens", type=count, help="default: 10M")
+    add("--val-tokens", type=count, help="default: 10M; of a source's own validation split, at most so many")
     add(
         "--format",
         choices=("slowrun", "llmc", "megatron"),
@@ -130,9 +149,11 @@ def make_parser() -> Parser:
     add("--text-column", default="text")
     add(
         "--split-at",
-        choices=("blank-line", "line", "file"),
+        type=separator,
+        metavar="blank-line|line|file|MARKER",
         help="documents in text files; default: file; in a single one blank-line, or line if it has none",
     )
+    add("--ignore-splits", action="store_true", help="read the source's own train, validation and test as one text")
     add("--encoding", type=encoding, default="", help="of files that are not UTF-8 or UTF-16")
     add("--revision", help="of a hub dataset; default: the newest")
     add("--workers", type=count, default=usable_cores())
@@ -190,8 +211,8 @@ def fill_in_defaults(args: Request) -> None:
 
 
 def check(args: Request) -> None:
-    if args.val_tokens == ALL and not args.convert:
-        raise UserError("VAL_TOKENS=all would leave nothing to train on: give a count")
+    if args.val_tokens == ALL and (args.ignore_splits or args.source in ("demo", *sources.ALIASES.values())):
+        raise UserError(NO_OWN_VALIDATION)
     if args.to_s3 and (args.format == "slowrun" or not args.work_dir):
         raise UserError("writing to s3:// takes DATA_FORMAT=llmc or megatron, and a --work-dir")
     if args.shard_tokens >= 2**31:
@@ -214,6 +235,8 @@ def identity(args: Request) -> dict[str, Any]:
     for key in (*OFFICIAL, "shard_tokens", "text_column", "split_at", "encoding", "vocab_size"):
         value = getattr(args, key)
         facts[key] = "all" if value == ALL else value
+    if args.ignore_splits:
+        facts["ignore_splits"] = True
     if args.from_files and args.describe != "elsewhere":
         files = sources.matches(args.source) if args.convert else sources.text_paths(args.source)
         facts["source_files"] = sources.fingerprint(files)
@@ -222,10 +245,10 @@ def identity(args: Request) -> dict[str, Any]:
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     """How two identities differ, in words; empty if they do not."""
-    changed = [key for key in new if old.get(key) != new[key]]
+    changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
     if changed == ["source_files"]:
         return "the source files have changed since"
-    return ", ".join(f"{key} was {old.get(key)}, now {new[key]}" for key in changed if key != "source_files")
+    return ", ".join(f"{key} was {old.get(key)}, now {new.get(key)}" for key in changed if key != "source_files")
 
 
 def is_official(args: Request) -> bool:

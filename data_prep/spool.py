@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .common import Unit, read_json, write_json
+from .common import BadSource, Unit, first_line, read_json, write_json
 from .tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**18
@@ -34,18 +34,29 @@ def batches(documents: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def encoded(documents: Iterable[str], tokenizer: Tokenizer, workers: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Each batch's number of documents and its tokens.
+def encode_batch(batch: list[str], tokenizer: Tokenizer, unit: Unit, first: int) -> tuple[int, np.ndarray]:
+    """The number of documents, and their tokens. `first` is the number of the first one in its unit."""
+    try:
+        return len(batch), tokenizer.encode(batch)
+    except BaseException as error:  # a panic in Rust is no Exception
+        if len(batch) == 1:
+            cause = first_line(error)
+            raise BadSource(
+                f"{unit.locate(first)}: the tokenizer fails on this text ({cause}): fix or remove it"
+            ) from None
+    one_by_one = [encode_batch([text], tokenizer, unit, number)[1] for number, text in enumerate(batch, first)]
+    return len(batch), np.concatenate(one_by_one)
+
+
+def encoded(unit: Unit, skip: int, tokenizer: Tokenizer, workers: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Each batch's number of documents and its tokens, from the unit's `skip`-th document on.
 
     A fault in reading waits for its turn: the caller may have enough tokens before it, whatever the number of workers.
     """
     pending: collections.deque[Future[tuple[int, np.ndarray]]] = collections.deque()
-    reader = batches(documents)
+    reader = batches(unit.read(skip))
+    first = skip
     fault = None
-
-    def encode(batch: list[str]) -> tuple[int, np.ndarray]:
-        return len(batch), tokenizer.encode(batch)
-
     with ThreadPoolExecutor(workers) as pool:
         while True:
             try:
@@ -55,7 +66,8 @@ def encoded(documents: Iterable[str], tokenizer: Tokenizer, workers: int) -> Ite
             except Exception as error:
                 fault = error
                 break
-            pending.append(pool.submit(encode, batch))
+            pending.append(pool.submit(encode_batch, batch, tokenizer, unit, first))
+            first += len(batch)
             if len(pending) >= BATCHES_PER_WORKER * workers:
                 yield pending.popleft().result()
         while pending:
@@ -67,9 +79,9 @@ def encoded(documents: Iterable[str], tokenizer: Tokenizer, workers: int) -> Ite
 class Spool:
     """One unit's tokens so far. Its note says how much of the file counts; a kill may leave more."""
 
-    def __init__(self, folder: Path, index: int, unit: Unit) -> None:
+    def __init__(self, folder: Path, index: int, unit: Unit, prefix: str = "unit") -> None:
         self.unit = unit
-        self.path = folder / f"unit_{index:06d}"
+        self.path = folder / f"{prefix}_{index:06d}"
         self.note = self.path.with_suffix(".json")
         self.refresh()
 
@@ -94,7 +106,7 @@ class Spool:
             self.save_note()  # before the file changes, as the old note may speak of other input
             handle.truncate(2 * self.tokens)
             last_save = time.monotonic()
-            for documents, tokens in encoded(self.unit.read(self.documents), tokenizer, workers):
+            for documents, tokens in encoded(self.unit, self.documents, tokenizer, workers):
                 handle.write(tokens.data)
                 self.documents += documents
                 self.tokens += len(tokens)

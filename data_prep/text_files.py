@@ -1,30 +1,24 @@
-"""Documents from local files: text, JSONL, CSV and Parquet, compressed or not, as people really save them."""
+"""Documents from local files of text, JSON, CSV, Parquet or Arrow, as people really save them."""
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
+import contextlib
 import io
 import itertools
 import lzma
 import re
+import tarfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
 
-from . import tables
-from .common import BadSource
+from . import plain_text, tables
+from .common import LONGEST_RECORD, BadSource, Notes, Place, first_line, too_long
+from .containers import Content, contents
+from .file_names import is_about_the_data, kind_of, may_hold_text, names_text
 
-KINDS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    ".parquet": "parquet",
-}
-COMPRESSED = r"\.(gz|bz2|xz|zst|zstd)$"
 BYTE_ORDER_MARKS = {  # UTF-32's come first, as one of them starts with one of UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -32,41 +26,23 @@ BYTE_ORDER_MARKS = {  # UTF-32's come first, as one of them starts with one of U
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-SEPARATORS = {"blank-line": "\n\n", "line": "\n", "file": "\0"}  # a file with a NUL is refused, so that never splits
-LONGEST_TEXT = 100_000  # characters in a document cut from a text file
+DAMAGE = (EOFError, OSError, ValueError, lzma.LZMAError, zlib.error, tarfile.TarError)
+
+# Whether to read a part of a file: an archive's member, or with a cell from its `split` column, a row.
+Filter = Callable[[Content, object], bool]
 
 
 @dataclass(frozen=True)
 class Options:
+    """How files are read. Saved tokens are tied to this class's repr, so later fields stay out of it."""
+
     column: str = "text"
-    split_at: str = "blank-line"
+    split_at: str = "blank-line"  # one of plain_text.SEPARATORS, or a marker
     encoding: str = ""
     keep_blank: bool = False
-
-
-def kind_of(path: Path) -> str | None:
-    """By the name's ending, less that of any compression."""
-    name = re.sub(COMPRESSED, "", path.name.lower())
-    return KINDS.get(Path(name).suffix)
-
-
-def open_bytes(path: Path) -> Any:
-    """The file's content, decompressed. The compression is told by the first bytes."""
-    with open(path, "rb") as handle:
-        head = handle.read(10)
-    if head.startswith(b"PK\3\4"):
-        raise BadSource(f"{path} is a zip archive or a spreadsheet: unpack it, or save it as CSV")
-    if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # pzstd starts with a frame to skip
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
-    if head.startswith(b"BZh") and head[4:] == b"1AY&SY":
-        return bz2.open(path)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open(path)
-    if head.startswith(b"\xfd7zXZ"):
-        return lzma.open(path)
-    return open(path, "rb")
+    find_articles: bool = field(default=True, repr=False)  # in WikiExtractor's files, whatever split_at is
+    keep: Filter | None = field(default=None, repr=False)
+    notes: Notes = field(default_factory=dict, repr=False)
 
 
 def encoding_of(head: bytes, given: str) -> str:
@@ -84,94 +60,129 @@ def encoding_of(head: bytes, given: str) -> str:
     return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
 
 
-def blocks(text: IO[str], path: Path) -> Iterator[str]:
+def kind_in(content: Content, options: Options) -> str:
+    """One of file_names.KINDS, or "wiki". The name decides, unless it says nothing or the first bytes say more."""
+    head = content.head()
+    if head.startswith(b"PAR1\x15"):
+        return "parquet"
+    start = head.decode(encoding_of(head, options.encoding), "ignore").lstrip()
+    kind = kind_of(PurePath(content.member or content.path))
+    if kind in (None, "text") and options.find_articles and start.startswith(plain_text.WIKI_START):
+        return "wiki"
+    return kind or ("json" if start.startswith('{"') else "text")
+
+
+def readable_contents(path: Path, notes: Notes) -> Iterator[Content]:
+    """The file, or an archive's members less those whose names say that they hold no text."""
+
+    def wanted(member: str) -> bool:
+        name = PurePath(member)
+        if any(part.startswith(".") for part in name.parts):
+            return False
+        if (names_text(name) or may_hold_text(name)) and not is_about_the_data(name):
+            return True
+        notes.setdefault("members", f"in archives, files such as {member} are left out for their names")
+        return False
+
+    return contents(path, wanted)
+
+
+def first_undecodable_line(content: Content, encoding: str) -> int:
+    """The decoder reads ahead, so the file is read again to find the line."""
     line = 1
-    while block := text.read(2**20):
-        if "\0" in block:
-            line += block.count("\n", 0, block.index("\0"))
-            raise BadSource(
-                f"{path}, line {line}: a NUL byte shows that this is not text: "
-                "leave the file out, or if it is UTF-16 say so: -- --encoding utf-16-le"
-            )
-        line += block.count("\n")
-        yield block
+    for again in readable_contents(content.path, {}):
+        if again.member == content.member:
+            text = io.TextIOWrapper(again.stream, encoding, errors="replace")
+            while block := text.read(2**16):
+                sound, fault, _ = block.partition("\ufffd")
+                line += sound.count("\n")
+                if fault:
+                    return line
+    return 1
 
 
-def cut_long(text: str) -> list[str]:
-    """Pieces of at most LONGEST_TEXT characters, each ending with a paragraph, line or word if it can."""
-    pieces = []
-    start = 0
-    while len(text) - start > LONGEST_TEXT:
-        end = start + LONGEST_TEXT
-        for gap in ("\n\n", "\n", " "):
-            found = text.rfind(gap, start + LONGEST_TEXT // 2, end)
-            if found > 0:
-                end = found
-                break
-        pieces.append(text[start:end])
-        start = end
-    return [*pieces, text[start:]]
+def texts_in(content: Content, place: Place, options: Options) -> Iterator[str | None]:
+    kind = kind_in(content, options)
+    keep = options.keep
+    table = tables.Table(place, options.column, (lambda cell: keep(content, cell)) if keep else None)
+    if kind == "parquet":
+        on_disk = isinstance(content.stream.raw, io.FileIO)  # Parquet is read from its end, so it must seek quickly
+        yield from tables.parquet_texts(content.stream if on_disk else io.BytesIO(content.stream.read()), table)
+        return
+    if kind == "arrow":
+        yield from tables.arrow_texts(content.stream, table, is_file_format=content.head().startswith(b"ARROW1"))
+        return
 
-
-def text_documents(text: IO[str], path: Path, options: Options) -> Iterator[str]:
-    rest = ""  # the document that the last block ended in
-    for index, block in enumerate(blocks(text, path)):
-        joined = rest + block if index else block.lstrip("\n\ufeff")
-        if options.split_at == "blank-line":
-            joined = re.sub(r"\n[ \t]+(?=\n)", "\n", joined)  # a line of spaces is blank too
-        pieces = [piece for document in joined.split(SEPARATORS[options.split_at]) for piece in cut_long(document)]
-        rest = pieces.pop()
-        yield from pieces
-    yield rest.rstrip("\n\x1a")
-
-
-def texts_in(path: Path, head: bytes, encoding: str, options: Options) -> Iterator[str | None]:
-    start = head.decode(encoding, "ignore").lstrip()
-    kind = kind_of(path) or ("json" if start.startswith('{"') else "text")
-    with open_bytes(path) as stream:
-        if kind == "parquet" or head.startswith(b"PAR1\x15"):
-            is_plain = isinstance(stream, io.BufferedReader) and stream.seekable()  # Parquet is read from its end
-            yield from tables.parquet_texts(stream if is_plain else io.BytesIO(stream.read()), path, options.column)
-            return
-        text = io.TextIOWrapper(stream, encoding)
-        if kind == "json":
-            if start.startswith("[") and path.stat().st_size >= tables.LARGEST_JSON:
-                raise BadSource(f"{path} is too large for a JSON list: save it as JSONL, as with `jq -c '.[]'`")
-            yield from tables.json_texts(text, path, options.column)
-        elif kind == "csv":
-            yield from tables.csv_texts(text, path, options.column)
-        else:
-            yield from text_documents(text, path, options)
-
-
-def first_undecodable_line(path: Path, encoding: str) -> int:
-    with io.TextIOWrapper(open_bytes(path), encoding, errors="replace") as text:
-        return next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
-
-
-def documents(path: Path, options: Options) -> Iterator[str]:
-    """The file's documents, less the null and blank ones."""
-    encoding = "utf-8"
+    encoding = encoding_of(content.head(), options.encoding)
+    text = io.TextIOWrapper(content.stream, encoding)
     try:
-        with open_bytes(path) as stream:
-            head = stream.read(4096)
-        encoding = encoding_of(head, options.encoding)
-        for text in texts_in(path, head, encoding, options):
-            if text and (options.keep_blank or not text.isspace()):
-                yield text
+        if kind == "json":
+            yield from tables.json_texts(text, table)
+        elif kind == "csv":
+            yield from tables.csv_texts(text, table)
+        elif kind == "wiki":
+            yield from plain_text.by_marker(text, place, plain_text.WIKI_TAGS, options.notes)
+        elif options.split_at in plain_text.SEPARATORS:
+            yield from plain_text.by_layout(text, place, options.split_at, options.notes)
+        else:
+            yield from plain_text.by_marker(text, place, re.compile(re.escape(options.split_at)), options.notes)
     except UnicodeError:
         raise BadSource(
-            f"{path}, line {first_undecodable_line(path, encoding)}: "
+            f"{content.name}, line {first_undecodable_line(content, encoding)}: "
             f"this is not {encoding.removesuffix('-sig').upper()}. "
             "Save the file as UTF-8, or name its encoding: -- --encoding cp1252"
         ) from None
-    except (EOFError, OSError, ValueError, RecursionError, lzma.LZMAError, zlib.error) as error:
-        raise BadSource(f"{path} cannot be read to its end ({error}): copy it again") from None
+
+
+@contextlib.contextmanager
+def explained(place: Place) -> Iterator[None]:
+    """Turn what the decoders raise into a message. Only damage is blamed on the copy."""
+    try:
+        yield
+    except Exception as error:
+        cause = first_line(error)
+        is_zstd = type(error).__name__ == "ZstdError"  # its module is imported only for such files
+        if isinstance(error, MemoryError) or (is_zstd and "memory" in cause):
+            raise BadSource(f"{place}: reading this takes more memory than there is ({cause}): ask for more") from None
+        if isinstance(error, OSError) and error.errno:
+            raise BadSource(f"{place.file} cannot be read: {error.strerror}") from None
+        if isinstance(error, NotImplementedError):
+            raise BadSource(f"{place.file} uses what pyarrow cannot read ({cause}): save it as JSONL") from None
+        if isinstance(error, DAMAGE) or is_zstd:
+            raise BadSource(
+                f"{place.file} cannot be read to its end ({cause}). If it is cut short or damaged, copy it again"
+            ) from None
+        raise
+
+
+def documents(path: Path, options: Options, place: Place | None = None) -> Iterator[str]:
+    """The file's documents, less the null and blank ones. `place` follows the reader."""
+    place = place or Place()
+    place.enter(str(path))
+    with explained(place):
+        for content in readable_contents(path, options.notes):
+            if options.keep and content.member and not options.keep(content, None):
+                continue
+            place.enter(content.name)
+            for text in texts_in(content, place, options):
+                if text and (options.keep_blank or not text.isspace()):
+                    if len(text) > LONGEST_RECORD:
+                        raise too_long(str(place))
+                    yield text
+            place.enter(str(path))
+
+
+def first_kind(path: Path, options: Options) -> str | None:
+    """What the file, or an archive's first member, holds."""
+    with explained(Place(str(path))):
+        for content in readable_contents(path, {}):
+            return kind_in(content, options)
+    return None
 
 
 def usual_split(files: list[Path], options: Options) -> str:
     """Each of several text files is a document. A single one is split at blank lines, or at lines if it has none."""
     if len(files) > 1 or kind_of(files[0]) not in ("text", None):
         return "file"
-    first = list(itertools.islice(documents(files[0], options), 2))
-    return "blank-line" if len(first) == 2 and len(first[0]) < LONGEST_TEXT // 2 else "line"
+    first = list(itertools.islice(documents(files[0], replace(options, notes={})), 2))
+    return "blank-line" if len(first) == 2 and len(first[0]) < plain_text.LONGEST_TEXT // 2 else "line"

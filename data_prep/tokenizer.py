@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import urllib.request
 from collections.abc import Callable
@@ -91,13 +92,27 @@ def encode_bytes(documents: list[str]) -> np.ndarray:
     return tokens
 
 
-def mark_cuts(text: str) -> str:
-    """Put CUT before the last of several whitespace characters, where a word or sign follows."""
-    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
+
+
+def cut_places(codes: np.ndarray) -> np.ndarray:
+    """Before the last of several whitespace characters, where a word or sign follows."""
     space = IS_SPACE.take(codes, mode="clip")
-    places = np.flatnonzero(space[:-2] & space[1:-1] & ~space[2:]) + 1
+    return np.flatnonzero(space[:-2] & space[1:-1] & ~space[2:]) + 1
+
+
+def mark_cuts(text: str) -> str:
+    codes = code_points(text)
+    places = cut_places(codes)
     places = places[codes[places + 1] != ord(START)]  # whitespace that ends a document stays whole
     return np.insert(codes, places, ord(CUT)).tobytes().decode("utf-32-le")
+
+
+def cut_up(text: str) -> list[str]:
+    """Pieces that need no look-ahead, which would overflow tiktoken's stack on a million spaces."""
+    edges = [0, *cut_places(code_points(text)).tolist(), len(text)]
+    return [text[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 def load_gpt2() -> Tokenizer:
@@ -120,7 +135,8 @@ def load_gpt2() -> Tokenizer:
                 return quick.encode_to_numpy(mark_cuts(joined), allowed_special="all").astype(np.uint16)
         if len(documents) > 1:  # only the document that holds our marks, or half a surrogate pair, need be slow
             return np.concatenate([encode([text]) for text in documents])
-        return np.array([bos, *exact.encode_ordinary(documents[0])], np.uint16)
+        pieces = map(exact.encode_ordinary, cut_up(well_formed(documents[0])))
+        return np.fromiter(itertools.chain([bos], *pieces), np.uint16)
 
     return Tokenizer(bos, encode)
 

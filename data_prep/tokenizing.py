@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import io
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,48 +12,10 @@ import numpy as np
 from .common import ALL, BadSource, Source, say
 from .download import refuse_if_short
 from .progress import Progress
-from .request import Request
+from .request import NO_OWN_VALIDATION, Request
 from .spool import Spool
 from .tokenizer import Tokenizer
 from .writers import Tokens
-
-NextDocument = Callable[[int], int]  # the first document start from a token on, or the end
-
-
-def too_small(args: Request, total: int, next_document: NextDocument) -> BadSource:
-    val = min(args.val_tokens, max(1, total // 10))
-    train = total - next_document(val)
-    if train:
-        fix = f"These sizes work: TRAIN_TOKENS={train} VAL_TOKENS={val}"
-    else:
-        fix = "It needs at least two documents (see --split-at)"
-    budget = "all" if args.train_tokens == ALL else args.train_tokens
-    wanted = f"a training budget of {budget} after {args.val_tokens} for validation"
-    return BadSource(f"{args.source} has only {total:,} tokens, too few for {wanted}. {fix}")
-
-
-def check_split(args: Request, work: Path, total: int, next_document: NextDocument) -> str:
-    """Refuse a source that is too small. Returns a note if the split costs much of one that is not."""
-    train_start = next_document(min(args.val_tokens, total))
-    least = 1 if args.train_tokens == ALL else args.train_tokens
-    if total - train_start < least:
-        refuse_if_short(work)
-        raise too_small(args, total, next_document)
-    dropped = train_start - args.val_tokens
-    if args.train_tokens == ALL and dropped > total // 20:
-        return f"{dropped:,} tokens are dropped with the document that validation cuts (see --split-at)"
-    return ""
-
-
-def check_in_memory(args: Request, work: Path, source: Source, tokenizer: Tokenizer) -> str:
-    """`check_split` for a small source, before its job is queued."""
-    tokens = tokenizer.encode([text for unit in source.units for text in unit.read(0)])
-    edges = np.append(np.flatnonzero(tokens == tokenizer.bos), len(tokens))
-
-    def next_document(at: int) -> int:
-        return int(edges[edges.searchsorted(min(at, len(tokens)))])
-
-    return check_split(args, work, len(tokens), next_document)
 
 
 class Tokenizing:
@@ -63,25 +27,30 @@ class Tokenizing:
         self.source = source
         self.tokenizer = tokenizer
         self.progress = progress
-        self.spools = [Spool(work, index, unit) for index, unit in enumerate(source.units)]
+        self.train_spools = [Spool(work, index, unit) for index, unit in enumerate(source.units)]
+        self.val_spools = [Spool(work, index, unit, "unit_val") for index, unit in enumerate(source.val_units)]
 
     def is_mine(self, index: int) -> bool:
         return self.args.part is None or index % self.args.parts == self.args.part
 
-    def on_save(self) -> None:
-        for index, spool in enumerate(self.spools):
-            if not self.is_mine(index):
-                spool.refresh()
-        self.progress.update(sum(spool.tokens for spool in self.spools))
+    def tokens_so_far(self) -> int:
+        return sum(spool.tokens for spool in (*self.val_spools, *self.train_spools))
 
-    def fill(self, target: int) -> Tokens:
-        """Tokenize until the source's first `target` tokens are there, or it ends."""
+    def on_save(self) -> None:
+        for spools in (self.val_spools, self.train_spools):
+            for index, spool in enumerate(spools):
+                if not self.is_mine(index):
+                    spool.refresh()
+        self.progress.update(self.tokens_so_far())
+
+    def fill(self, spools: list[Spool], target: int) -> Tokens:
+        """Tokenize until the first `target` tokens are there, or the text ends."""
         begun: list[Spool] = []
 
         def total() -> int:
             return sum(spool.tokens for spool in begun)
 
-        for index, spool in enumerate(self.spools):
+        for index, spool in enumerate(spools):
             begun.append(spool)
             if self.is_mine(index):
                 spool.fill(self.tokenizer, self.args.workers, lambda: total() >= target, self.on_save)
@@ -90,23 +59,80 @@ class Tokenizing:
         files = [(spool.path, spool.tokens) for spool in begun]
         return Tokens(files, np.dtype("<u2"), self.tokenizer.bos, 0, total())
 
+    def is_too_few(self, train_tokens: int) -> bool:
+        if self.args.train_tokens == ALL:
+            return train_tokens == 0
+        return train_tokens < self.args.train_tokens
+
+    def too_small(self, tokens: Tokens) -> BadSource:
+        args = self.args
+        val = min(args.val_tokens, max(1, len(tokens) // 10))
+        train = len(tokens) - tokens.next_document(val)
+        if train:
+            fix = f"These sizes work: TRAIN_TOKENS={train} VAL_TOKENS={val}"
+        else:
+            fix = "It needs at least two documents (see --split-at)"
+        budget = "all" if args.train_tokens == ALL else args.train_tokens
+        wanted = f"a training budget of {budget} after {args.val_tokens} for validation"
+        return self.refusal(f"{args.source} has only {len(tokens):,} tokens, too few for {wanted}. {fix}")
+
+    def refusal(self, message: str) -> BadSource:
+        """What was left out of a source may be why it is too small."""
+        return BadSource(". Note: ".join([message, *self.source.notes.values()]))
+
+    def cut_from_training(self) -> dict[str, Tokens]:
+        """Validation is the text's start, and training begins with the next whole document."""
+        args = self.args
+        if args.val_tokens == ALL:
+            raise BadSource(NO_OWN_VALIDATION)
+        tokens = self.fill(self.train_spools, with_spare(args.wanted))
+        train_start = tokens.next_document(min(args.val_tokens, len(tokens)))
+        train_stop = train_start + args.train_tokens
+        tokens = self.fill(self.train_spools, train_stop)
+        if self.is_too_few(len(tokens) - train_start):
+            refuse_if_short(self.work)
+            raise self.too_small(tokens)
+        dropped = train_start - args.val_tokens
+        if args.train_tokens == ALL and dropped > len(tokens) // 20:
+            note = f"{dropped:,} tokens are dropped with the document that validation cuts (see --split-at)"
+            self.source.notes["dropped"] = note
+        return {"val": tokens.part(0, args.val_tokens), "train": tokens.part(train_start, train_stop)}
+
+    def with_own_validation(self, val: Tokens) -> dict[str, Tokens]:
+        args = self.args
+        if len(val) < args.val_tokens:
+            refuse_if_short(self.work, "val")
+            self.source.notes["val size"] = f"the source's validation split has {len(val):,} tokens, and all are used"
+        train = self.fill(self.train_spools, args.train_tokens)
+        if self.is_too_few(len(train)):
+            refuse_if_short(self.work)
+            fix = f"These sizes work: TRAIN_TOKENS={len(train)} VAL_TOKENS={min(len(val), args.val_tokens)}"
+            if not len(train):
+                raise self.refusal(f"{args.source} has no text for training, only held-out text")
+            raise self.refusal(f"{args.source} has only {len(train):,} tokens for training. {fix}")
+        return {"val": val.part(0, args.val_tokens), "train": train.part(0, args.train_tokens)}
+
     def run(self) -> dict[str, Tokens] | None:
         """The splits; None for an array task, which only fills its share of the spools."""
         args = self.args
-        kept = sum(spool.tokens for spool in self.spools)
+        kept = self.tokens_so_far()
         self.progress.begin(kept)
         line = f"reading {self.source.about['name']} with {args.workers} workers"
         say(f"{line}, from token {kept:,}" if kept else line)
 
-        wanted = args.val_tokens + args.train_tokens
-        spare = min(2**16, wanted // 100)  # the rest of the document that validation cuts is dropped
-        tokens = self.fill(wanted + spare)
+        val = self.fill(self.val_spools, args.val_tokens)
         if args.part is not None:
+            self.fill(self.train_spools, args.train_tokens if len(val) else with_spare(args.wanted))
             return None
-        train_start = tokens.next_document(min(args.val_tokens, len(tokens)))
-        train_stop = train_start + args.train_tokens
-        tokens = self.fill(train_stop)
-        for note in (self.source.note, check_split(args, self.work, len(tokens), tokens.next_document)):
-            if note:
-                say(f"note: {note}")
-        return {"val": tokens.part(0, args.val_tokens), "train": tokens.part(train_start, train_stop)}
+        return self.with_own_validation(val) if len(val) else self.cut_from_training()
+
+
+def with_spare(tokens: int) -> int:
+    """A little more, since the rest of the document that validation cuts is dropped."""
+    return tokens + min(2**16, tokens // 100)
+
+
+def rehearse(args: Request, source: Source, tokenizer: Tokenizer) -> None:
+    """Tokenize a small source and throw the tokens away, so that wrong sizes are refused before a job is queued."""
+    with tempfile.TemporaryDirectory() as work, contextlib.redirect_stdout(io.StringIO()):
+        Tokenizing(args, Path(work), source, tokenizer, Progress(ALL)).run()

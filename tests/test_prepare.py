@@ -23,6 +23,7 @@ import torch
 import train_gpt as gpt
 from hypothesis import given
 from hypothesis import strategies as st
+from preparing import described, files_of, jsonl
 from services.hub import NAME, REVISION, Hub, parquet
 from support import BRIEF, ROOT, documents, environ, prepare, refusal, run
 
@@ -38,18 +39,10 @@ def read(path, **options):
     return list(text_files.documents(path, text_files.Options(**options)))
 
 
-def jsonl(texts, key="text"):
-    return "".join(json.dumps({"id": 1, key: text}, ensure_ascii=False) + "\n" for text in texts)
-
-
 def table(texts, key="text", delimiter=","):
     sink = io.StringIO()
     csv.writer(sink, delimiter=delimiter, lineterminator="\n").writerows([["id", key], *enumerate(texts)])
     return sink.getvalue()
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "manifest.json"}
 
 
 def refused(source, out, *flags, **env):
@@ -278,10 +271,6 @@ def test_a_small_source_says_what_would_work_and_documents_are_not_shared(tmp_pa
         for s in ("val", "train")
     ]
     assert letters == [b"AB", b"CDEFGHIJKL"]
-
-
-def described(source, out, *flags):
-    return Preparation(request.parse([f"--source={source}", f"--out={out}", "--describe=check", *flags])).describe()
 
 
 def test_a_text_without_blank_lines_is_split_at_lines(tmp_path):

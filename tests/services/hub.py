@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 
 NAME, REVISION = "HuggingFaceFW/fineweb", "1234567890" * 4
-CONFIGS = [{"config_name": "sample-10BT", "data_files": [{"split": "train", "path": "sample/10BT/*"}]}]
+FOLDERS = ("sample", "sample/10BT")
 
 
 def parquet(texts):
@@ -35,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def entries(self):
         files = self.server.files
-        folders = [{"type": "directory", "path": path, "oid": "0", "size": 0} for path in ("sample", "sample/10BT")]
+        folders = [{"type": "directory", "path": path, "oid": "0", "size": 0} for path in FOLDERS]
         return folders + [{"type": "file", "path": path, "oid": "0", "size": len(body)} for path, body in files.items()]
 
     def send_file(self, path):
@@ -84,7 +84,7 @@ class Handler(BaseHTTPRequestHandler):
             {
                 "id": NAME,
                 "sha": REVISION,
-                "cardData": {"configs": CONFIGS},
+                "cardData": {"configs": self.server.configs},
                 "siblings": [{"rfilename": name} for name in self.server.files],
             }
         )
@@ -93,11 +93,17 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, texts, shards=3):
+    def __init__(self, texts, shards=3, **other_splits):
         super().__init__(("127.0.0.1", 0), Handler)
         size, self.faults = -(-len(texts) // shards), []
         self.files = {f"sample/10BT/{i:03d}.parquet": parquet(texts[i * size : (i + 1) * size]) for i in range(shards)}
-        self.files["README.md"] = f"---\nconfigs: {json.dumps(CONFIGS)}\n---\n".encode()
+        paths = {"train": "sample/10BT/*"}
+        for split, held_out in other_splits.items():
+            paths[split] = f"sample/{split}.parquet"
+            self.files[paths[split]] = parquet(held_out)
+        data_files = [{"split": split, "path": path} for split, path in paths.items()]
+        self.configs = [{"config_name": "sample-10BT", "data_files": data_files}]
+        self.files["README.md"] = f"---\nconfigs: {json.dumps(self.configs)}\n---\n".encode()
         self.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "SLOWRUN_BACKOFF": "0.05",
