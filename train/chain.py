@@ -99,19 +99,11 @@ class ChainSchedule(Schedule):
         return counted, executed
 
 
-def softened(h: Tensor, head: Tensor, cap: float, tau: float) -> Tensor:
-    """[N, D] to log-probabilities at the temperature tau, [N, V]."""
-    z = (h @ head.T).float()
-    return ((z / cap).tanh() * (cap / tau)).log_softmax(-1)
-
-
-def divergence(
-    h: Tensor, head: Tensor, their_h: Tensor, their_head: Tensor, real: Tensor, cap: float, tau: float
-) -> Tensor:
-    """KL(teacher || student), summed over some tokens (Hinton, Vinyals and Dean, arXiv 1503.02531)."""
-    student = softened(h, head, cap, tau)
-    teacher = softened(their_h, their_head, cap, tau)
-    per_token = F.kl_div(student, teacher, log_target=True, reduction="none").sum(-1)
+def divergence(student: GPT, teacher: GPT, h: Tensor, their_h: Tensor, real: Tensor, tau: float) -> Tensor:
+    """KL(teacher || student) at the temperature tau, summed over N tokens (Hinton et al., arXiv 1503.02531)."""
+    ours = (student.head_logits(h) / tau).log_softmax(-1)  # [N, V]
+    theirs = (teacher.head_logits(their_h) / tau).log_softmax(-1)
+    per_token = F.kl_div(ours, theirs, log_target=True, reduction="none").sum(-1)
     return (per_token * real).sum()
 
 
@@ -129,19 +121,15 @@ class ChainEngine(Engine):
     def gap_to_teacher(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> Tensor:
         with torch.no_grad():
             their_h = self.teacher(rows[:, :-1], phase)
-        vocab = self.model.vocab
-        head = self.model.head[:vocab].to(h.dtype)
-        their_head = self.teacher.head[:vocab].to(h.dtype)
-        cap = self.cfg.logit_cap
         tau = self.cfg.distill_temperature
 
         # The backward pass computes each chunk again, so neither model's logits are ever held whole.
         per_token = (h.flatten(0, 1), their_h.flatten(0, 1), real.repeat_interleave(h.size(1)))
         chunks = zip(*(x.split(self.model.chunk_rows // 4) for x in per_token), strict=True)
         gap = h.new_zeros((), dtype=torch.float32)
-        for ours, theirs, counts in chunks:
-            inputs = (ours, head, theirs, their_head, counts, cap, tau)
-            gap = gap + checkpoint(self.divergence, *inputs, use_reentrant=False)
+        with self.model.autocast():
+            for chunk in chunks:
+                gap = gap + checkpoint(self.divergence, self.model, self.teacher, *chunk, tau, use_reentrant=False)
         return gap
 
     def objective(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:

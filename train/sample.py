@@ -10,14 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from train_gpt import GPT, Checkpoints, Parser, Phase, UserError, leave, load_model
-
-
-def weights_of(run: Path) -> Path:
-    for path in (run, run / "model.safetensors", *(p / "state.safetensors" for p in Checkpoints(run).whole()[::-1])):
-        if path.is_file():
-            return path
-    raise UserError(f"{run} has no weights yet: wait for its first checkpoint")
+from train_gpt import GPT, Parser, Phase, UserError, leave, load_model, weights_of
 
 
 def codec(tokenizer: str) -> tuple[Callable[[str], list[int]], Callable[[list[int]], str]]:
@@ -37,14 +30,11 @@ def codec(tokenizer: str) -> tuple[Callable[[str], list[int]], Callable[[list[in
 
 @torch.no_grad()
 def next_token(model: GPT, phase: Phase, tokens: list[int], temperature: float, top_k: int) -> int:
-    context, cap = tokens[-model.cfg.seq_len :], model.cfg.logit_cap
-    stage, length = model.stage(phase.stage), len(context)
-    short, long = (mask[:length, :length] if isinstance(mask, torch.Tensor) else mask for mask in stage[3:])
-    model.stages[phase.stage] = stage._replace(cos=stage.cos[:length], sin=stage.sin[:length], short=short, long=long)
-    h = model(torch.tensor([context], device=model.device), phase)[0, -1]
-    model.stages[phase.stage] = stage
-    logits, ids = (cap * (model.head[: model.vocab] @ h.float() / cap).tanh()).topk(min(top_k, model.vocab))
-    return int(ids[torch.multinomial((logits / temperature).softmax(0), 1)] if temperature else ids[0])
+    context = torch.tensor(tokens[-model.cfg.seq_len :])
+    logits, ids = model.logits(context, phase)[-1].topk(min(top_k, model.vocab))
+    if not temperature:
+        return int(ids[0])
+    return int(ids[torch.multinomial((logits / temperature).softmax(0), 1)])
 
 
 def main() -> None:

@@ -21,12 +21,18 @@ Started again on the same --run-dir, with any number of processes, it resumes.
 #     2.1 Flags   2.2 Token files   2.3 Batches   2.4 Kernels   2.5 Memory   2.6 Ranks
 #     2.7 Sharded optimizer   2.8 Engine   2.9 Checkpoints   2.10 Records   2.11 Trainer
 #
+# To add    a flag        give Config a field, such as `z_loss: float = opt(0.0, "its help")`, and read cfg.z_loss
+#           a parameter   make it in an __init__, as in any PyTorch model; likewise a module or a buffer. It is
+#           or a layer    trained, sharded, saved and resumed. A line in update_rules overrides its default rule
+#           a loss        add it in GPT.chunk_loss if it needs logits, else in GPT.loss. Validation never sees it
+#
 # A row is one sequence of tokens. Shapes are written with B rows, T positions, D width, H heads of size E,
 # and V tokens in the vocabulary.
 
 from __future__ import annotations
 
 import argparse
+import ast
 import bisect
 import contextlib
 import copy
@@ -34,9 +40,11 @@ import ctypes
 import difflib
 import errno
 import fcntl
+import fnmatch
 import functools
 import glob
 import hashlib
+import importlib.util
 import inspect
 import io
 import itertools
@@ -54,6 +62,7 @@ import socket
 import struct
 import sys
 import sysconfig
+import textwrap
 import threading
 import time
 import tomllib
@@ -66,6 +75,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import Field, asdict, dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar, overload
 
 import numpy as np
@@ -493,6 +503,7 @@ class GPT(nn.Module):
 
         # What the harness sets and uses. Compiling by the layer takes seconds, where the whole model takes minutes,
         # and layers can then be replayed or dropped with no new graph.
+        self.phase = Phase()  # the one that loaded weights were saved in
         self.stages: dict[int, Stage] = {}
         self.recompute = False
         self.chunk_rows = loss_chunk_rows(vocab, device.type != "cpu", kernels.compile)
@@ -500,9 +511,17 @@ class GPT(nn.Module):
         self.norm = self.compiled(lambda x, dtype: norm(x).to(dtype))
         self.head_forward = self.compiled(head_forward)
         self.head_backward = self.compiled(head_backward)
+        self.run_chunk = self.compiled(lambda model, *inputs, **shared: model.chunk_loss(*inputs, **shared))
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return compile_with(self.kernels, function)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Matrix products within it are taken in the activations' precision, whatever their inputs are."""
+        if self.dtype == torch.float32 or self.device.type == "meta":
+            return contextlib.nullcontext()
+        # A cast that was cached in a pass without gradients would lose the next pass's gradient.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def initialise(self) -> None:
         """Go back to the initial values that the seed gives."""
@@ -528,7 +547,7 @@ class GPT(nn.Module):
 
     def stack(self, x: Tensor, embedded: Tensor, phase: Phase, dropped: Sequence[bool]) -> Tensor:
         """One pass through the layers."""
-        stage = self.stage(phase.stage)
+        stage = shortened(self.stage(phase.stage), x.size(1))
         first_half: dict[int, Tensor] = {}  # those layers' outputs, for the skips
         for call, index in enumerate(layer_order(self.cfg, phase.reuse)):
             block = self.blocks[index]
@@ -543,15 +562,38 @@ class GPT(nn.Module):
 
     def forward(self, tokens: Tensor, phase: Phase, dropped: Sequence[bool] = ()) -> Tensor:
         """[B, T] to the final hidden states, [B, T, D]. `dropped` says which layer calls stochastic depth omits."""
-        embedded = self.embed(tokens)
-        x = embedded
-        for _ in range(count_passes(self.cfg, phase.reuse) - 1):
-            with torch.no_grad():  # only the last pass is trained
-                x = self.stack(x, embedded, phase, dropped)
-        return self.stack(x, embedded, phase, dropped).to(self.dtype)
+        with self.autocast():
+            embedded = self.embed(tokens)
+            x = embedded
+            for _ in range(count_passes(self.cfg, phase.reuse) - 1):
+                with torch.no_grad():  # only the last pass is trained
+                    x = self.stack(x, embedded, phase, dropped)
+            return self.stack(x, embedded, phase, dropped).to(self.dtype)
 
     # -----------------------------------------------------------------------------------------------------------------
     # 1.3 Loss
+    #
+    # While head_logits and chunk_loss are as they were shipped, a fused kernel in part 2 computes the same faster.
+    # Edit either, and your code runs instead; the log says so.
+
+    def head_logits(self, h: Tensor) -> Tensor:
+        """[..., D] to [..., V], in fp32. The cap is a soft one (Gemma 2, arXiv 2408.00118)."""
+        z = F.linear(h, self.head.to(h.dtype))[..., : self.vocab].float()
+        cap = self.cfg.logit_cap
+        return cap * torch.tanh(z / cap)
+
+    def chunk_loss(self, h: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The training objective and the first targets' loss, each summed over N tokens.
+
+        h        [N, D]  the final hidden states
+        targets  [N, K]  the tokens that each one is scored on
+        weights  [N, K]  their weights in the objective; 0 for padding
+        """
+        logits = self.head_logits(h)  # [N, V]
+        losses = -logits.log_softmax(-1).gather(1, targets)  # [N, K]
+        objective = (losses * weights).sum()
+        first = (losses[:, 0] * weights[:, 0]).sum()
+        return objective, first.detach()
 
     def score_ahead(self, h: Tensor, rows: Tensor, real: Tensor, weight_at: dict[int, float]) -> tuple[Tensor, Tensor]:
         """Score each position on the tokens that many places ahead. One beyond the row's end has no weight."""
@@ -564,7 +606,7 @@ class GPT(nn.Module):
             weights.append(real[:, None] * (positions + ahead <= length) * weight)
         flat_targets = torch.stack(targets, -1).flatten(0, 1)  # [B * T, len(weight_at)]
         flat_weights = torch.stack(weights, -1).flatten(0, 1)
-        return CappedLoss.apply(h.flatten(0, 1), self.head, flat_targets, flat_weights, self)
+        return loss_in_chunks(self, h.flatten(0, 1), flat_targets, flat_weights)
 
     def loss(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
         """The training objective and the next-token loss, each summed over tokens.
@@ -588,9 +630,23 @@ class GPT(nn.Module):
             objective = objective + self.cfg.mtp_block * mean_over_fewer * after_next
         return objective, next_token
 
+    def logits_from(self, h: Tensor, tokens: Tensor) -> Tensor:
+        """The model's prediction, [B, T, V], from the final hidden states of these tokens."""
+        with self.autocast():
+            return self.head_logits(h)
+
+    def logits(self, tokens: Tensor, phase: Phase | None = None) -> Tensor:
+        """[B, T] to the logits of each next token, [B, T, V], for any T up to the context."""
+        if not 0 < tokens.size(-1) <= self.cfg.seq_len:
+            raise UserError(f"the model takes 1 to {self.cfg.seq_len} tokens at a time, not {tokens.size(-1)}")
+        if tokens.dim() == 1:
+            return self.logits(tokens[None], phase)[0]
+        tokens = tokens.to(self.device)
+        return self.logits_from(self(tokens, phase or self.phase), tokens)
+
     @torch.no_grad()
     def token_losses(self, rows: Tensor, phase: Phase) -> Tensor:
-        """[B, T + 1] to the next-token loss at each position, [B, T]. Validation is the mean of these."""
+        """[B, T + 1] to the cross-entropy of `logits` at each position, [B, T]. Validation is the mean of these."""
         h = self(rows[:, :-1], phase)
         return next_token_losses(self, h, rows)
 
@@ -688,7 +744,10 @@ class Rule(NamedTuple):
 
 
 def update_rules(cfg: Config) -> dict[str, Rule]:
-    """The rule for each parameter, by the end of its name."""
+    """The rule for each parameter. A key is the end of a name: "wq", "blocks.3.wq" or "router.*".
+
+    The first key that fits counts. A parameter that none fits takes default_rule.
+    """
     scale = cfg.lr_multiplier
     table_scale = scale
     if cfg.lr_width:
@@ -709,13 +768,25 @@ def update_rules(cfg: Config) -> dict[str, Rule]:
         "mix_v": Rule(cfg.iha_lr),
         "value_map": muon,
         "value_gate": muon,
-        "xsa": Rule(scale * cfg.gate_lr, betas=(0.9, 0.95)),
+        "xsa": Rule(scale * (cfg.gate_lr or cfg.scalar_lr), betas=(0.9, 0.95)),
         "head_gate": Rule(scale * cfg.gate_lr, betas=(0.9, 0.99)) if cfg.gate_lr else muon,
         "w1": muon,
         "w2": muon,
         "w3": muon,
         "mtp_map": muon,
     }
+
+
+def default_rule(cfg: Config, vocab: int, module: nn.Module, p: Tensor) -> Rule:
+    """The rule of the recipe's most similar parameter."""
+    rules = update_rules(cfg)
+    if isinstance(module, nn.Embedding):
+        return rules["embedding"]
+    if p.dim() == 2 and len(p) in (vocab, round_up(vocab, 64)):
+        return rules["head"]
+    if p.dim() == 2 and min(p.shape) > 1:
+        return rules["wq"]
+    return rules["keep"]  # gains, biases, scalars and convolutions
 
 
 # Each triple is one iteration, X = a X + (b Y + c Y Y) X with Y = X X^T, which pushes X's singular values toward 1.
@@ -825,7 +896,7 @@ def compute_gradients(engine: Engine, rows: Tensor, total: int, phase: Phase, st
         h = engine.model(part[:, :-1], phase, draw_dropped_layers(cfg, phase, rng))
         objective, next_token = engine.objective(h, part, real, phase)
         engine.backpropagate(objective, tokens, last=index == len(batches) - 1)
-        sums += torch.stack([objective.detach(), next_token])
+        sums += torch.stack([objective, next_token]).detach()
     return sums / tokens
 
 
@@ -963,7 +1034,7 @@ def finish_run(trainer: Trainer) -> None:
 # =====================================================================================================================
 # 2.1 Flags
 
-FORMAT_VERSION = 1  # of config.json, metrics.json, checkpoints and weights
+FORMAT_VERSION = 2  # of config.json, metrics.json, checkpoints and weights; it only added keys to version 1
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 Layer = dict[str, Any]  # the settings from one source: a recipe, the environment or the command line
@@ -1008,11 +1079,18 @@ def check_config(cfg: Config) -> None:
         raise UserError("--windows are parts of the context: 0 < short <= long <= 1")
 
 
+def type_of(setting: Field[Any], default: Any) -> type:
+    """By the field's annotation, as in `float` or `int | None`, or else by its default."""
+    annotation = getattr(setting.type, "__name__", str(setting.type))
+    plain = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple)}
+    return plain.get(re.split(r"\W", annotation)[0], type(default))
+
+
 def unmet_need(setting: Field[Any], wanted: type, value: Any) -> str:
-    """What the value must be and is not; empty if it is good."""
+    """What the value must be and is not; empty if it is good. A field that was not made by `opt` has no bounds."""
     meta = setting.metadata
-    low = meta["low"]
-    high = meta["high"]
+    low = meta.get("low", -math.inf)
+    high = meta.get("high", math.inf)
 
     def is_number(x: Any) -> bool:
         return type(x) in (int, float) and math.isfinite(x) and low <= x <= high
@@ -1029,15 +1107,21 @@ def unmet_need(setting: Field[Any], wanted: type, value: Any) -> str:
     elif wanted is bool:
         good = value in (0, 1)
         need = "true or false"
-    elif wanted is list:
+    elif "width" in meta:
         good = isinstance(value, list) and all(map(is_row, value))
         need = f"a list of lists of {meta['width']} numbers"
-    else:
+    elif wanted in (list, tuple):
+        good = isinstance(value, list)
+        need = "a list, as in [1, 2]"
+    elif wanted in (int, float):
         good = is_number(value) and wanted(value) == value
         need = "a whole number" if wanted is int else "a number"
-        need += f" from {low}"
+        if low > -math.inf:
+            need += f" from {low}"
         if high < math.inf:
             need += f" to {high}"
+    else:
+        return "declared in Config as bool, int, float, str or list"
     return "" if good else need
 
 
@@ -1048,16 +1132,25 @@ def unknown_flag(kind: type[Config], name: str, origin: str) -> UserError:
     return UserError(f"{origin}: {flag(name)} is not a trainer setting: {hint}")
 
 
+def from_text(text: str, wanted: type) -> Any:
+    """The value that text spells, or else the text."""
+    try:
+        if wanted in (int, float):
+            return float(text)
+        if wanted is bool:
+            return json.loads(text.lower())
+        return text if wanted is str else json.loads(text)
+    except ValueError:
+        return text
+
+
 def checked(kind: type[Config], name: str, value: Any, origin: str) -> Any:
     """A field's value, from a recipe or from text, with the field's type and within its bounds."""
     known = {setting.name: setting for setting in fields(kind)}
     if name not in known:
         raise unknown_flag(kind, name, origin)
-    wanted = type(getattr(kind(), name))
-    parsed = value
-    if isinstance(value, str) and wanted is not str:
-        with contextlib.suppress(ValueError):
-            parsed = float(value) if wanted in (int, float) else json.loads(value.lower())
+    wanted = type_of(known[name], getattr(kind(), name))
+    parsed = from_text(value, wanted) if isinstance(value, str) else value
     if need := unmet_need(known[name], wanted, parsed):
         raise UserError(f"{origin}: {flag(name)} must be {need}, not {value!r}")
     return wanted(parsed)
@@ -1114,8 +1207,8 @@ def make_parser(kind: type[Config]) -> Parser:
     for setting in fields(kind):
         name = setting.name
         default = getattr(defaults, name)
-        note = f"{setting.metadata['help']} (default: {default!r})"
-        metavar = "|".join(setting.metadata.get("choices", "X"))
+        note = f"{setting.metadata.get('help', '')} (default: {default!r})".replace("%", "%%")
+        metavar = "|".join(map(str, setting.metadata.get("choices", "X")))
         if isinstance(default, bool):
             parser.add_argument(flag(name), metavar=metavar, help=note, nargs="?", const="true")
             parser.add_argument(flag("no_" + name), dest=name, action="store_false", help=argparse.SUPPRESS)
@@ -1824,13 +1917,19 @@ def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[...
     return torch.compile(function, fullgraph=True, dynamic=False, options={"fallback_random": True})
 
 
-def recomputed(function: Callable[..., Any], *inputs: Any) -> Any:
+def recomputed(function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
     """Call a function and keep only its inputs. The backward pass calls it again."""
     if not torch.is_grad_enabled():
-        return function(*inputs)
+        return function(*inputs, **named)
     from torch.utils.checkpoint import checkpoint
 
-    return checkpoint(function, *inputs, use_reentrant=False)
+    return checkpoint(function, *inputs, use_reentrant=False, **named)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type == "meta":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def first_line(error: BaseException) -> str:
@@ -1952,6 +2051,22 @@ def stage_windows(cfg: Config, stage: int, kernels: Kernels, device: torch.devic
     return windows
 
 
+def shortened(stage: Stage, length: int) -> Stage:
+    """The stage for rows that are shorter than the context."""
+    if length == len(stage.cos):
+        return stage
+
+    def cut(window: Any) -> Any:
+        if isinstance(window, Tensor):
+            return window[:length, :length]
+        if hasattr(window, "mask_mod"):  # FlexAttention's blocks hold for one length
+            positions = torch.arange(length, device=stage.cos.device)
+            return window.mask_mod(0, 0, positions[:, None], positions)
+        return window
+
+    return Stage(stage.cos[:length], stage.sin[:length], stage.gain, cut(stage.short), cut(stage.long))
+
+
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """PyTorch's own FlashAttention 2, which takes the rows laid end to end."""
     from torch.nn.attention.varlen import varlen_attn
@@ -1974,6 +2089,8 @@ def unfused_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: Any) -> Tensor:
     """Causal attention over [B, T, H, E]; `window` is None or comes from window_mask."""
+    q = q.to(v.dtype)  # a gain in fp32 would have promoted them
+    k = k.to(v.dtype)
     if isinstance(window, int):
         return flash_attention(q, k, v, window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -2016,7 +2133,7 @@ def norm(x: Tensor) -> Tensor:
     """RMS norm over the last dimension, with no gain."""
     if torch.compiler.is_compiling():
         return Norm.apply(x)
-    return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON)
+    return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON).to(x.dtype)  # autocast may give fp32
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -2170,14 +2287,77 @@ def loss_chunk_rows(vocab: int, on_gpu: bool, compiled: bool) -> int:
     return logits // 2 ** (vocab - 1).bit_length()
 
 
+# The code of part 1 that the fused kernel equals, as `fingerprint` gives it. Never update these to match an edit,
+# unless you have changed head_forward and head_backward to match it too.
+FUSED_CODE = {
+    "head_logits": "c4f233c6748aad51",
+    "chunk_loss": "d550689dfc6bff71",
+    "logits_from": "b5fa88cd0e532436",
+}
+
+
+@functools.cache
+def fingerprint(function: Callable[..., Any]) -> str:
+    """A digest of a function's code, whatever its comments and layout; empty if its source cannot be had."""
+    if hasattr(function, "__wrapped__"):  # its source would be that of the function within
+        return ""
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    except (OSError, TypeError, SyntaxError, ValueError):
+        return ""
+    if isinstance(definition, ast.FunctionDef) and ast.get_docstring(definition):
+        del definition.body[0]
+    return hashlib.sha256(ast.unparse(definition).encode()).hexdigest()[:16]
+
+
+def is_fusable(model: GPT, *methods: str) -> bool:
+    """Whether these methods of the model are still what the fused kernel computes."""
+    if torch.compiler.is_compiling():  # someone compiles the whole model, and that fuses the plain code
+        return False
+    for name in methods:
+        method = getattr(model, name)
+        if fingerprint(getattr(method, "__func__", method)) != FUSED_CODE[name]:
+            return False
+    return True
+
+
+def has_fused_loss(model: GPT) -> bool:
+    return is_fusable(model, "head_logits", "chunk_loss")
+
+
+def loss_in_chunks(
+    model: GPT, h: Tensor, targets: Tensor, weights: Tensor, *per_token: Tensor, **shared: Any
+) -> tuple[Tensor, Tensor]:
+    """model.chunk_loss, summed over chunks of the tokens so that whole logits are never held.
+
+    Further tensors are cut into the same chunks, and keyword arguments are passed on whole.
+    """
+    if has_fused_loss(model) and not per_token and not shared:
+        with without_autocast(h.device):
+            return CappedLoss.apply(h, model.head, targets, weights, model)
+    size = max(1, model.chunk_rows // 4)  # autograd keeps several copies of a chunk's logits
+    objective = first = h.new_zeros((), dtype=torch.float32)
+    for chunk in zip(*(x.split(size) for x in (h, targets, weights, *per_token)), strict=True):
+        its_objective, its_first = recomputed(model.run_chunk, model, *chunk, **shared)
+        objective = objective + its_objective
+        first = first + its_first
+    return objective, first
+
+
 def next_token_losses(model: GPT, h: Tensor, rows: Tensor) -> Tensor:
     """[B, T] losses of the hidden states [B, T, D], in chunks and never in fp8."""
-    head = model.head.to(model.dtype)
-    states = h.flatten(0, 1).split(model.chunk_rows)
-    targets = rows[:, 1:].reshape(-1, 1).split(model.chunk_rows)
     losses = []
-    for chunk, its_targets in zip(states, targets, strict=True):
-        losses.append(model.head_forward(chunk, head, its_targets, model.cfg.logit_cap, model.vocab, False)[0])
+    if is_fusable(model, "head_logits", "logits_from"):
+        head = model.head.to(model.dtype)
+        states = h.flatten(0, 1).split(model.chunk_rows)
+        targets = rows[:, 1:].reshape(-1, 1).split(model.chunk_rows)
+        for chunk, its_targets in zip(states, targets, strict=True):
+            losses.append(model.head_forward(chunk, head, its_targets, model.cfg.logit_cap, model.vocab, False)[0])
+    else:
+        size = max(1, model.chunk_rows // 4 // h.size(1))
+        for chunk, its_rows in zip(h.split(size), rows.split(size), strict=True):
+            logits = model.logits_from(chunk, its_rows[:, :-1])
+            losses.append(F.cross_entropy(logits.flatten(0, 1).float(), its_rows[:, 1:].flatten(), reduction="none"))
     return torch.cat(losses).view(len(rows), -1)
 
 
@@ -2195,6 +2375,15 @@ def head_parameters(model: GPT) -> int:
     return round_up(model.vocab, 64) * model.cfg.n_embd
 
 
+def added_matrix_parameters(model: GPT) -> int:
+    """Those of matrices that an edit has added outside the blocks. A table that is only looked up costs no FLOPs."""
+    count = 0
+    for name, module in model.named_children():
+        if name not in ("blocks", "head") and not isinstance(module, nn.Embedding):
+            count += sum(p.numel() for p in module.parameters() if p.dim() == 2)
+    return count
+
+
 def flops_per_token(model: GPT, phase: Phase) -> tuple[float, float]:
     """Training FLOPs by the recipe's own formula, and as executed. A weight costs 2 forward and 4 backward."""
     cfg = model.cfg
@@ -2208,6 +2397,7 @@ def flops_per_token(model: GPT, phase: Phase) -> tuple[float, float]:
     matrices = [6 * sum(p.numel() for p in block.parameters() if p.dim() == 2) for block in model.blocks]
     short, long = window_sizes(cfg, phase.stage)
     layers = [matrices[i] + attention(long if is_long(cfg, i) else short) for i in range(cfg.n_layer)]
+    added = 6 * added_matrix_parameters(model)
 
     passes = count_passes(cfg, phase.reuse)
     counted = head + sum(layers) * passes
@@ -2219,7 +2409,7 @@ def flops_per_token(model: GPT, phase: Phase) -> tuple[float, float]:
         executed += extra_block + head + attention(cfg.seq_len)
     if cfg.flop_count == "nanochat":
         counted = head + sum(matrices) + 12 * cfg.n_layer * cfg.n_embd * cfg.seq_len
-    return counted, executed
+    return counted + added, executed + added
 
 
 def running_averages(cfg: Config) -> list[str]:
@@ -2487,6 +2677,18 @@ class World:
 # 2.7 Sharded optimizer
 
 
+# The names that the recipes' own parameters have. A step updates these even if it does not use them, as when
+# stochastic depth omits their layer. Any other parameter is then left alone, as torch.optim would leave it.
+RECIPE_PARAMETER = (
+    r"embedding|head|mtp_map|"
+    r"blocks\.\d+\.(skip|keep|blend|w[qkvo123]|mix_[qkv]|value_map|value_gate|xsa|head_gate)"
+)
+
+
+def is_recipes_own(name: str) -> bool:
+    return bool(re.fullmatch(RECIPE_PARAMETER, name))
+
+
 def role_of(name: str) -> str:
     """The last part of a parameter's name: blocks.3.wq has the role wq."""
     return name.rpartition(".")[2]
@@ -2496,6 +2698,55 @@ def rule_for(cfg: Config, role: str) -> Rule:
     """A role's rule, or Muon's."""
     muon = Rule(cfg.lr_multiplier * cfg.matrix_lr, betas=None, decays=True)
     return update_rules(cfg).get(role, muon)
+
+
+def fits(name: str, key: str) -> bool:
+    return fnmatch.fnmatchcase(name, key) or fnmatch.fnmatchcase(name, f"*.{key}")
+
+
+def describe_rule(rule: Rule) -> str:
+    text = f"{'AdamW' if rule.betas else 'Muon'}, learning rate {rule.lr:.3g}"
+    return f"{text}, with weight decay" if rule.decays else text
+
+
+def assign_rules(model: GPT) -> tuple[dict[str, Rule], list[str]]:
+    """The rule of each trained parameter, and notes on those that took a default and on keys that fit nothing."""
+    table = update_rules(model.cfg)
+    rules = {}
+    notes = []
+    for name, p in model.named_parameters():
+        if not p.requires_grad:
+            continue
+        keys = [key for key in table if fits(name, key)]
+        if keys:
+            rule = table[keys[0]]
+        else:
+            rule = default_rule(model.cfg, model.vocab, model.get_submodule(name.rpartition(".")[0]), p)
+            in_any_layer = re.sub(r"^blocks\.\d+", "blocks.*", name)
+            notes.append(f"{in_any_layer} is not in update_rules, so it takes a default: {describe_rule(rule)}")
+        if not rule.betas and p.dim() < 2:
+            raise UserError(f"{name} is no matrix, so Muon cannot update it: give it betas in update_rules")
+        rules[name] = rule
+    for key in table:
+        may_be_absent = is_recipes_own(key) or is_recipes_own(f"blocks.0.{key}")
+        if not may_be_absent and not any(fits(name, key) for name in rules):
+            notes.append(f"the key {key!r} of update_rules fits no parameter")
+    return rules, list(dict.fromkeys(notes))
+
+
+def parameters_behind(objective: Tensor) -> set[int]:
+    """The ids of the parameters that a backward pass from here will reach."""
+    found = set()
+    seen = set()
+    waiting: list[Any] = [objective.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                found.add(id(node.variable))
+            waiting += [following for following, _ in node.next_functions]
+    return found
 
 
 @dataclass(eq=False)
@@ -2521,8 +2772,8 @@ class Piece:
         full = (len(self.flat), *self.shape)
         shapes = {"momentum": full, "variance": full}
         if not self.rule.betas:  # Muon's is one value for each row, or for each column of a wide matrix
-            count, outputs, inputs = full
-            shapes["variance"] = (count, outputs, 1) if outputs >= inputs else (count, 1, inputs)
+            *stack, outputs, inputs = full
+            shapes["variance"] = (*stack, outputs, 1) if outputs >= inputs else (*stack, 1, inputs)
         for name in running_averages(cfg):
             shapes[name] = full
         return shapes
@@ -2542,41 +2793,54 @@ class Optimizer:
         self.updates = 0
         self.dtype = torch.bfloat16 if model.kernels.precision == "bf16" else torch.float32  # for orthogonalising
         self.muon = model.compiled(muon_update)
+        self.rules, self.notes = assign_rules(model)
+        self.vocab = model.vocab
 
         pieces = [piece for members in self.banks(model) for piece in self.cut(members)]
         self.assign_owners(pieces)
         # Every rank must start its transfers in one order. This is the order in which gradients become ready.
+        # Where an edit uses its own parameters is unknown, so those go last.
         first_use = [model.embedding, *model.blocks.parameters(), model.mtp_map, model.head]
         place = {id(p): index for index, p in enumerate(first_use)}
-        self.pieces = sorted(pieces, key=lambda piece: -place[id(piece.params[0])])
+        self.pieces = sorted(pieces, key=lambda piece: -place.get(id(piece.params[0]), -1))
         self.mine = [piece for piece in self.pieces if piece.owner == world.rank]
+        self.added = [piece for piece in self.pieces if not is_recipes_own(piece.bank)]
 
+        self.used: set[int] = set()  # the parameters that have had a gradient in this step, on this rank
+        self.unused: set[Piece] = set()  # the added pieces that have had none on any rank
         self.ready: set[int] | None = None  # during a step's last backward pass, the parameters that it has finished
         self.transfers: list[Any] = []
-        if world.size > 1:
-            for p in model.parameters():
+        for name, p in model.named_parameters():
+            if name in self.rules:
                 p.register_post_accumulate_grad_hook(self.on_gradient)
 
     def banks(self, model: GPT) -> list[dict[str, Tensor]]:
         banks: dict[Any, dict[str, Tensor]] = {}
-        for name, p in model.named_parameters():
-            role = role_of(name)
-            # By role where rules differ, so that the banks do not depend on the values of the learning rates.
-            kind = role if rule_for(self.cfg, role).betas else "muon"
-            banks.setdefault((kind, p.shape), {})[name] = p
+        for name, rule in self.rules.items():
+            p = model.get_parameter(name)
+            if not is_recipes_own(name) or p.dim() > 2:  # alone, so that a step can leave it out
+                kind = name
+            elif rule.betas:  # by role, so that the banks do not depend on which learning rates happen to be equal
+                kind = role_of(name)
+            else:
+                kind = "muon"
+            banks.setdefault((kind, rule, p.shape), {})[name] = p
         return list(banks.values())
 
     def cut(self, members: dict[str, Tensor]) -> Iterator[Piece]:
         """Move a bank's parameters into one tensor, and cut that into pieces."""
         name = next(iter(members))
+        rule = self.rules[name]
         params = list(members.values())
         first = params[0]
-        is_table = name in ("embedding", "head")
+        # A table with a row for each token is large, and AdamW can update its rows on different ranks.
+        has_token_rows = first.dim() == 2 and len(first) >= self.vocab and first.size(1) % 4 == 0
+        is_table = has_token_rows and bool(rule.betas) and not name.startswith("blocks.")
         units = len(first) if is_table else len(params)
         shape = tuple(first.shape[1:] if is_table else first.shape)
 
         # Padded, because compiled kernels assume that every parameter starts on a 16-byte boundary.
-        flat = first.new_zeros(units, round_up(math.prod(shape), 4))
+        flat = first.new_zeros(units, round_up(math.prod(shape), 4), dtype=torch.float32)
         flat_grad = torch.zeros_like(flat)
         for index, p in enumerate(params):
             value, grad = (x if is_table else x[index, : p.numel()].view(shape) for x in (flat, flat_grad))
@@ -2591,7 +2855,6 @@ class Optimizer:
             spread = self.world.size
         bounded = ceil_div(flat.numel(), 2**26)  # an update takes a few temporary copies of its piece
         count = min(units, max(spread, bounded))
-        rule = rule_for(self.cfg, role_of(name))
         for start, stop in itertools.pairwise(units * i // count for i in range(count + 1)):
             span = slice(start, stop)
             its_params = params if is_table else params[span]
@@ -2610,10 +2873,22 @@ class Optimizer:
             if piece.owner == self.world.rank:
                 piece.state = {key: piece.flat.new_zeros(shape) for key, shape in piece.state_shapes(self.cfg).items()}
 
+    def expect_last_pass(self, reached: set[int]) -> None:
+        """Send each gradient as soon as it is complete. One that this pass does not reach is complete already."""
+        self.ready = {id(p) for piece in self.pieces for p in piece.params} - reached
+        self.send_gradients(self.ready)
+
     def on_gradient(self, p: Tensor) -> None:
-        if self.ready is not None:
-            self.ready.add(id(p))
-            self.send_gradients(self.ready)
+        self.used.add(id(p))
+        if self.ready is None:
+            return
+        if id(p) in self.ready:
+            raise UserError(
+                "a parameter got more gradient after its own had left for another rank: "
+                "if you call torch.utils.checkpoint, pass use_reentrant=False"
+            )
+        self.ready.add(id(p))
+        self.send_gradients(self.ready)
 
     def send_gradients(self, ready: set[int] | None = None) -> None:
         """Start the next transfers, as far as their parameters are ready; without `ready`, all that are left."""
@@ -2640,9 +2915,12 @@ class Optimizer:
     def zero_gradients(self) -> None:
         for piece in self.pieces:
             piece.flat_grad.zero_()
+        self.used.clear()
 
     @torch.no_grad()
     def update(self, piece: Piece, phase: Phase, scale: Tensor | None) -> None:
+        if piece in self.unused:
+            return
         weights = piece.stacked(piece.flat)
         grad = piece.stacked(piece.flat_grad)
         if scale is not None:
@@ -2653,10 +2931,12 @@ class Optimizer:
         if piece.rule.betas:
             adamw_update(weights, grad, piece.state, piece.rule, phase, self.updates)
             return
-        dials = self.world.send(torch.tensor([piece.rule.lr * phase.lr, phase.weight_decay, phase.momentum]))
-        state = {key: piece.state[key] for key in ("momentum", "variance")}
-        polar = self.cfg.muon == "polar"
-        self.muon(weights.detach(), grad.detach(), state, dials, polar, self.cfg.muon_row_norm, self.dtype)
+        decay = phase.weight_decay if piece.rule.decays else 0.0
+        dials = self.world.send(torch.tensor([piece.rule.lr * phase.lr, decay, phase.momentum]))
+        # A parameter with more than two dimensions is a stack of matrices itself.
+        weights, grad = (x.detach().flatten(0, -3) for x in (weights, grad))
+        state = {key: piece.state[key].flatten(0, -3) for key in ("momentum", "variance")}
+        self.muon(weights, grad, state, dials, self.cfg.muon == "polar", self.cfg.muon_row_norm, self.dtype)
 
     @torch.no_grad()
     def each_piece(self, change: Callable[[Piece], Any]) -> None:
@@ -2752,8 +3032,18 @@ class Engine:
         self.optimizer = Optimizer(self.model, world)
         # Different GPU models initialise differently from one seed, so copy the owners' weights.
         self.optimizer.broadcast_weights()
+        for x in named_state(self.model).values():
+            if not x.requires_grad:
+                world.share(x)
         self.loss_scale = LARGEST_LOSS_SCALE if kernels.precision == "fp16" else 1.0
         self.clean_steps = 0  # since the loss scale last overflowed
+
+    def notes(self) -> list[str]:
+        """What a user should know of how this model is trained."""
+        notes = list(self.optimizer.notes)
+        if not has_fused_loss(self.model):
+            notes.append("the loss is edited, so it runs as it is written: not as the fused kernel, and not in fp8")
+        return notes
 
     def micro_batches(self, rows: Tensor, total: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Equal micro-batches, each with 1 for its real rows. They are padded so that one compiled shape serves."""
@@ -2765,11 +3055,13 @@ class Engine:
             yield self.world.send(padded), self.world.send(real)
 
     def objective(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
-        return self.model.loss(h, rows, real, phase)
+        with self.model.autocast():
+            return self.model.loss(h, rows, real, phase)
 
     def backpropagate(self, objective: Tensor, tokens: int, last: bool) -> None:
         """Add the gradient of objective / tokens. In a step's last pass, finished gradients go to their owners."""
-        self.optimizer.ready = set() if last else None
+        if last and self.world.size > 1:
+            self.optimizer.expect_last_pass(parameters_behind(objective))
         (objective * (self.loss_scale / tokens)).backward()
         self.world.tick(meeting=False)
 
@@ -2778,19 +3070,35 @@ class Engine:
 
     def gradients(self, rows: Tensor, total: int, phase: Phase, step: int) -> Tensor:
         """Objective, next-token loss and squared gradient norm, over all ranks. Retries while memory runs out."""
+        optimizer = self.optimizer
+        restore_buffers = self.remember_buffers()
         while True:
-            self.optimizer.zero_gradients()
+            optimizer.zero_gradients()
             sums = None
             try:
                 sums = self.backward(rows, total, phase, step)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-            squared = self.optimizer.finish_gradients()  # even so: the other ranks are waiting for these transfers
-            (any_ran_out,) = self.world.agree(sums is None)
+            squared = optimizer.finish_gradients()  # even so: the other ranks are waiting for these transfers
+            used_here = [id(piece.params[0]) in optimizer.used for piece in optimizer.added]
+            any_ran_out, *used = self.world.agree(sums is None, *used_here)
+            optimizer.unused = {piece for piece, is_used in zip(optimizer.added, used, strict=True) if not is_used}
             if sums is not None and not any_ran_out:
                 return self.world.sum(torch.cat([sums, squared[None]]))
             self.use_less_memory()
+            restore_buffers()
+
+    def remember_buffers(self) -> Callable[[], None]:
+        """Returns a function that puts the buffers back as they are now, for passes that must leave no trace."""
+        before = {name: x.clone() for name, x in saved_buffers(self.model).items()}
+
+        @torch.no_grad()
+        def restore() -> None:
+            for name, x in before.items():
+                self.model.get_buffer(name).copy_(x)
+
+        return restore
 
     def use_less_memory(self) -> None:
         if self.micro > 1:
@@ -2818,9 +3126,11 @@ class Engine:
         """Returns the objective, the next-token loss and the gradient norm, still on the device."""
         in_fp16 = self.model.kernels.precision == "fp16"
         loss_scale = self.loss_scale
+        restore_buffers = self.remember_buffers()
         results = self.gradients(rows, total, phase, step)
         results[2] = results[2].sqrt() / loss_scale
         if in_fp16 and self.overflowed(results):
+            restore_buffers()
             return self.step(rows, total, phase, step)  # redone rather than skipped, so that no data is lost
 
         scale = None  # a factor on every gradient
@@ -2829,10 +3139,13 @@ class Engine:
         elif in_fp16:
             scale = results.new_tensor(1 / loss_scale)
         self.optimizer.step(phase, scale)
+        for x in saved_buffers(self.model).values():  # as in PyTorch's DistributedDataParallel, rank 0's count
+            self.world.share(x)
         return results
 
     def warm_up(self, schedule: Schedule, steps: Iterable[int]) -> None:
         """Compile every graph that the run will need, off the training clock, and change no state."""
+        restore_buffers = self.remember_buffers()
         examples = {}
         for step in steps:
             phase = schedule.at(step)
@@ -2842,6 +3155,7 @@ class Engine:
             count = min(self.micro, ceil_div(total, self.world.size))
             rows = torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64)
             self.gradients(rows, total, schedule.at(step), step)
+        restore_buffers()
         self.optimizer.zero_gradients()
         for piece in self.optimizer.mine:
             if not piece.rule.betas:
@@ -2869,7 +3183,19 @@ def evaluate(model: GPT, world: World, mine: Tensor, total: int, phase: Phase, m
 # ---------------------------------------------------------------------------------------------------------------------
 # 2.9 Checkpoints
 
-SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+SAFETENSORS_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 @contextlib.contextmanager
@@ -2886,9 +3212,19 @@ def atomic(path: Path) -> Iterator[io.BufferedWriter]:
         partial.unlink(missing_ok=True)
 
 
+def as_json(value: Any) -> Any:
+    """The value as a file gives it back: a tuple becomes a list."""
+    return json.loads(json.dumps(value))
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as handle:
         handle.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def refuse_newer(path: Path, content: dict[str, Any]) -> None:
+    if content.get("schema_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer version of this trainer: upgrade it")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -2899,14 +3235,14 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except ValueError:
         raise UserError(f"{path} is damaged: restore it, or remove it") from None
-    if value.get("schema_version", 0) > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer version of this trainer: upgrade it")
+    refuse_newer(path, value)
     return value
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> str:
     """Write a safetensors file and return its SHA-256. Plain writes let go of the GIL, so training goes on."""
     header: dict[str, Any] = {"__metadata__": {"slowrun": json.dumps({"schema_version": FORMAT_VERSION, **about})}}
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))  # so that each one is aligned
     offset = 0
     for name, x in tensors.items():
         span = [offset, offset + x.nbytes]
@@ -2932,32 +3268,43 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["slowrun"])
+            tensors = {name: file.get_tensor(name) for name in names}
+            about = json.loads(file.metadata()["slowrun"])
     except Exception as error:
-        raise UserError(f"{path} cannot be read ({error}): restore it, or train again") from None
+        raise UserError(f"{path} cannot be read ({error}): restore it, or resume its run") from None
+    refuse_newer(path, about)
+    return tensors, about
 
 
-def named_state(model: GPT) -> dict[str, Tensor]:
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers, but for those registered with persistent=False."""
+    buffers = dict(model.named_buffers())
+    persistent = model.state_dict() if buffers else {}
+    return {name: x for name, x in buffers.items() if name in persistent}
+
+
+def named_state(model: nn.Module) -> dict[str, Tensor]:
     """What a file of weights holds."""
-    return dict(model.named_parameters())
-
-
-def load_model(path: Path, device: torch.device) -> tuple[GPT, Phase, dict[str, Any]]:
-    """A saved model, ready to be run, with the phase that it was saved in and all that its file says of it."""
-    tensors, about = read_tensors(path)
-    cfg = Config(**about["config"], compile="off")
-    model = GPT(cfg, about["vocab"], World(device).kernels(cfg), device).eval()
-    try:
-        model.load_state_dict({name: tensors[name] for name, _ in model.named_parameters()})
-    except (KeyError, RuntimeError):
-        raise UserError(
-            f"{path} does not hold the model that it describes: was it written by an edited trainer?"
-        ) from None
-    return model, Phase(**about["phase"]), about
+    return dict(model.named_parameters()) | saved_buffers(model)
 
 
 def copy_weights(model: GPT, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    return {name: p.detach().to("cpu", dtype, copy=True) for name, p in model.named_parameters()}
+    """On the host. Buffers keep their own type."""
+    parameters = {name: p.detach().to("cpu", dtype, copy=True) for name, p in model.named_parameters()}
+    return parameters | {name: x.detach().to("cpu", copy=True) for name, x in saved_buffers(model).items()}
+
+
+def misfit(wanted: dict[str, Tensor], saved: dict[str, Tensor]) -> str:
+    """The first way in which saved tensors are not this model's; empty if they are."""
+    for name, x in wanted.items():
+        if name not in saved:
+            return f"it lacks {name}"
+        if saved[name].shape != x.shape:
+            return f"its {name} is {list(saved[name].shape)}, not {list(x.shape)}"
+    for name in saved:
+        if name not in wanted and "/" not in name:  # a checkpoint's other state has a slash in its names
+            return f"the model has no {name}"
+    return ""
 
 
 class Checkpoints:
@@ -3002,7 +3349,8 @@ class Checkpoints:
         return None
 
     def write(self, step: int, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
-        if not all(x.sum().isfinite() for x in tensors.values()):
+        buffers = about.get("buffers", [])  # a mask may well hold infinities
+        if not all(x.sum().isfinite() for name, x in tensors.items() if name not in buffers):
             raise UserError(f"the weights are not finite at step {step}, so they are not saved: lower --lr-multiplier")
         path = self.folder / f"step_{step:09d}"
         shutil.rmtree(path, ignore_errors=True)
@@ -3033,6 +3381,147 @@ class Checkpoints:
         return bool(self.writes)
 
 
+@functools.cache
+def own_source() -> bytes:
+    """This file. It is read once, at the start, so that editing it while a run goes on changes no record."""
+    return Path(own_source.__wrapped__.__code__.co_filename).read_bytes()
+
+
+def own_digest() -> str:
+    return hashlib.sha256(own_source()).hexdigest()
+
+
+def keep_own_source(folder: Path) -> None:
+    """A run folder holds its trainer as trainer.py, and any that it had before a resume under other names."""
+    path = folder / "trainer.py"
+    if path.exists() and (digest := sha256_of(path)) != own_digest():
+        path.rename(folder / f"trainer.{digest[:8]}.py")
+    with atomic(path) as handle:
+        handle.write(own_source())
+
+
+def weights_of(run: Path) -> Path:
+    """A file of weights itself, or a run folder's final weights, or else its newest checkpoint."""
+    checkpoints = [folder / "state.safetensors" for folder in reversed(Checkpoints(run).whole())]
+    for path in (run, run / "model.safetensors", *checkpoints):
+        if path.is_file():
+            return path
+    if not run.exists():
+        raise UserError(f"{run} does not exist: give a run folder, or a file of weights")
+    raise UserError(f"{run} has no weights yet: wait for its first checkpoint")
+
+
+def run_folder_of(weights: Path) -> Path:
+    folder = weights.absolute().parent
+    if folder.name == "snapshots":
+        return folder.parent
+    if folder.parent.name == "checkpoints":
+        return folder.parent.parent
+    return folder
+
+
+def submitted_trainer(folder: Path) -> Path | None:
+    """The trainer in the snapshot that submit.sh took for a run, or for the sweep that it is a point of."""
+    for run in (folder, folder.parent):
+        if (run / "run.json").exists():
+            own = json.loads((run / "run.json").read_bytes())["settings"].get("TRAINER", "")
+            _, in_snapshot, name = own.partition(f"/{run.name}/project/")
+            if not in_snapshot:  # the run may have been renamed
+                _, in_snapshot, name = own.rpartition("/project/")
+            path = run / "project" / name if in_snapshot else run / "code/train/train_gpt.py"
+            return path if path.is_file() else None
+    return None
+
+
+def trainer_of(weights: Path, digest: str | None) -> Path | None:
+    """The trainer that wrote a file of weights, if its run folder has it. Version 1 recorded no digest."""
+    folder = run_folder_of(weights)
+    submitted = submitted_trainer(folder)
+    if not digest:
+        return submitted
+    candidates = [submitted] if submitted else []  # first, as the modules that it imports lie beside it
+    candidates += sorted(folder.glob("trainer*.py"))
+    return next((path for path in candidates if sha256_of(path) == digest), None)
+
+
+def import_trainer(path: Path, name: str = "") -> ModuleType:
+    """Another copy of this file, as a module. It can import what lies beside it."""
+    name = name or f"train_gpt_{sha256_of(path)[:16]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module  # dataclasses look for it there
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def version_1_logits(model: Any, tokens: Tensor, phase: Any = None) -> Tensor:
+    """GPT.logits for a trainer from before that method. Its tables have one length, so the rows are padded to it."""
+    length = tokens.size(-1)
+    if not 0 < length <= model.cfg.seq_len:
+        raise UserError(f"the model takes 1 to {model.cfg.seq_len} tokens at a time, not {length}")
+    padded = F.pad(tokens.to(model.device), (0, model.cfg.seq_len - length))
+    h = model(padded.view(-1, model.cfg.seq_len), phase or model.phase)
+    return GPT.head_logits(model, h[:, :length]).view(*tokens.shape, -1)
+
+
+def load_with(trainer: Path, weights: Path, device: torch.device) -> tuple[GPT, Phase, dict[str, Any]]:
+    module = import_trainer(trainer)
+    try:
+        model, phase, about = module.load_model(weights, device)
+    except module.UserError as error:
+        raise UserError(str(error)) from None
+    if not hasattr(model, "logits"):
+        model.phase = phase
+        module.GPT.logits = version_1_logits
+    return model, phase, about
+
+
+def load_model(
+    path: str | Path, device: str | torch.device = "cpu", own_trainer: bool = True
+) -> tuple[GPT, Phase, dict[str, Any]]:
+    """A saved model in evaluation mode, the phase that it was saved in, and all that its file says of it.
+
+        model, _, about = load_model("runs/NAME")
+        logits = model.logits(torch.tensor([[about["bos"], 464]]))
+
+    `path` is a run folder or a file of weights. If another copy of this file trained it, the copy in the run folder
+    is imported and builds the model. With own_trainer=False, this file builds it whatever trained it.
+    """
+    weights = weights_of(Path(path).expanduser())
+    device = torch.device(device)
+    tensors, about = read_tensors(weights)
+    digest = about.get("trainer_sha256")
+    if own_trainer and digest != own_digest():
+        trainer = trainer_of(weights, digest)
+        if trainer and sha256_of(trainer) != own_digest():
+            return load_with(trainer, weights, device)
+        if digest:
+            print(
+                f"warning: {weights} was written by another trainer than this one, and its run folder's trainer.py "
+                "is not beside it. If the two models differ, so will the results",
+                file=sys.stderr,
+            )
+
+    problem = ""
+    if unknown := about["config"].keys() - {setting.name for setting in fields(Config)}:
+        problem = f"this trainer has no {flag(min(unknown))}"
+    else:
+        cfg = Config(**about["config"], compile="off")
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(cfg.seed)  # for what is drawn but not saved
+            model = GPT(cfg, about["vocab"], World(device).kernels(cfg), device).eval()
+        problem = misfit(named_state(model), tensors)
+    if problem:
+        raise UserError(f"{weights} does not fit this trainer's model ({problem}): load it with the one that wrote it")
+    for name, x in named_state(model).items():
+        x.detach().copy_(tensors[name])
+    model.phase = Phase(**about["phase"])
+    return model, model.phase, about
+
+
 def lock(run_dir: Path) -> IO[str]:
     """Claim the run folder. The kernel releases the claim when this process ends, however it ends."""
     run_dir.mkdir(parents=True, exist_ok=True)
@@ -3059,12 +3548,13 @@ def refuse_changes(cfg: Config, data: Data) -> None:
     saved = read_json(folder / "config.json")
     if not saved or not has_saved(folder):
         return
-    before = asdict(type(cfg)()) | saved["config"]
+    before = as_json(asdict(type(cfg)())) | saved["config"]
+    now = as_json(asdict(cfg))
     changes = []
     for setting in fields(cfg):
         name = setting.name
-        if not is_free(setting) and before[name] != getattr(cfg, name):
-            changes.append(f"{flag(name)} was {before[name]}, now {getattr(cfg, name)}")
+        if not is_free(setting) and before[name] != now[name]:
+            changes.append(f"{flag(name)} was {before[name]}, now {now[name]}")
     for split in ("train", "val"):
         old = saved["data"]["surveys"].get(split, {"tokens": 0})
         new = data.facts["surveys"].get(split, {"tokens": 0})
@@ -3102,6 +3592,11 @@ def wandb_mode() -> str:
     return "online"
 
 
+def versions() -> dict[str, str | None]:
+    python = ".".join(map(str, sys.version_info[:3]))
+    return {"python": python, "torch": str(torch.__version__), "cuda": torch.version.cuda, "numpy": np.__version__}
+
+
 def dataset_source(data: Data) -> str:
     if data.facts["official"]:
         return "HuggingFaceFW/fineweb"
@@ -3122,7 +3617,15 @@ class Record:
         if not self.active:
             return
         wandb_id = read_json(self.folder / "config.json").get("wandb_id") or uuid.uuid4().hex[:12]
-        about = {"schema_version": FORMAT_VERSION, "wandb_id": wandb_id, "config": asdict(cfg), "data": data.facts}
+        keep_own_source(self.folder)
+        about = {
+            "schema_version": FORMAT_VERSION,
+            "wandb_id": wandb_id,
+            "config": asdict(cfg),
+            "data": data.facts,
+            "trainer_sha256": own_digest(),
+            "versions": versions(),
+        }
         write_json(self.folder / "config.json", about)
         self.metrics = {
             "schema_version": FORMAT_VERSION,
@@ -3250,6 +3753,12 @@ class Progress:
     ema_mass: float = 0.0
     averaged: int = 0  # checkpoints in the average so far
     finished_by: str = ""
+    trainers: list[str] = field(default_factory=list)  # the SHA-256 of each trainer that has taken its steps
+
+
+def add_once(seen: list[Any], item: Any) -> None:
+    if item not in seen:
+        seen.append(item)
 
 
 class FinalWeights(NamedTuple):
@@ -3349,9 +3858,8 @@ class Trainer(Resumable):
     def work(self) -> None:
         self.set_up()
         self.resume()
-        hardware = [device_name(self.world.device), self.world.size]
-        if hardware not in self.progress.hardware:
-            self.progress.hardware.append(hardware)
+        if not self.progress.finished_by:
+            self.note_circumstances()
         self.record = Record(self.cfg, self.data, self.world, self.progress.step)
         self.loop()
         if self.progress.finished_by:
@@ -3380,6 +3888,14 @@ class Trainer(Resumable):
                 self.kept[key] = torch.zeros(len(self.val_rows), cfg.seq_len, device=self.world.device)
         self.introduce()
 
+    def note_circumstances(self) -> None:
+        """A run may be resumed on other hardware or with other code. Its record lists all that it has had."""
+        progress = self.progress
+        if progress.trainers and progress.trainers[-1] != own_digest():
+            self.world.say("warning: the trainer has changed since the last checkpoint, and the run goes on with it")
+        add_once(progress.hardware, [device_name(self.world.device), self.world.size])
+        add_once(progress.trainers, own_digest())
+
     def introduce(self) -> None:
         cfg = self.cfg
         data = self.data
@@ -3398,7 +3914,7 @@ class Trainer(Resumable):
         ]
         if kernels.compile:
             hardware.append("compiled")
-        if kernels.fp8:
+        if kernels.fp8 and has_fused_loss(self.model):
             hardware.append("fp8 head")
         if self.model.recompute:
             hardware.append("recomputed layers")
@@ -3406,7 +3922,7 @@ class Trainer(Resumable):
         if not cfg.peak_tflops:
             peak += " (measured)"
         say(f"hardware: {', '.join(hardware)}; MFU is against {peak}")
-        for note in (*data.notes, *kernels.notes):
+        for note in (*data.notes, *kernels.notes, *self.engine.notes()):
             say(f"note: {note}")
 
     def begin(self) -> Iterator[Tensor]:
@@ -3484,7 +4000,7 @@ class Trainer(Resumable):
 
     def replicated(self) -> dict[str, Tensor]:
         """What every rank holds whole."""
-        return dict(self.model.named_parameters()) | {f"kept/{key}": x for key, x in self.kept.items()}
+        return named_state(self.model) | {f"kept/{key}": x for key, x in self.kept.items()}
 
     def staged(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Host memory for a checkpoint's tensor. It is used again, as fresh pages take longer than the copy itself."""
@@ -3503,6 +4019,8 @@ class Trainer(Resumable):
             "tokenizer": self.data.tokenizer,
             "vocab": self.data.vocab,
             "bos": self.data.bos,
+            "buffers": list(saved_buffers(self.model)),
+            "trainer_sha256": own_digest(),
         }
 
     @torch.no_grad()
@@ -3540,6 +4058,11 @@ class Trainer(Resumable):
         about = world.tell(about)
         if not about:
             return
+        if problem := world.tell(misfit(self.replicated(), tensors) if tensors else ""):
+            raise UserError(
+                f"the checkpoint in {self.folder} is of another model ({problem}): "
+                f"resume it with its own trainer.py, or start a new run"
+            )
         for name, x in self.replicated().items():
             if tensors:
                 x.copy_(tensors[name])
@@ -3624,6 +4147,7 @@ def launch(program: Callable[[Any, World], Any], kind: type[Config] = Config) ->
     """Run a program as one rank, and turn its failures into one message each."""
     world = None
     try:
+        own_source()
         cfg, _ = parse_config(sys.argv[1:], kind)
         world = World.join(cfg)
         program(cfg, world)
