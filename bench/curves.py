@@ -19,7 +19,8 @@ SMALL = [
     "--total-batch-size=2048",
     "--device-batch-size=16",
 ]
-RECORDS = {"tiny": 1.552, "slow": 1.673}
+# The record scripts' scores; for today's tiny, the mean of two runs of a plain implementation of its step.
+RECORDS = {"tiny_2026_07": 1.552, "slow_2026_07": 1.673, "tiny": 1.554}
 
 
 def main(reference: Path) -> None:

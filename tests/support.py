@@ -21,6 +21,8 @@ TRAINER = ROOT / "train/train_gpt.py"
 PROGRAMS = ROOT / "tests/programs"
 SMALL = ["--n-layer=2", "--n-embd=32", "--seq-len=32", "--total-batch-size=512"]
 BRIEF = [*SMALL, "--max-train-steps=20", "--device=cpu"]
+# In SMALL's steps, eight groups make sixteen micro-batches of one row. Two run the same code three times as fast.
+TWO_GROUPS = {"SLOWRUN_MG_GROUPS": 2}
 
 
 def missing(why):
@@ -36,9 +38,13 @@ def need(*programs, root=False):
 
 
 def reference_folder(name):
-    folder = Path(os.environ.get("SLOWRUN_TEST_SHARED", ROOT.parent / "shared"), name)
+    """Without it a test fails in CI, unless SLOWRUN_TEST_SHARED=none says that its absence is known."""
+    shared = os.environ.get("SLOWRUN_TEST_SHARED", ROOT.parent / "shared")
+    if shared == "none":
+        pytest.skip(f"SLOWRUN_TEST_SHARED=none, so there is no {name}/")
+    folder = Path(shared, name)
     if not folder.is_dir():
-        pytest.skip(f"{folder} is absent: set SLOWRUN_TEST_SHARED to the folder that holds {name}/")
+        missing(f"{folder} is absent: set SLOWRUN_TEST_SHARED to the folder that holds {name}/")
     return folder
 
 
@@ -128,7 +134,7 @@ def train_command(data, folder, *flags, ranks=1, program=TRAINER):
 
 
 def train(data, folder, *flags, ranks=1, program=TRAINER, **options):
-    return run(*train_command(data, folder, *flags, ranks=ranks, program=program), **options)
+    return run(*train_command(data, folder, *flags, ranks=ranks, program=program), **TWO_GROUPS | options)
 
 
 def history(folder):
@@ -174,7 +180,7 @@ class Box:
             "XDG_CONFIG_HOME": folder / "config",
             "CACHE_DIR": folder / "cache",
         }
-        self.env = places | {"ENV_PATH": sys.prefix, "BACKEND": "local", "NUM_GPUS": 0} | env
+        self.env = places | {"ENV_PATH": sys.prefix, "BACKEND": "local", "NUM_GPUS": 0} | TWO_GROUPS | env
 
     def __call__(self, *words, root=ROOT, cwd=None, **options):
         return run("bash", root / "submit.sh", *words, cwd=cwd or self.folder, **self.env | options)

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 import train_gpt as gpt
-from support import ROOT
+from support import ROOT, run
+from trainers import engine_for, some_rows
 
 CPU = torch.device("cpu")
 H100 = {"capability": 9.0, "memory_gb": 79}
@@ -37,7 +38,7 @@ def parameters_named(model, name):
     return [getattr(model.blocks[4 if layer == "mtp" else int(layer)], ROLES.get(role, role.lower()))]
 
 
-@pytest.mark.parametrize(("key", "recipe"), [("tiny", "tiny"), ("1h", "slow")])
+@pytest.mark.parametrize(("key", "recipe"), [("tiny", "tiny_2026_07"), ("1h", "slow_2026_07")])
 def test_exact_values(reference, key, recipe):
     spec = json.loads((reference / "exact.json").read_text())[key]
     rows = torch.load(reference / "bytes/fineweb_train.pt", weights_only=True)["tokens"][: 6 * 129].long().view(6, 129)
@@ -72,10 +73,34 @@ def test_exact_values(reference, key, recipe):
         )
 
 
+# The objective at three steps and the loss after them, of the code that meets the reference's values.
+OWN_VALUES = {
+    "tiny_2026_07": [10.3586, 5.7804, 3.7965, 3.6982],
+    "slow_2026_07": [7.7996, 6.9663, 6.3024, 4.6676],
+    "tiny": [10.3573, 5.7834, 3.8, 3.698],
+    "slow": [7.7992, 6.9672, 6.3035, 4.6664],
+    "two_hour": [7.7964, 6.993, 6.3243, 4.6603],
+    "nanochat": [6.0924, 5.1125, 4.3898, 4.1211],
+}
+
+
+@pytest.mark.parametrize("recipe", OWN_VALUES)
+def test_own_golden_values(recipe):
+    """These need no reference folder."""
+    engine = engine_for(f"--recipe={recipe}", "--n-layer=4", "--n-head=2", "--dropout=0", "--stoch-depth=0")
+    schedule, values = gpt.Schedule(engine.cfg, 160, 10**4), []
+    for part in (0, 0.5, 0.9):
+        step = round(part * schedule.steps)
+        values.append(engine.step(some_rows(), 16, schedule.at(step), step)[0].item())
+    values.append(engine.model.token_losses(some_rows(), schedule.at(step)).mean().item())
+    assert values == pytest.approx(OWN_VALUES[recipe], abs=1e-3), [round(value, 4) for value in values]
+
+
 @pytest.mark.parametrize(
     ("recipe", "parameters", "steps", "flops", "executed", "scored", "rows"),
     [
-        ("tiny", 316_935_848, 2850, [1.756259, 3.203451], 1.90, 9_961_472, 32),
+        ("tiny_2026_07", 316_935_848, 2850, [1.756259, 3.203451], 1.90, 9_961_472, 32),
+        ("tiny", 316_935_848, 2850, [1.756259, 3.203451], 1.90, 9_961_472, 16),
         ("slow", 1_443_722_775, 2097, [8.661401, 8.661401], 10.65, 9_961_472, 4),
         ("two_hour", 1_443_722_775, 4194, [8.342940, 8.714357], 10.43, 9_961_472, 4),
         ("unlimited", 1_870_172_811, None, [11.219967, 11.219967], 33.0, 9_994_240, 2),
@@ -212,14 +237,17 @@ def test_memory_decides_the_micro_batch_and_refuses_what_cannot_fit():
     v100 = {"capability": 7.0, "memory_gb": 15.7}
     tiny = described(ranks=2, gpu=v100)
     assert 1 <= tiny["micro_batch"] < 8 and tiny["micro_batch"] * tiny["accumulation"] * 2 >= 256
-    assert described("--recipe=slow", gpu={"capability": 8.6, "memory_gb": 20})["recompute"]
+    tight = described("--recipe=slow", gpu={"capability": 8.6, "memory_gb": 20})
+    assert tight["recompute"] and "only in host memory" in tight["notes"][-1]
     with pytest.raises(gpt.UserError, match=r"do not fit .* --n-embd (\d+) --n-head") as refusal:
         described("--recipe=slow", ranks=2, gpu=v100)
     assert described("--recipe=slow", *str(refusal.value).split()[-4:], ranks=2, gpu=v100)["micro_batch"] >= 1
 
 
 def test_the_trainer_is_one_file_that_does_nothing_at_import():
-
+    code = "import gc, os, torch; before = dict(os.environ); import train_gpt as gpt; "
+    code += "print(before == os.environ, any(type(x) is gpt.ThreadPoolExecutor for x in gc.get_objects()))"
+    assert run(sys.executable, "-c", code, cwd=ROOT / "train").stdout.split() == ["True", "False"]
     tree = ast.parse((ROOT / "train/train_gpt.py").read_text())
     assert not [node for node in tree.body[1:] if isinstance(node, ast.Expr | ast.For | ast.While | ast.With)]
     imported = {

@@ -90,7 +90,7 @@ def test_an_interrupted_run_ends_with_the_same_bits(little, tmp_path, recipe, st
 
 
 def test_from_two_ranks_to_three_to_one(little, tmp_path):
-    flags = ["--dropout=0", "--max-train-steps=12"]
+    flags = ["--dropout=0", "--max-train-steps=12", "--mg-groups=4"]
     train(little, tmp_path / "whole", *flags)
     for ranks in (2, 3, 1):
         faulty(little, tmp_path / "moved", "SIGUSR1", [2, 6], *flags, ranks=ranks)
@@ -155,10 +155,10 @@ def test_a_dead_rank_is_named_by_the_other_node(data, tmp_path):
         "MASTER_PORT": free_port(),
         "WORLD_SIZE": 2,
         "FAULT": "SIGKILL",
-        "FAULT_STEPS": 400,
+        "FAULT_STEPS": 100,
         "FAULT_RANK": 1,
     }
-    command = train_command(data, tmp_path, program=FAULTY)
+    command = train_command(data, tmp_path, "--mg-every=0", program=FAULTY)
     ranks = [
         subprocess.Popen(
             command,
@@ -182,6 +182,23 @@ def test_changes_are_refused_and_a_finished_run_is_left_alone(data, little, tmp_
     assert before == {path: path.stat().st_mtime_ns for path in before}
     (folder / "config.json").write_text(json.dumps({"schema_version": 99}))
     assert "newer version" in refusal(train(data, folder, *BRIEF, ok=False))
+
+
+def test_damaged_results_are_rebuilt_from_the_checkpoint(data, tmp_path, whole):
+    folder = shutil.copytree(whole, tmp_path / "run")
+    (folder / "model.safetensors").write_bytes(weights(whole)[:-100])
+    (folder / "metrics.json").write_text("")
+    lines = (folder / "history.jsonl").read_text().splitlines(keepends=True)
+    lines[3] = lines[3][:20] + "\n"
+    (folder / "history.jsonl").write_text("".join(lines))
+    train(data, folder, *BRIEF)
+    assert weights(folder) == weights(whole) and metrics(folder) == metrics(whole) | {"run": "run"}
+    assert (folder / "history.jsonl").read_text() == "".join(lines)
+
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "model.safetensors").unlink()
+    assert "no checkpoint left" in refusal(train(data, folder, *BRIEF, ok=False))
+    assert metrics(folder)["scores"] == metrics(whole)["scores"]
 
 
 def test_two_trainers_never_share_a_folder(data, tmp_path):

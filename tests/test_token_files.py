@@ -9,13 +9,14 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
+import describe
 import numpy as np
 import pytest
 import torch
 import train_gpt as gpt
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SMALL, metrics, missing, prepare, run, train
+from support import SMALL, documents, metrics, missing, prepare, run, train
 
 from data_prep import writers
 
@@ -105,13 +106,11 @@ def test_every_format_gives_the_same_batches(kind, tokens, tmp_path):
 
 def test_the_order_is_the_recipes(data, tokens):
     _, _, loader = opened(data)
-    documents = np.split(tokens, np.flatnonzero(tokens == 256)[1:])
+    pieces = np.split(tokens, np.flatnonzero(tokens == 256)[1:])
     for epoch in (1, 2, 3):
         if epoch > 1:
-            documents = [
-                documents[i] for i in torch.randperm(len(documents), generator=torch.Generator().manual_seed(epoch))
-            ]
-        rows = torch.tensor(np.concatenate(documents)[: 1212 * 33].astype(np.int64)).view(1212, 33)
+            pieces = [pieces[i] for i in torch.randperm(len(pieces), generator=torch.Generator().manual_seed(epoch))]
+        rows = torch.tensor(np.concatenate(pieces)[: 1212 * 33].astype(np.int64)).view(1212, 33)
         expected = rows[torch.randperm(1212, generator=torch.Generator().manual_seed(1000 + epoch))][:1200]
         positions = range((epoch - 1) * 1200, epoch * 1200)
         assert torch.equal(loader.rows(positions), expected) and torch.equal(opened(data)[2].rows(positions), expected)
@@ -177,6 +176,61 @@ def test_a_huge_corpus_is_not_read_through(tmp_path):
     _, _, loader = opened(tmp_path)
     assert loader.rows([0, loader.per_epoch + 5]).shape == (2, 33)
     assert len({loader.row_at(i) for i in range(10_000)}) == 10_000
+
+
+def test_index_maps_and_masks_are_not_tokens(tokens, tmp_path):
+    write("megatron", tokens, tmp_path)
+    for suffix in (".bin", ".idx"):
+        (tmp_path / f"fineweb_train{suffix}").rename(tmp_path / f"c_text_document{suffix}")
+    clean = opened(tmp_path)[1]
+    names = [f"c_text_document_{part}_indexmap_9000ns_64sl_1234s_shuffle_idx.npy" for part in ("train", "valid")]
+    names += ["0a1b-GPTDataset-train-sample_index.npy", "anything.npy"]
+    for name in names:
+        np.save(tmp_path / name, np.random.RandomState(0).permutation(9000).astype(np.uint32))
+    np.ones(9000, np.uint16).tofile(tmp_path / "train_mask.bin")
+    data = opened(tmp_path)[1]
+    assert data.facts == clean.facts and clean.left_out == []
+    assert [Path(name).name for name in data.left_out] == sorted([*names, "train_mask.bin"])
+
+
+def write_packed(tokens, folder):
+    header = b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(tokens))
+    (folder / "train_0000000000.bin").write_bytes(header + tokens.astype("<u2").tobytes())
+
+
+def write_dolma(tokens, folder):
+    tokens.astype("<u2").tofile(folder / "part-0-00000.npy")
+    (folder / "part-0-00000.csv.gz").write_bytes(b"\x1f\x8b\x08")
+
+
+def write_datatrove(tokens, folder):
+    for name in ("00000_shuffled.ds", "00000_unshuffled.ds"):
+        tokens.astype("<u4").tofile(folder / name)
+        np.array([len(tokens)], "<u8").tofile(folder / f"{name}.index")
+        (folder / f"{name}.metadata").write_text(f"some/tokenizer|4\n{len(tokens)}\n40.0 kT")
+
+
+@pytest.mark.parametrize("write_theirs", [write_packed, write_dolma, write_datatrove])
+def test_other_projects_files_give_their_tokens(write_theirs, tokens, tmp_path):
+    write_theirs(tokens, tmp_path)
+    data = opened(tmp_path)[1]
+    assert gpt.Corpus(data.train.shards).read(0, 10**6).tolist() == tokens.tolist()
+    path = Path(data.files["train"][0].name)
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(gpt.UserError, match="cut short"):
+        opened(tmp_path)
+
+
+def test_the_description_shows_the_tokens_and_warns_of_filler(tokens, data, tmp_path):
+    def described(folder):
+        return describe.describe([*SMALL, f"--input-bin={folder}"], {}, {})
+
+    sound = described(data)
+    assert sound["warnings"] == [] and sound["preview"][:12] in " ".join(" ".join(documents()).split())
+    np.concatenate([tokens, np.zeros(4 * len(tokens), np.uint16)]).tofile(tmp_path / "train.bin")
+    tokens.tofile(tmp_path / "val.bin")
+    (warning,) = described(tmp_path)["warnings"]
+    assert "about 80% of the training tokens are long runs of id 0" in warning
 
 
 class Trap:

@@ -2,13 +2,14 @@
 
 import math
 import shutil
+import socket
 import sys
 import time
 
 import pytest
 from support import PROGRAMS, TRAINER, history, losses, metrics, prepare, refusal, run, train
 
-EXACT = ["--dropout=0", "--max-train-steps=6"]
+EXACT = ["--dropout=0", "--max-train-steps=6", "--total-batch-size=1024", "--mg-groups=4"]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def test_the_run_folder_and_the_log(alone):
         "completed",
         "cpu",
         6,
-        6 * 512,
+        6 * 1024,
     )
     assert final["initial_val_loss"] == pytest.approx(math.log(257), abs=0.01)
     assert final["bits_per_byte"] == pytest.approx(final["val_loss"] / math.log(2), rel=0.01)
@@ -57,19 +58,19 @@ def test_running_out_of_memory_on_one_rank_shrinks_the_micro_batch_on_all(data, 
     result = train(
         data, tmp_path, *EXACT, ranks=2, program=PROGRAMS / "faulty.py", FAULT="oom", FAULT_STEPS=1, FAULT_RANK=1
     )
-    assert "micro-batches of 4," in result.stdout and "micro-batches of 2," in result.stdout
+    assert "micro-batches of 2," in result.stdout and "micro-batches of 1," in result.stdout
     assert losses(tmp_path) == pytest.approx(losses(alone[0]), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("flag", "reason"), [("--target-loss=5", "target_loss"), ("--time-budget=0.01", "time_budget")]
-)
-def test_finishing_early(data, tmp_path, flag, reason):
-    train(data, tmp_path, flag, "--num-epochs=50")
-    final = metrics(tmp_path)
-    assert (final["status"], final["finished_by"]) == ("completed", reason) and final["steps_completed"] < final[
-        "steps_planned"
-    ]
+def test_a_run_that_finished_early_goes_on_to_a_new_limit(data, tmp_path):
+    ends = []
+    for limit in ("--time-budget=0.005", "--target-loss=5", "--target-loss=5.1", "--target-loss=0"):
+        train(data, tmp_path, limit, "--max-train-steps=60", "--eval-every=10")
+        final = metrics(tmp_path)
+        ends.append((final["status"], final["finished_by"], final["steps_completed"]))
+    reasons = ["time_budget", "target_loss", "target_loss", "steps"]
+    assert [end[:2] for end in ends] == [("completed", reason) for reason in reasons]
+    assert ends[0][2] < ends[1][2] == ends[2][2] < ends[3][2] == len(history(tmp_path)) == 60
 
 
 def test_a_gpu_that_is_not_there_is_no_cpu_run(data, tmp_path):
@@ -94,13 +95,27 @@ def test_gpt2_tokens_give_bits_per_byte_and_samples(gpt2, text, tmp_path):
 
 def test_wandb_goes_offline_without_a_route_and_keeps_its_id(data, tmp_path):
     secret = "0123456789" * 4
-    env = {"WANDB_API_KEY": secret, "WANDB_BASE_URL": "http://127.0.0.1:1", "FAULT": "SIGTERM", "FAULT_STEPS": 3}
+    env = {"WANDB_API_KEY": secret, "WANDB_BASE_URL": "http://127.0.0.1:1", "WANDB_MODE": None}
+    env |= {"FAULT": "SIGTERM", "FAULT_STEPS": 3}
     for _ in range(2):
         assert "wandb: offline" in train(data, tmp_path, *EXACT, program=PROGRAMS / "faulty.py", **env).stdout
     starts = sorted(tmp_path.glob("wandb/offline-run-*"))
     assert len(starts) == 2 and len({path.name.rsplit("-", 1)[1] for path in starts}) == 1
     assert b"train/loss" in next(starts[1].glob("*.wandb")).read_bytes()
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_a_login_is_found_by_wandb_and_a_silent_server_leaves_an_offline_run(data, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        env = {"WANDB_BASE_URL": f"http://{address}", "WANDB_MODE": None, "HOME": tmp_path}
+        assert "wandb" not in train(data, tmp_path / "before", *EXACT, **env).text
+        run(sys.executable, "-c", "import wandb; wandb.login(key='0123456789' * 4, verify=False)", **env)
+        log = train(data, tmp_path / "run", *EXACT, "--wandb_group=ours", **env).stdout
+    assert "warning: wandb's server, 127.0.0.1, does not answer" in log and "wandb: offline" in log
+    logged = next(tmp_path.glob("run/wandb/offline-run-*/*.wandb")).read_bytes()
+    assert b"val/loss" in logged and b"ours" in logged
 
 
 @pytest.mark.parametrize(

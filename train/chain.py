@@ -11,6 +11,7 @@ import bisect
 import itertools
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,13 @@ from train_gpt import GPT, Config, Corpus, Data, Engine, Kernels, Loader, Phase,
 
 @dataclass
 class ChainConfig(Config):
+    # Flags that a chain's schedule would ignore, and what to use instead.
+    IDLE_FLAGS: ClassVar[dict[str, str]] = {
+        "warmup_ratio|swa_last_epochs": "--cycle-lr-fall",
+        "wd_(phase.*|mid|end)": "--cycle-wd-start",
+        "logit_avg.*|eval_logit_avg": "the ensemble, which mixes every snapshot",
+    }
+
     chain: int = opt(0, "which chain this is; it is added to the seed")
     cycle_epochs: int = opt(2, "epochs per cycle", low=1)
     cycle_lr_fall: float = opt(0.92, "how far the learning rate falls within a cycle", high=1)

@@ -24,6 +24,7 @@ from typing import Any
 
 import benchmark
 import chain
+import codec
 import torch
 import train_gpt as gpt
 
@@ -31,6 +32,7 @@ Json = dict[str, Any]
 
 OFFICIAL_SIZE = {"train_tokens": 10**8, "val_tokens": 10**7, "vocab": 50257}
 GIB = 2**30
+PREVIEW_TOKENS = 60
 PROGRAMS: dict[str, tuple[type[gpt.Config], type[gpt.Schedule]]] = {
     "train_gpt": (gpt.Config, gpt.Schedule),
     "chain": (chain.ChainConfig, chain.ChainSchedule),
@@ -91,6 +93,17 @@ def open_data(cfg: gpt.Config, opened: dict[Any, gpt.Data]) -> gpt.Data:
     return opened[key]
 
 
+def preview(data: gpt.Data) -> str:
+    """The first training tokens: as text if their tokenizer is at hand, else as ids."""
+    ids = data.train.read(0, PREVIEW_TOKENS).tolist()
+    try:
+        stored = data.tokenizer_files().get("tokenizer.json")
+        text = codec.load(data.tokenizer, data.bos, stored).decode(ids)
+    except codec.Unavailable:
+        return "ids " + " ".join(map(str, ids[:12]))
+    return codec.printable(" ".join(text.split()))[:80]
+
+
 def describe_data(cfg: gpt.Config, request: Json, opened: dict[Any, gpt.Data]) -> Json:
     cfg.input_bin = absolute(cfg.input_bin or request.get("data", ""))
     cfg.input_val_bin = absolute(cfg.input_val_bin)
@@ -112,6 +125,9 @@ def describe_data(cfg: gpt.Config, request: Json, opened: dict[Any, gpt.Data]) -
         "val_tokens": data.val.length,
         "vocab": data.vocab,
         "notes": data.notes,
+        "warnings": data.warnings,
+        "files_left_out": data.left_out,
+        "preview": preview(data),
         "files": {split: [file.name for file in files] for split, files in data.files.items()},
         "fingerprint": json.dumps(data.facts["surveys"]),
     }
@@ -146,6 +162,8 @@ def describe_memory(model: gpt.GPT, schedule: gpt.Schedule, ranks: int, gpu: Jso
 def describe(flags: list[str], request: Json, opened: dict[Any, gpt.Data]) -> Json:
     config_class, schedule_class = PROGRAMS[request.get("program", "train_gpt")]
     cfg, recipe = gpt.parse_config(flags, config_class)
+    if request.get("look", True):
+        gpt.check_outputs(cfg)
     data = describe_data(cfg, request, opened)
     ranks = request.get("ranks", 1)
     gpu = None if cfg.device == "cpu" else request.get("gpu")
@@ -155,7 +173,8 @@ def describe(flags: list[str], request: Json, opened: dict[Any, gpt.Data]) -> Js
     schedule = schedule_class(cfg, per_epoch, gpt.count_parameters(model))
 
     rows = schedule.rows(schedule.steps).start
-    notes = [*data["notes"], *kernels.notes]
+    memory = describe_memory(model, schedule, ranks, gpu)
+    notes = [*data["notes"], *kernels.notes, *gpt.model_notes(model, ranks)]
     if cfg.tokens_per_parameter and rows > 1.5 * per_epoch:
         notes.append(
             f"the recipe means to see its data once, but will repeat it {rows / per_epoch:.0f} times; "
@@ -178,7 +197,7 @@ def describe(flags: list[str], request: Json, opened: dict[Any, gpt.Data]) -> Js
         "validation_tokens": len(gpt.validation_rows(cfg, data["val_tokens"])) * cfg.seq_len,
         "time_budget_minutes": cfg.time_budget,
     }
-    return data | run | describe_memory(model, schedule, ranks, gpu)
+    return data | run | memory
 
 
 def main() -> None:

@@ -5,27 +5,11 @@ python train/sample.py runs/NAME --prompt "The " --tokens 200
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
 from pathlib import Path
 
+import codec
 import torch
-from train_gpt import GPT, Parser, Phase, UserError, leave, load_model, weights_of
-
-
-def codec(tokenizer: str) -> tuple[Callable[[str], list[int]], Callable[[list[int]], str]]:
-    if tokenizer == "bytes":
-        return lambda text: list(text.encode()), lambda ids: bytes(i for i in ids if i < 256).decode(errors="replace")
-    if tokenizer != "gpt2":
-        raise UserError(f"this run's tokenizer is {tokenizer}, and only gpt2 and bytes can be turned into text")
-    if not any(Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent")).glob("*")):
-        raise UserError(
-            "GPT-2's tokenizer is not in TIKTOKEN_CACHE_DIR: run `bash setup_env.sh`, and sample with submit.sh"
-        )
-    import tiktoken
-
-    encoding = tiktoken.get_encoding("gpt2")
-    return encoding.encode_ordinary, lambda ids: encoding.decode([i for i in ids if i < encoding.eot_token])
+from train_gpt import GPT, Parser, Phase, UserError, leave, load_model, run_folder_of, weights_of
 
 
 @torch.no_grad()
@@ -56,17 +40,19 @@ def main() -> None:
             raise UserError("the weights are not finite")
         print(sum(p.numel() for p in model.parameters()))
         return
-    encode, decode = codec(about["tokenizer"])
+    stored = run_folder_of(weights_of(args.run)) / "tokenizer.json"
+    tokenizer = codec.load(about["tokenizer"], about["bos"], stored.read_bytes() if stored.exists() else None)
+    encode, decode = tokenizer.encode, tokenizer.decode
     torch.manual_seed(args.seed)
     tokens = [about["bos"], *encode(args.prompt)]
     for _ in range(args.tokens):
         tokens.append(next_token(model, phase, tokens, args.temperature, args.top_k))
     text = decode([i for token in tokens[1:] for i in (encode("\n\n") if token == about["bos"] else [token])])
-    print("".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text))
+    print(codec.printable(text))
 
 
 if __name__ == "__main__":
     try:
         main()
-    except UserError as error:
+    except (UserError, codec.Unavailable) as error:
         leave(1, f"error: {error}")

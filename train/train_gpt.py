@@ -51,7 +51,6 @@ import itertools
 import json
 import math
 import mmap
-import netrc
 import os
 import queue
 import re
@@ -67,6 +66,7 @@ import threading
 import time
 import tomllib
 import traceback
+import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
@@ -132,6 +132,7 @@ class Config:
     half_rotary: bool = opt(True, "rotate only the faster half of the frequencies")
     key_shift: bool = opt(True, "long layers take half of each key from the previous position")
     xsa: bool = opt(True, "remove a token's own value from its attention output")
+    xsa_layers: int = opt(0, "if set, only this many first layers do that")
     iha: bool = opt(False, "mix the heads of queries, keys and values")
     logit_cap: float = opt(15.0, "logits become cap * tanh(z / cap)", low=1, high=30)
     dropout: float = opt(0.1, "dropout on a branch's output", high=0.99)
@@ -146,6 +147,8 @@ class Config:
     reuse: str = opt(
         "recurrence", "run the stack twice, or some layers again", choices=("none", "recurrence", "replay")
     )
+    num_iterations: int = opt(2, "passes through the stack once recurrence has begun", low=1)
+    min_iterations: int = opt(1, "passes before that", low=1)
     replay_start: float = opt(0.5, "first replayed layer, as a part of the depth", high=1)
     replay_end: float = opt(0.7, "end of the replayed layers, as a part of the depth", high=1)
     replay_count: int = opt(3, "times that the replayed layers run", low=1)
@@ -155,11 +158,13 @@ class Config:
     num_epochs: int = opt(15, "passes over the data", low=1)
     tokens_per_parameter: float = opt(0.0, "if set, it decides the run's length instead of --num-epochs")
     max_train_steps: int = opt(0, "shorten the run, and its schedules, to this many steps")
+    doc_shuffle: bool = opt(True, "shuffle the documents between epochs; without it, only the rows")
     row_multiple: int = opt(256, "an epoch, and validation, keep a multiple of this many rows", low=1)
     eval_tokens: int = opt(10_000_000, "most tokens scored by a validation", low=1)
     eval_every: int = opt(0, "steps between validations; 0 validates after each epoch")
     target_loss: float = opt(0.0, "finish at the first validation at or below this loss", free=True)
     time_budget: float = opt(0.0, "finish within this many minutes on the training clock", free=True)
+    patience: int = opt(-1, "finish after this many epochs without a better validation; -1 never", low=-1, free=True)
 
     # Schedules and averages
     schedule_epochs: float = opt(15.0, "the run length that the next five fields assume; they scale with it", low=1)
@@ -171,7 +176,11 @@ class Config:
     swa_epochs: float = opt(4.0, "last epochs, each with a cosine cycle of the learning rate")
     average_epochs: float = opt(4.0, "last validated checkpoints that are averaged")
     average: str = opt("weights", "what is averaged", choices=("none", "weights", "probabilities"))
+    logit_avg_mode: str = opt("both", "how probabilities are weighted", choices=("equal", "weighted", "both"))
     ema: bool = opt(True, "also score an exponential average of the weights")
+    update_ema_every: int = opt(10, "steps between its updates; 0 turns it off")
+    ema_decay_per_epoch: float = opt(0.15, "the weight that it leaves to all before the last epoch", high=0.999)
+    warmup_ratio: float = opt(0.0, "first part of the run, in which the learning rate rises", high=1)
     swa_wd_rise: float = opt(0.0, "rise of the weight decay factor within each cycle")
     decay_part: float = opt(0.4, "last part of the run, in which the learning rate falls to 0", high=1)
     decay_power: float = opt(1.0, "exponent of that fall")
@@ -192,6 +201,13 @@ class Config:
     grad_clip: float = opt(0.0, "largest gradient norm; 0 does not clip")
     flop_count: str = opt("slowrun", "whose formula counts attention FLOPs", choices=("slowrun", "nanochat"))
 
+    # The meta-gradient step
+    mg_every: int = opt(1, "steps between meta-gradient steps; 0 turns them off")
+    mg_groups: int = opt(8, "groups that a step's rows form; the records have one for each of their GPUs", low=1)
+    mg_plastic: str = opt("mlp", "the matrices that move: the MLPs', or all of Muon's", choices=("mlp", "matrix_all"))
+    mg_step_norm: float = opt(0.5, "how far they move, as one L2 norm over all of them")
+    mg_step_schedule: str = opt("const", "lr: that distance follows the learning rate", choices=("const", "lr"))
+
     # Hardware
     device: str = opt("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"), free=True)
     device_batch_size: int = opt(32, "most rows per micro-batch; fewer if memory demands", low=1, free=True)
@@ -208,6 +224,12 @@ class Config:
     hang_timeout: float = opt(600.0, "seconds without progress that end the run", low=1, free=True)
     mirror: bool = opt(False, "this node has its own disk, and keeps its own copy of the run folder", free=True)
     wandb_project: str = opt("slowrun", "the wandb project; empty turns wandb off", free=True)
+    wandb_group: str = opt("", "the run's group on wandb", free=True)
+    run_name: str = opt("", "the name in metrics.json and on wandb; without --run-dir, also runs/NAME", free=True)
+    save_result: str = opt("", "a path for a copy of the final metrics.json", free=True)
+    output_json: str = opt("", "another such path", free=True)
+    logit_avg_dir: str = opt("", "where a probability average's members go, if not in the run folder", free=True)
+    eval_logit_avg: bool = opt(False, "train nothing: only score the average of the members saved there", free=True)
 
     @property
     def batch_rows(self) -> int:
@@ -229,6 +251,7 @@ class Config:
     def resolve(self) -> None:
         """Fill in what follows from other fields, and refuse what cannot go together."""
         self.n_head = count_heads(self)
+        self.ema = self.ema and self.update_ema_every > 0
         check_config(self)
 
 
@@ -254,6 +277,7 @@ class Phase(NamedTuple):
     stage: int = 0  # which row of Config.windows
     reuse: bool = False
     distill: bool = False  # for chain.py
+    meta_step: float = 0.0  # the meta-gradient step's distance; 0 takes the plain gradient
 
 
 class Stage(NamedTuple):
@@ -407,7 +431,8 @@ class Block(nn.Module):
         self.value_map = input_matrix(cfg, width, width) if adds_values else None
         self.value_gate = constant(0, heads, min(width, 32)) if adds_values else None
 
-        self.xsa = constant(0, heads) if cfg.xsa else None
+        has_xsa = cfg.xsa and (not cfg.xsa_layers or layer < cfg.xsa_layers)
+        self.xsa = constant(0, heads) if has_xsa else None
         self.head_gate = constant(0, heads, min(width, 12)) if cfg.extras else None
 
     def mix_heads(self, weight: Tensor, mix: Tensor | None) -> Tensor:
@@ -480,7 +505,9 @@ def layer_order(cfg: Config, reuse: bool) -> list[int]:
 
 def count_passes(cfg: Config, reuse: bool) -> int:
     """How often the whole stack runs."""
-    return 2 if reuse and cfg.reuse == "recurrence" else 1
+    if cfg.reuse != "recurrence":
+        return 1
+    return cfg.num_iterations if reuse else cfg.min_iterations
 
 
 class GPT(nn.Module):
@@ -506,6 +533,7 @@ class GPT(nn.Module):
         self.phase = Phase()  # the one that loaded weights were saved in
         self.stages: dict[int, Stage] = {}
         self.recompute = False
+        self.spares_on_host = False
         self.chunk_rows = loss_chunk_rows(vocab, device.type != "cpu", kernels.compile)
         self.run_block = self.compiled(Block.forward)
         self.norm = self.compiled(lambda x, dtype: norm(x).to(dtype))
@@ -675,7 +703,7 @@ class Schedule:
         members = self.scaled_epochs(cfg.average_epochs)
         self.averaged = self.validations[-members:] if members > 1 and cfg.average != "none" else []
 
-        self.ema_decay = 0.15 ** (10 * self.epochs / self.steps)
+        self.ema_decay = cfg.ema_decay_per_epoch ** (cfg.update_ema_every * self.epochs / self.steps)
 
     def scaled_epochs(self, epochs: float) -> int:
         """The recipe counts in a run of schedule_epochs. This is the same part of this run."""
@@ -689,9 +717,20 @@ class Schedule:
         return range(step * self.cfg.batch_rows, (step + 1) * self.cfg.batch_rows)
 
     def lr_factor(self, step: int) -> float:
-        """Constant, then falling to 0."""
+        """Rising in the warm-up, then constant, then falling to 0."""
+        warmup_steps = round(self.cfg.warmup_ratio * self.steps)
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
         decay_steps = max(1, round(self.cfg.decay_part * self.steps))
         return min(1, (self.steps - step) / decay_steps) ** self.cfg.decay_power
+
+    def meta_step(self, step: int) -> float:
+        cfg = self.cfg
+        if not cfg.mg_every or step % cfg.mg_every:
+            return 0.0
+        if cfg.mg_step_schedule == "lr":
+            return cfg.mg_step_norm * self.lr_factor(step)
+        return cfg.mg_step_norm
 
     def at(self, step: int) -> Phase:
         cfg = self.cfg
@@ -721,6 +760,7 @@ class Schedule:
             offsets=tuple(offsets),
             stage=len(begun) - 1,
             reuse=cfg.reuse != "none" and step >= self.step_at(cfg.reuse_after),
+            meta_step=self.meta_step(step),
         )
 
     def snapshots(self) -> int:
@@ -881,23 +921,72 @@ def draw_dropped_layers(cfg: Config, phase: Phase, rng: np.random.Generator) -> 
     return (rng.random(len(chances)) < chances).tolist()
 
 
+def accumulate(engine: Engine, rows: Tensor, total: int, phase: Phase, rng: np.random.Generator, last: bool) -> Tensor:
+    """Add these rows' share of the step's gradient to every parameter's .grad, one micro-batch at a time.
+
+    `total` is the number of rows in the whole step, and `last` says that no gradient will be added after these.
+    Returns the rows' share of the step's mean objective and mean next-token loss.
+    """
+    tokens = total * engine.cfg.seq_len
+    sums = torch.zeros(2, device=engine.world.device)
+    batches = list(engine.micro_batches(rows, total, phase))
+    for index, (part, real) in enumerate(batches):
+        h = engine.model(part[:, :-1], phase, draw_dropped_layers(engine.cfg, phase, rng))
+        objective, next_token = engine.objective(h, part, real, phase)
+        engine.backpropagate(objective, tokens, last=last and index == len(batches) - 1)
+        sums += torch.stack([objective, next_token]).detach()
+    return sums / tokens
+
+
+def is_plastic(cfg: Config, name: str, rule: Rule) -> bool:
+    """Whether the meta-gradient step moves this parameter."""
+    if rule.betas:
+        return False
+    in_mlp = role_of(name) in ("w1", "w2", "w3") or "mlp" in name
+    return in_mlp or cfg.mg_plastic == "matrix_all"
+
+
+def meta_gradient(
+    engine: Engine, rows: Tensor, total: int, phase: Phase, rng: np.random.Generator, first: bool, last: bool
+) -> Tensor:
+    """One group's gradient: the first half's at the weights, the second's after a step down the first half's.
+
+    This rewards an update for helping on rows that it was not taken from. It is from Slowrun's pull requests 98 and 99.
+    `first` and `last` are the group's place among this rank's.
+    """
+    half = len(rows) // 2
+    plastic = engine.plastic  # each such parameter, with a spare tensor of its shape
+    if not first:
+        for p, spare in plastic:
+            spare.copy_(p.grad)
+    sums = accumulate(engine, rows[:half], total, phase, rng, last=False)
+
+    # The first half's own gradient is what it has added.
+    gradients = [p.grad if first else torch.sub(p.grad.to(spare.device), spare, out=spare) for p, spare in plastic]
+    length = torch.nn.utils.get_total_norm(gradients)
+    floor = 1e-12 * engine.loss_scale * half / total  # on the half's mean gradient, it is 1e-12
+    with engine.weights_moved(gradients, -phase.meta_step / length.clamp_min(floor)):
+        return sums + accumulate(engine, rows[half:], total, phase, rng, last)
+
+
 def compute_gradients(engine: Engine, rows: Tensor, total: int, phase: Phase, step: int) -> Tensor:
     """Add the gradient of this rank's rows, of `total` in the step, to every parameter's .grad.
 
     Returns this rank's share of the mean objective and of the mean next-token loss. The harness then sums the
     gradients over the ranks, clips them, and applies the update rules.
     """
-    cfg = engine.cfg
-    tokens = total * cfg.seq_len
-    rng = seed_draws(cfg.seed, step, engine.world.rank)
+    seed = engine.cfg.seed
+    if not engine.count_groups(total, phase):
+        rng = seed_draws(seed, step, engine.world.rank)
+        return accumulate(engine, rows, total, phase, rng, last=True)
+
+    # Group g holds rows g, g + G, g + 2 G and so on. A rank takes whole groups, one after the other.
     sums = torch.zeros(2, device=engine.world.device)
-    batches = list(engine.micro_batches(rows, total))
-    for index, (part, real) in enumerate(batches):
-        h = engine.model(part[:, :-1], phase, draw_dropped_layers(cfg, phase, rng))
-        objective, next_token = engine.objective(h, part, real, phase)
-        engine.backpropagate(objective, tokens, last=index == len(batches) - 1)
-        sums += torch.stack([objective, next_token]).detach()
-    return sums / tokens
+    groups = engine.my_groups(rows, total, phase)
+    for index, (group, its_rows) in enumerate(groups):
+        rng = seed_draws(seed, step, group)
+        sums += meta_gradient(engine, its_rows, total, phase, rng, first=index == 0, last=index == len(groups) - 1)
+    return sums
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -935,7 +1024,7 @@ def train_one_step(trainer: Trainer, batches: Iterator[Tensor]) -> dict[str, Any
     results = trainer.engine.step(next(batches), total, phase, progress.step)
     progress.step += 1
 
-    if cfg.ema and progress.step % 10 == 0:
+    if cfg.ema and progress.step % cfg.update_ema_every == 0:
         # The average starts at 0. Dividing by the weight gathered so far corrects for that as it goes.
         share = 1 - trainer.schedule.ema_decay
         progress.ema_mass += share * (1 - progress.ema_mass)
@@ -952,6 +1041,14 @@ def train_one_step(trainer: Trainer, batches: Iterator[Tensor]) -> dict[str, Any
         "train/grad_norm": grad_norm,
     }
     return row | trainer.time_step(time.perf_counter() - start, total * cfg.seq_len, loss)
+
+
+def out_of_patience(trainer: Trainer) -> bool:
+    """Whether --patience epochs have passed since the best validation."""
+    best_step, _ = min(trainer.progress.validations, key=lambda validation: validation[1])
+    since = trainer.progress.step - best_step
+    steps_per_epoch = trainer.schedule.steps // trainer.schedule.epochs
+    return trainer.cfg.patience >= 0 and since > 0 and since >= trainer.cfg.patience * steps_per_epoch
 
 
 def validate_model(trainer: Trainer) -> dict[str, Any]:
@@ -971,8 +1068,14 @@ def validate_model(trainer: Trainer) -> dict[str, Any]:
 
     if loss <= trainer.cfg.target_loss:
         progress.finished_by = "target_loss"
+    elif out_of_patience(trainer) and not progress.finished_by:
+        progress.finished_by = "patience"
     trainer.after_validation(losses)
     return row
+
+
+# The probability averages that each --logit-avg-mode scores.
+MIXTURES = {"weighted": ["recent"], "equal": ["equal"], "both": ["recent", "equal"]}
 
 
 def update_averages(trainer: Trainer, losses: Tensor) -> None:
@@ -1022,7 +1125,7 @@ def finish_run(trainer: Trainer) -> None:
         trainer.optimizer.swap(name)
 
     if progress.averaged > 1 and cfg.average == "probabilities":
-        for name in ("recent", "equal"):
+        for name in MIXTURES[cfg.logit_avg_mode]:
             scores[f"{name}_mixture"] = -trainer.kept[name].double().log().mean().item()
 
     scores["best_epoch"] = best_epoch(trainer)
@@ -1077,6 +1180,8 @@ def check_config(cfg: Config) -> None:
             raise UserError(f"{flag(name)} must start at epoch 0 and go up")
     if not all(0 < short <= long <= 1 for _, short, long in cfg.windows):
         raise UserError("--windows are parts of the context: 0 < short <= long <= 1")
+    if cfg.min_iterations > cfg.num_iterations:
+        raise UserError(f"--min-iterations {cfg.min_iterations} is over --num-iterations: raise that, or lower this")
 
 
 def type_of(setting: Field[Any], default: Any) -> type:
@@ -1126,9 +1231,19 @@ def unmet_need(setting: Field[Any], wanted: type, value: Any) -> str:
 
 
 def unknown_flag(kind: type[Config], name: str, origin: str) -> UserError:
-    known = [setting.name for setting in fields(kind)]
-    close = difflib.get_close_matches(name, known, n=3)
-    hint = f"did you mean {' or '.join(map(flag, close))}?" if close else f"use {', '.join(map(flag, known))}"
+    """A guess is shown with its help, so that a flag that only looks alike is not taken for the one that was meant."""
+    helps = {setting.name: setting.metadata.get("help", "") for setting in (*fields(SlowrunFlags), *fields(kind))}
+    if name in helps:
+        instead = helps[name].rpartition("; ")[2]
+        return UserError(f"{origin}: {flag(name)} is for the command line only. Here, set {instead}")
+    helps |= {alias: helps[target] for alias, target in SLOWRUN_NAMES.items()}
+    hint = "--help lists them"
+    last_word = name.replace("learning_rate", "lr").rpartition("_")[2]
+    related = [other for other in helps if last_word in other.split("_") and other not in SLOWRUN_NAMES]
+    if close := difflib.get_close_matches(name, helps, n=1, cutoff=0.85):
+        hint = f"did you mean {flag(close[0])} ({helps[close[0]]})?"
+    elif 0 < len(related) <= 8:
+        hint = f"see {', '.join(map(flag, related))} in --help"
     return UserError(f"{origin}: {flag(name)} is not a trainer setting: {hint}")
 
 
@@ -1144,7 +1259,7 @@ def from_text(text: str, wanted: type) -> Any:
         return text
 
 
-def checked(kind: type[Config], name: str, value: Any, origin: str) -> Any:
+def checked(kind: type[Any], name: str, value: Any, origin: str) -> Any:
     """A field's value, from a recipe or from text, with the field's type and within its bounds."""
     known = {setting.name: setting for setting in fields(kind)}
     if name not in known:
@@ -1161,6 +1276,7 @@ def layer_of(kind: type[Config], values: dict[str, Any], origin: str) -> Layer:
     layer = {}
     for key, value in values.items():
         name = key.replace("-", "_")
+        name = slowrun_names(kind).get(name, name)
         layer[name] = checked(kind, name, value, origin)
     if layer.get("depth"):
         layer = {"n_layer": layer["depth"], "n_embd": 64 * layer["depth"], **layer}
@@ -1176,9 +1292,23 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not TOML in UTF-8: {error}") from None
 
 
-def load_recipe(kind: type[Config], name: str, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Layer:
+# What these names meant in version 1, before the meta-gradient step.
+OLD_RECIPES = {"tiny": "tiny_2026_07", "slow": "slow_2026_07"}
+
+
+def has_old_recipes(run_dir: str) -> bool:
+    """Whether version 1 began this run, which then keeps the recipe that it had."""
+    saved = read_json(Path(run_dir, "config.json"))
+    return saved.get("schema_version") == 1 or saved.get("old_recipes", False)
+
+
+def load_recipe(
+    kind: type[Config], name: str, beside: Path = Path(), seen: tuple[Path, ...] = (), old: bool = False
+) -> Layer:
     """A shipped recipe or a TOML file, over the one that it extends."""
     shipped = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+    if old and OLD_RECIPES.get(name) in shipped:
+        name = OLD_RECIPES[name]
     path = shipped.get(name, beside / os.path.expanduser(name)).resolve()
     if not path.is_file():
         if name == "tiny":  # a copy of this file needs nothing beside it
@@ -1187,9 +1317,11 @@ def load_recipe(kind: type[Config], name: str, beside: Path = Path(), seen: tupl
     if path in seen:
         raise UserError(f"{path} extends itself: remove its `extends` line")
     values = read_toml(path)
+    if not values:
+        raise UserError(f'the recipe {path} is empty: give it settings, or the line extends = "tiny"')
     base = {}
     if "extends" in values:
-        base = load_recipe(kind, str(values.pop("extends")), path.parent, (*seen, path))
+        base = load_recipe(kind, str(values.pop("extends")), path.parent, (*seen, path), old)
     if "cycle_epochs" in values and not hasattr(kind(), "cycle_epochs"):
         raise UserError(f"the recipe {path.stem} trains in cycles: use the job train_unlimited, or train/chain.py")
     return base | layer_of(kind, values, str(path))
@@ -1207,13 +1339,20 @@ def make_parser(kind: type[Config]) -> Parser:
     for setting in fields(kind):
         name = setting.name
         default = getattr(defaults, name)
+        spellings = [flag(name), *(flag(alias) for alias, target in slowrun_names(kind).items() if target == name)]
         note = f"{setting.metadata.get('help', '')} (default: {default!r})".replace("%", "%%")
         metavar = "|".join(map(str, setting.metadata.get("choices", "X")))
         if isinstance(default, bool):
-            parser.add_argument(flag(name), metavar=metavar, help=note, nargs="?", const="true")
+            parser.add_argument(*spellings, dest=name, metavar=metavar, help=note, nargs="?", const="true")
             parser.add_argument(flag("no_" + name), dest=name, action="store_false", help=argparse.SUPPRESS)
         else:
-            parser.add_argument(flag(name), metavar=metavar, help=note)
+            parser.add_argument(*spellings, dest=name, metavar=metavar, help=note)
+
+    group = parser.add_argument_group("Slowrun's own flags", "Their epochs do not scale with --num-epochs.")
+    for setting in fields(SlowrunFlags):
+        if not hasattr(defaults, setting.name):
+            metavar = "|".join(setting.metadata.get("choices", "X"))
+            group.add_argument(flag(setting.name), metavar=metavar, help=setting.metadata["help"])
     return parser
 
 
@@ -1234,18 +1373,202 @@ def read_variables(kind: type[Config]) -> dict[str, str]:
     return {name: os.environ[variable] for name, variable in variables.items() if variable in os.environ}
 
 
+# Slowrun's scripts spell some settings differently. These are only other names:
+SLOWRUN_NAMES = {
+    "warmdown_ratio": "decay_part",
+    "unembedding_lr": "head_lr",
+    "mtp_weight": "mtp_block",
+    "run": "run_name",
+}
+
+
+def slowrun_names(kind: type[Config]) -> dict[str, str]:
+    """Those that an edit has not made fields of their own."""
+    own = {setting.name for setting in fields(kind)}
+    return {alias: target for alias, target in SLOWRUN_NAMES.items() if alias not in own}
+
+
+@dataclass
+class SlowrunFlags:
+    """These are turned into Config's fields, which each help ends by naming. The defaults only give their types."""
+
+    wd_phase1_epoch: float = opt(0.0, "weight decay starts to fall after this epoch; wd_knots")
+    wd_phase2_epoch: float = opt(0.0, "it is lowest after this one; wd_knots")
+    wd_mid: float = opt(0.0, "the weight decay there; wd_knots")
+    wd_end: float = opt(0.0, "the weight decay at the end; wd_knots")
+    swa_last_epochs: int = opt(0, "epochs of cosine cycles, and of the weight average; swa_epochs and average_epochs")
+    iteration_schedule: str = opt("", "when recurrence begins; reuse_after", choices=("late-transition", "constant"))
+    iteration_transition_ratio: float = opt(0.0, "the last part of the run, which has it; reuse_after", high=1)
+    xsa_mode: str = opt("", "the layers with XSA; xsa and xsa_layers", choices=("all", "first6", "off"))
+    mtp_predict: int = opt(1, "tokens scored on each position's logits; mtp_offsets", low=1, high=4)
+    mtp_anneal_frac: float = opt(0.0, "the part of the run in which the extra ones fade; mtp_offsets", high=1)
+    dupe_start_epoch: int = opt(1, "the first epoch with replay; reuse_after", low=1)
+    dupe_layers_start: int = opt(0, "the first replayed layer; replay_start")
+    dupe_layers_end: int = opt(1, "the layer after the last replayed one; replay_end", low=1)
+    dupe_loops: int = opt(0, "extra runs of those layers; replay_count")
+    logit_avg: int = opt(0, "last checkpoints whose probabilities are averaged; average and average_epochs")
+    window_schedule: str = opt("", "epochs and windows, as in 1-6:256,768;7-22:768,2048; windows")
+
+
+def in_schedule_epochs(cfg: Config, epochs: float) -> float:
+    """Epochs of this run, as the same part of a run of schedule_epochs."""
+    if cfg.tokens_per_parameter:
+        raise UserError(
+            "this run's length comes from --tokens-per-parameter, so a flag cannot count its epochs: "
+            "add --tokens-per-parameter 0 --num-epochs N"
+        )
+    return round(epochs * cfg.schedule_epochs / cfg.num_epochs, 10)
+
+
+def translate_weight_decay(cfg: Config, given: Layer) -> None:
+    names = [name for name in given if name.startswith("wd_")]
+    if not names:
+        return
+    if len(cfg.wd_knots) != 4 or not cfg.weight_decay:
+        raise UserError(
+            f"{flag(names[0])} moves one of tiny's four knots of weight decay, and this run has none such: "
+            f"use --weight-decay and --wd-knots, now {json.dumps(cfg.wd_knots)}"
+        )
+    start, first, middle, end = cfg.wd_knots = copy.deepcopy(cfg.wd_knots)
+    if "wd_phase1_epoch" in given:
+        first[0] = in_schedule_epochs(cfg, given["wd_phase1_epoch"])
+    if "wd_phase2_epoch" in given:
+        middle[0] = in_schedule_epochs(cfg, given["wd_phase2_epoch"])
+    if "wd_mid" in given:
+        middle[1] = round(given["wd_mid"] / cfg.weight_decay, 10)
+    if "wd_end" in given:
+        end[1] = round(given["wd_end"] / cfg.weight_decay, 10)
+    if first[0] > middle[0]:
+        raise UserError("--wd-phase1-epoch comes after --wd-phase2-epoch: give both, in order")
+    if middle[0] > end[0]:  # the run ends before the last phase
+        cfg.wd_knots = [start, first, middle]
+
+
+def translate_reuse(cfg: Config, given: Layer) -> None:
+    if "iteration_transition_ratio" in given:
+        cfg.reuse_after = round((1 - given["iteration_transition_ratio"]) * cfg.schedule_epochs, 10)
+    if given.get("iteration_schedule") == "constant":
+        cfg.reuse_after = 0.0
+    if "dupe_start_epoch" in given:
+        cfg.reuse_after = in_schedule_epochs(cfg, given["dupe_start_epoch"] - 1)
+    if "dupe_loops" in given:
+        cfg.replay_count = given["dupe_loops"] + 1
+    if given.keys() & {"dupe_layers_start", "dupe_layers_end"}:
+        start = given.get("dupe_layers_start", round(cfg.replay_start * cfg.n_layer))
+        end = given.get("dupe_layers_end", round(cfg.replay_end * cfg.n_layer))
+        if not start < end <= cfg.n_layer:
+            raise UserError(
+                f"layers {start} to {end} cannot be replayed: "
+                f"give --dupe-layers-start below --dupe-layers-end, and that at most {cfg.n_layer}"
+            )
+        cfg.replay_start = start / cfg.n_layer
+        cfg.replay_end = end / cfg.n_layer
+
+
+def translate_offsets(cfg: Config, given: Layer) -> None:
+    """The extra tokens fade in turn, the furthest first, in equal shares of the annealed part of the run."""
+    if not given.keys() & {"mtp_predict", "mtp_anneal_frac"}:
+        return
+    extra = given.get("mtp_predict", 1 + len(cfg.mtp_offsets)) - 1
+    annealed = given.get("mtp_anneal_frac", max((end for _, _, end in cfg.mtp_offsets), default=0.66))
+    cfg.mtp_offsets = []
+    for ahead in range(1, extra + 1):
+        turn = extra - ahead
+        start, end = (round(annealed * edge / extra, 10) for edge in (turn, turn + 1))
+        cfg.mtp_offsets.append([0.5**ahead, start, end])
+
+
+def translate_averages(cfg: Config, given: Layer) -> None:
+    if "swa_last_epochs" in given:
+        cfg.swa_epochs = in_schedule_epochs(cfg, given["swa_last_epochs"])
+        if cfg.average == "weights":
+            cfg.average_epochs = cfg.swa_epochs
+    if given.get("logit_avg"):
+        cfg.average = "probabilities"
+        cfg.average_epochs = in_schedule_epochs(cfg, given["logit_avg"])
+    elif "logit_avg" in given and cfg.average == "probabilities":
+        cfg.average = "none"
+
+
+def translate_windows(cfg: Config, schedule: str) -> None:
+    cfg.windows = []
+    next_epoch = 1
+    for stage in schedule.replace(" ", "").strip(";").split(";"):
+        found = re.fullmatch(r"(\d+)-(\d+):(\d+),(\d+)", stage)
+        first, last, short, long = map(int, found.groups()) if found else (0, 0, 0, 0)
+        if not (next_epoch == first <= last and 0 < short <= long <= cfg.seq_len):
+            raise UserError(
+                f"--window-schedule has {stage!r}: give FIRST-LAST:SHORT,LONG for each range of epochs from 1 on, "
+                f'with windows of at most {cfg.seq_len}, as in "1-6:256,768;7-22:768,2048"'
+            )
+        cfg.windows.append([in_schedule_epochs(cfg, first - 1), short / cfg.seq_len, long / cfg.seq_len])
+        next_epoch = last + 1
+
+
+def translate(cfg: Config, given: Layer) -> None:
+    """Set the fields that Slowrun's flags stand for."""
+    translate_weight_decay(cfg, given)
+    translate_reuse(cfg, given)
+    translate_offsets(cfg, given)
+    translate_averages(cfg, given)
+    if "window_schedule" in given:
+        translate_windows(cfg, given["window_schedule"])
+    if "xsa_mode" in given:
+        cfg.xsa = given["xsa_mode"] != "off"
+        cfg.xsa_layers = 6 if given["xsa_mode"] == "first6" else 0
+
+
+def refuse_idle_flags(cfg: Config, given: Iterable[str]) -> None:
+    """Refuse a flag that would do nothing, unless what it tunes was turned off on purpose beside it."""
+    given = list(given)
+    recurs = cfg.reuse == "recurrence"
+    # The flags, whether they would act, the flags that turn them off, and what to use.
+    needs = [
+        ("num_iterations", recurs, "reuse", "--reuse recurrence, or --max-train-steps for the run's length"),
+        ("min_iterations|iteration_.*", recurs, "reuse", "--reuse recurrence"),
+        ("dupe_.*", cfg.reuse == "replay", "reuse", "--reuse replay, or the --iteration flags"),
+        ("update_ema_every|ema_decay_per_epoch", cfg.ema or not cfg.update_ema_every, "ema", "--ema"),
+        ("logit_avg_(mode|dir)", cfg.average == "probabilities" or cfg.eval_logit_avg, "logit_avg", "--logit-avg N"),
+        ("mtp_anneal_frac", bool(cfg.mtp_offsets), "mtp_predict", "--mtp-predict N, or --mtp-weight"),
+        ("mg_(?!every).*", cfg.mg_every > 0, "mg_every", "--mg-every 1"),
+    ]
+    for pattern, acts, switch, instead in needs:
+        for name in given:
+            if re.fullmatch(pattern, name) and not acts and switch not in given:
+                raise UserError(f"{flag(name)} would do nothing with this recipe: use {instead}")
+
+
 @overload
 def parse_config(argv: Sequence[str]) -> tuple[Config, Layer]: ...
 @overload
-def parse_config(argv: Sequence[str], kind: type[AnyConfig]) -> tuple[AnyConfig, Layer]: ...
-def parse_config(argv: Sequence[str], kind: type[Config] = Config) -> tuple[Config, Layer]:
-    """The config, and the recipe under it. Flags beat SLOWRUN_<FIELD> variables, which beat the recipe."""
+def parse_config(argv: Sequence[str], kind: type[AnyConfig], old: bool | None = None) -> tuple[AnyConfig, Layer]: ...
+def parse_config(argv: Sequence[str], kind: type[Config] = Config, old: bool | None = None) -> tuple[Config, Layer]:
+    """The config, and the recipe under it. Flags beat SLOWRUN_<FIELD> variables, which beat the recipe.
+
+    `old` takes the recipes as version 1 had them. By default, the run folder says whether to.
+    """
     flags = read_flags(argv, kind)
-    recipe = load_recipe(kind, flags.pop("recipe"))
-    from_variables = layer_of(kind, read_variables(kind), "environment")
-    from_flags = layer_of(kind, flags, "command line")
-    cfg = kind(**recipe | from_variables | from_flags)
+    recipe_name = flags.pop("recipe")
+    own = {setting.name for setting in fields(kind)}
+    slowrun = {name: checked(SlowrunFlags, name, flags[name], "command line") for name in flags if name not in own}
+    chosen = layer_of(kind, read_variables(kind), "environment")
+    chosen |= layer_of(kind, {name: text for name, text in flags.items() if name in own}, "command line")
+
+    recipe = load_recipe(kind, recipe_name, old=bool(old))
+    if old:
+        recipe = {"mg_every": 0} | recipe
+    cfg = kind(**recipe | chosen)
+    if "run_name" in flags and "run_dir" not in recipe | chosen:
+        cfg.run_dir = f"runs/{cfg.run_name}"
+    if old is None and has_old_recipes(cfg.run_dir):
+        return parse_config(argv, kind, old=True)
+
+    for pattern, instead in getattr(kind, "IDLE_FLAGS", {}).items():
+        if idle := [name for name in flags if re.fullmatch(pattern, name)]:
+            raise UserError(f"{flag(idle[0])} would do nothing in this program: use {instead}")
+    translate(cfg, slowrun)
     cfg.resolve()
+    refuse_idle_flags(cfg, flags)
     return cfg, recipe
 
 
@@ -1266,7 +1589,10 @@ OFFICIAL_FILES = (  # SHA-256 of Slowrun's training and validation files, in the
         "80e7e430d3a7d10892c2ff32579370c5b65fbe833579d7ea5d55cbd0504c8462",
     ),
 )
-SUFFIXES = (".bin", ".idx", ".npy", ".pt")
+SUFFIXES = (".bin", ".ds", ".idx", ".npy", ".pt")
+# Arrays that trainers keep beside their tokens: the index maps of GPT-NeoX and Megatron, offsets and loss masks.
+NOT_TOKENS = r"indexmap|[-_.](idx|index|indices|offsets|lengths|lens|masks?|doc_starts)\.(npy|bin|pt)$"
+TOKENIZER_FILES = ("tokenizer.json", "token_bytes.json")  # prepare_data writes them for all but gpt2 and bytes
 SPLITS = {
     "train": "train",
     "test": "test",
@@ -1407,6 +1733,23 @@ def numpy_shard(file: File, head: bytes) -> Shard:
     return array_shard(file, dtype, stream.tell(), math.prod(shape))
 
 
+def packed_shard(file: File, head: bytes) -> Shard:
+    """Lit-GPT's and TinyLlama's packed files: seven letters, then a version, a type code and the count."""
+    header = struct.Struct("<7sQBQ")
+    _, version, code, count = header.unpack(head[: header.size].ljust(header.size, b"\0"))
+    if version != 1 or code not in MEGATRON_DTYPES:
+        raise damaged(file.name, "its LITPKDS header has an unknown version or type")
+    return array_shard(file, MEGATRON_DTYPES[code], header.size, count)
+
+
+def datatrove_shard(file: File, metadata: File) -> Shard:
+    """The file is bare tokens. Its metadata starts with the lines TOKENIZER|BYTES_PER_TOKEN and COUNT."""
+    found = re.match(rb".*\|([24])\r?\n(\d+)", metadata.read(0, 4096))
+    if not found:  # older versions give no size
+        return open_shard(file)
+    return array_shard(file, f"<u{int(found[1])}", 0, int(found[2]))
+
+
 def bare_shard(file: File, head: bytes) -> Shard:
     """Without a header, only their empty high bytes show that ids are wider than 16 bits."""
     for width in (8, 4):
@@ -1433,6 +1776,8 @@ def open_shard(file: File, index: File | None = None) -> Shard:
         return torch_shard(file)
     if head.startswith(b"\x93NUMPY"):
         return numpy_shard(file, head)
+    if head.startswith(b"LITPKDS"):
+        return packed_shard(file, head)
 
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if (magic, version) in LLMC_DTYPES:
@@ -1443,7 +1788,9 @@ def open_shard(file: File, index: File | None = None) -> Shard:
 
     if holds_text(file.name, head):
         raise UserError(f"{file.name} holds text, not tokens. Tokenize it with: DATA_SOURCE={file.name} {PREPARE}")
-    if not head or file.name.endswith((".pt", ".npy", ".idx")):
+    # Dolma's .npy files are bare arrays. One with the remains of a header, or too short for one, is something else.
+    broken_numpy = file.name.endswith(".npy") and (len(head) < 128 or re.search(rb"descr|shape", head[:128]))
+    if not head or broken_numpy or file.name.endswith((".pt", ".idx")):
         raise damaged(file.name, "it does not start as such a file does")
     return bare_shard(file, head)
 
@@ -1487,6 +1834,15 @@ def find_remote_files(spec: str) -> tuple[list[str], dict[str, File]]:
     return s3_files.find(spec)
 
 
+def holds_tokens(name: str, near: dict[str, File]) -> bool:
+    """Whether a file that a folder or glob offers is one of tokens, as far as its name and its neighbours say."""
+    if not name.endswith(SUFFIXES) or re.search(NOT_TOKENS, os.path.basename(name)):
+        return False
+    if name.endswith("_unshuffled.ds"):  # datatrove's first copy of the same tokens
+        return name.removesuffix("unshuffled.ds") + "shuffled.ds" not in near
+    return True
+
+
 def find_files(spec: str) -> tuple[list[File], dict[str, File]]:
     """The token files that a file, folder, glob or Megatron prefix stands for, and every file beside them."""
     if spec.startswith("s3://"):
@@ -1497,7 +1853,9 @@ def find_files(spec: str) -> tuple[list[File], dict[str, File]]:
         spec = os.path.abspath(os.path.expanduser(spec))
         names, near = find_local_files(spec)
     if names != [spec]:  # a file that is named in full may have any ending
-        names = [name for name in names if name.endswith(SUFFIXES)]
+        names = [name for name in names if holds_tokens(name, near)]
+        if any(name.endswith(".idx") for name in names):  # beside Megatron's pairs, NumPy files are its caches
+            names = [name for name in names if not name.endswith(".npy")]
     unique = {re.sub(r"\.idx$", ".bin", name) for name in names}
     if absent := sorted(unique - set(near)):
         raise UserError(f"{absent[0]} is missing: a Megatron .idx needs its .bin beside it")
@@ -1506,10 +1864,18 @@ def find_files(spec: str) -> tuple[list[File], dict[str, File]]:
     return [near[name] for name in sorted(unique, key=natural_order)], near
 
 
-@functools.cache
-def readers() -> ThreadPoolExecutor:
-    """On S3, each header and each row is a round trip."""
-    return ThreadPoolExecutor(16)
+class Readers:
+    """Threads that start at their first use. On S3, each header and each row is a round trip."""
+
+    @functools.cached_property
+    def pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(16)
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        return self.pool.map(function, items)
+
+
+READERS = Readers()
 
 
 class Corpus:
@@ -1541,7 +1907,7 @@ class Corpus:
 
     def read_many(self, spans: Iterable[tuple[int, int]]) -> list[np.ndarray]:
         if self.remote:
-            return list(readers().map(lambda span: self.read(*span), spans))
+            return list(READERS.map(lambda span: self.read(*span), spans))
         return [self.read(*span) for span in spans]
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -1553,6 +1919,16 @@ class Corpus:
         """The first document start from `at` on; `at` itself if there is none that near."""
         found = np.flatnonzero(self.read(at, at + min(within, 2**21)) == bos)
         return at + int(found[0]) if len(found) else at
+
+    def filler(self) -> tuple[float, int]:
+        """The share of evenly spaced samples that repeat one id throughout, and that id."""
+        size = 256
+        if self.length < size:
+            return 0.0, 0
+        places = np.linspace(0, self.length - size, 8 if self.remote else 200).astype(int).tolist()
+        samples = self.read_many((at, at + size) for at in places)
+        repeated = [int(sample[0]) for sample in samples if (sample == sample[0]).all()]
+        return len(repeated) / len(samples), max(repeated, key=repeated.count, default=0)
 
     def survey(self) -> dict[str, Any]:
         """Length, digest and range of ids: of all the tokens where that is quick, else of evenly spaced samples."""
@@ -1598,7 +1974,29 @@ class Data:
         self.identify(cfg, surveys)
         if not self.files["val"]:
             self.hold_out_validation(cfg)
-        self.facts: dict[str, Any] = {"surveys": surveys, "manifest": self.manifest, "official": self.official()}
+        self.warnings = list(self.find_filler())
+        self.facts: dict[str, Any] = {
+            "surveys": surveys,
+            "manifest": self.manifest,
+            "official": self.official(),
+            "warnings": self.warnings,
+        }
+
+    @property
+    def left_out(self) -> list[str]:
+        """The files beside the tokens that might have been taken for tokens, and are not used."""
+        used = {file.name for files in self.files.values() for file in files}
+        used |= {name.removesuffix(".bin") + ".idx" for name in used}
+        return sorted(name for name in self.near if name.endswith(SUFFIXES) and name not in used)
+
+    def find_filler(self) -> Iterator[str]:
+        for split, corpus in (("training", self.train), ("validation", self.val)):
+            share, token = corpus.filler()
+            if share >= 0.05:
+                yield (
+                    f"about {share:.0%} of the {split} tokens are long runs of id {token}, as padding or a preparation "
+                    "that was cut short leaves. They make the loss look lower than it is: make the data again"
+                )
 
     def find(self, spec: str) -> list[File]:
         files, near = find_files(spec)
@@ -1628,9 +2026,11 @@ class Data:
 
     def open(self, files: list[File]) -> Corpus:
         def open_one(file: File) -> Shard:
+            if file.name.endswith(".ds") and f"{file.name}.metadata" in self.near:
+                return datatrove_shard(file, self.near[f"{file.name}.metadata"])
             return open_shard(file, self.near.get(file.name[:-4] + ".idx"))
 
-        return Corpus(list(readers().map(open_one, files)))
+        return Corpus(list(READERS.map(open_one, files)))
 
     def hold_out_validation(self, cfg: Config) -> None:
         whole = self.train
@@ -1738,6 +2138,12 @@ class Data:
         tokens = sorted(ids or {}, key=lambda token: ids[token])
         return [len(token) for token in tokens[: self.bos]]
 
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """By name, what the data's folder holds of its tokenizer."""
+        listed = self.manifest["files"] if self.manifest else {}
+        files = {name: self.near[f"{self.folder}/{name}"] for name in TOKENIZER_FILES if name in listed}
+        return {name: file.read(0, file.size) for name, file in files.items()}
+
     def token_bytes(self) -> Tensor | None:
         """Each token's length in bytes, 0 for BOS; None where the tokenizer is unknown."""
         lengths = []
@@ -1745,6 +2151,8 @@ class Data:
             lengths = [1] * 256
         elif self.tokenizer == "gpt2":
             lengths = self.gpt2_token_bytes()
+        elif self.manifest:
+            lengths = self.read_json(f"{self.folder}/token_bytes.json")
         if not lengths:
             return None
         return torch.tensor(lengths + [0] * (self.vocab - len(lengths)))
@@ -1807,6 +2215,7 @@ class Loader:
         self.width = cfg.seq_len + 1
         self.per_epoch = epoch_rows(cfg, data.train.length)
         self.first_shuffle = first_shuffle
+        self.shuffles_documents = cfg.doc_shuffle and data.train.length <= SCAN_LIMIT
         self.seed = seed
         self.epoch = 0  # the one that `order`, `ends` and `row_at` describe; they count from 1
 
@@ -1818,7 +2227,7 @@ class Loader:
         return np.stack([starts, np.diff(starts, append=self.corpus.length)], axis=1)
 
     def document_order(self, epoch: int) -> np.ndarray:
-        if epoch < self.first_shuffle or self.corpus.length > SCAN_LIMIT:
+        if epoch < self.first_shuffle or not self.shuffles_documents:
             return np.array([[0, self.corpus.length]])  # as they are, they may as well be one
         if self.first_shuffle <= self.epoch < epoch:  # go on from the epoch at hand
             order = self.order
@@ -1960,8 +2369,10 @@ def obstacle_to(path: Kernels, cfg: Config, device: torch.device) -> str:
 
 
 def flash_has_windows() -> bool:
-    from torch.nn.attention import varlen
-
+    try:
+        from torch.nn.attention import varlen
+    except ImportError:  # it came with torch 2.10
+        return False
     return "window_size" in inspect.signature(varlen.varlen_attn).parameters
 
 
@@ -2433,7 +2844,11 @@ def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
 
     weights_and_gradients = 8 * count
     state_values = count * (1 + len(running_averages(cfg))) + 2 * head  # AdamW's two tables have variances too
-    fixed = weights_and_gradients + 4 * state_values // ranks + 12 * head + 2**30
+    spares = 0  # the meta-gradient step's
+    if not model.spares_on_host:
+        rules, _ = assign_rules(model)
+        spares = 4 * sum(p.numel() for p in plastic_parameters(model, rules).values())
+    fixed = weights_and_gradients + spares + 4 * state_values // ranks + 12 * head + 2**30
     logits = min(model.chunk_rows, tokens) * model.vocab * (4 if compiled else 14)
 
     # What one call of a layer keeps of each token for the backward pass.
@@ -2451,13 +2866,17 @@ def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
 
 
 def fit_memory(model: GPT, ranks: int, memory: float) -> tuple[int, bool] | None:
-    """The most rows per micro-batch that fit, and whether layers must be recomputed; None if nothing fits."""
+    """The most rows per micro-batch that fit, and whether layers must be recomputed; None if nothing fits.
+
+    As a last resort it sets model.spares_on_host, which keeps the meta-gradient step's copies off the device.
+    """
     cfg = model.cfg
     most = min(cfg.device_batch_size, ceil_div(cfg.batch_rows, ranks))
-    for recompute in (cfg.activation_checkpointing, True):
-        for rows in range(most, 0, -1):
-            if memory_need(model, ranks, rows, recompute) <= USABLE_MEMORY * memory:
-                return rows, recompute
+    for recompute, on_host in ((cfg.activation_checkpointing, False), (True, False), (True, True)):
+        model.spares_on_host = on_host
+        need = functools.partial(memory_need, model, ranks, recompute=recompute)
+        if rows := bisect.bisect_right(range(1, most + 1), USABLE_MEMORY * memory, key=need):
+            return rows, recompute
     return None
 
 
@@ -2793,7 +3212,7 @@ class Optimizer:
         self.updates = 0
         self.dtype = torch.bfloat16 if model.kernels.precision == "bf16" else torch.float32  # for orthogonalising
         self.muon = model.compiled(muon_update)
-        self.rules, self.notes = assign_rules(model)
+        self.rules, _ = assign_rules(model)
         self.vocab = model.vocab
 
         pieces = [piece for members in self.banks(model) for piece in self.cut(members)]
@@ -3008,10 +3427,80 @@ def even_size(rows: int, most: int) -> int:
     return ceil_div(rows, count)
 
 
+def meta_groups(cfg: Config, total: int, ranks: int) -> int:
+    """The groups that a meta-gradient step of `total` rows forms; 0 if there is no such step.
+
+    A group stays on one rank, so no rank is left idle for want of one. Each needs a row for either half.
+    """
+    if not cfg.mg_every or not cfg.mg_step_norm:
+        return 0
+    return min(max(cfg.mg_groups, ranks), total // 2)
+
+
+def meta_gradient_notes(cfg: Config, ranks: int) -> list[str]:
+    """How the meta-gradient step on these ranks departs from the recipe's, and what it costs."""
+    if not cfg.mg_every or not cfg.mg_step_norm:
+        return []
+    groups = meta_groups(cfg, cfg.batch_rows, ranks)
+    notes = []
+    if not groups:
+        return ["the meta-gradient step is off: it needs two rows in a step, and this one has one"]
+    if groups > cfg.mg_groups:
+        notes.append(
+            f"the meta-gradient step forms {groups} groups, not {cfg.mg_groups}, as there are {ranks} ranks: "
+            f"give --mg-groups {groups} to runs on fewer that you compare with this one"
+        )
+    elif groups < cfg.mg_groups:
+        notes.append(
+            f"the meta-gradient step forms {groups} groups, not {cfg.mg_groups}: "
+            f"each needs two of the step's {cfg.batch_rows} rows"
+        )
+    if groups % ranks:
+        idle = 1 - groups / round_up(groups, ranks)
+        notes.append(f"{groups} groups do not divide among {ranks} ranks, which will idle {idle:.0%} of the time")
+    return notes
+
+
+def micro_batch_rows(total: int, ranks: int, groups: int, most: int) -> int:
+    """The one size of a step's micro-batches. They divide a rank's rows, or else each half of a group."""
+    share = ceil_div(total, 2 * groups if groups else ranks)
+    return even_size(share, most)
+
+
 def micro_batch_plan(cfg: Config, ranks: int, most: int) -> tuple[int, int]:
-    """The rows in a micro-batch of at most `most`, and how many of those the busiest rank takes in a step."""
-    share = ceil_div(cfg.batch_rows, ranks)
-    return even_size(share, most), ceil_div(share, most)
+    """The largest micro-batch of the run, and how many of those the busiest rank takes in a step."""
+    total = cfg.batch_rows
+    groups = meta_groups(cfg, total, ranks) if cfg.mg_every == 1 else 0
+    rows = micro_batch_rows(total, ranks, groups, most)
+    if groups:
+        halves = 2 * ceil_div(groups, ranks)
+        return rows, halves * ceil_div(total, 2 * groups * rows)
+    return rows, ceil_div(total, ranks * rows)
+
+
+def plastic_parameters(model: GPT, rules: dict[str, Rule]) -> dict[str, Tensor]:
+    cfg = model.cfg
+    if not meta_groups(cfg, cfg.batch_rows, ranks=1):
+        return {}
+    plastic: dict[str, Tensor] = {
+        name: model.get_parameter(name) for name, rule in rules.items() if is_plastic(cfg, name, rule)
+    }
+    if not plastic:
+        raise UserError(
+            f"--mg-plastic {cfg.mg_plastic} finds no matrix to move in this model: "
+            "name them in is_plastic, or use --mg-plastic matrix_all or --mg-every 0"
+        )
+    return plastic
+
+
+def model_notes(model: GPT, ranks: int) -> list[str]:
+    """What a user should know of how this model is trained."""
+    _, notes = assign_rules(model)
+    if not has_fused_loss(model):
+        notes.append("the loss is edited, so it runs as it is written: not as the fused kernel, and not in fp8")
+    if model.spares_on_host and model.cfg.mg_every:
+        notes.append("the meta-gradient step's copies of the weights fit only in host memory, which is much slower")
+    return notes + meta_gradient_notes(model.cfg, ranks)
 
 
 class Engine:
@@ -3035,19 +3524,54 @@ class Engine:
         for x in named_state(self.model).values():
             if not x.requires_grad:
                 world.share(x)
+        plastic = plastic_parameters(self.model, self.optimizer.rules)
+        self.plastic: list[tuple[Any, Tensor]] = []
+        for p in plastic.values():
+            self.plastic.append((p, torch.empty_like(p, device="cpu" if self.model.spares_on_host else None)))
         self.loss_scale = LARGEST_LOSS_SCALE if kernels.precision == "fp16" else 1.0
         self.clean_steps = 0  # since the loss scale last overflowed
 
-    def notes(self) -> list[str]:
-        """What a user should know of how this model is trained."""
-        notes = list(self.optimizer.notes)
-        if not has_fused_loss(self.model):
-            notes.append("the loss is edited, so it runs as it is written: not as the fused kernel, and not in fp8")
-        return notes
+    def count_groups(self, total: int, phase: Phase) -> int:
+        """0 for a step with the plain gradient."""
+        return meta_groups(self.cfg, total, self.world.size) if phase.meta_step else 0
 
-    def micro_batches(self, rows: Tensor, total: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def my_rows(self, total: int, phase: Phase) -> list[int]:
+        """Which of a step's rows this rank takes."""
+        groups = self.count_groups(total, phase) or total  # without groups, each row is dealt out alone
+        return [row for row in range(total) if row % groups % self.world.size == self.world.rank]
+
+    def my_groups(self, rows: Tensor, total: int, phase: Phase) -> list[tuple[int, Tensor]]:
+        """This rank's rows by group: each group's number, and its rows."""
+        groups = self.count_groups(total, phase)
+        group_of_row = torch.tensor(self.my_rows(total, phase), dtype=torch.int64) % groups
+        return [(group, rows[group_of_row == group]) for group in range(self.world.rank, groups, self.world.size)]
+
+    @contextlib.contextmanager
+    def weights_moved(self, directions: list[Tensor], rate: Tensor) -> Iterator[None]:
+        """Add rate * direction to each plastic parameter for a while. Its spare tensor keeps its exact value."""
+        overflow_possible = self.model.kernels.precision == "fp16"
+        moved = []
+        try:
+            with torch.no_grad():
+                for (p, spare), direction in zip(self.plastic, directions, strict=True):
+                    target = torch.addcmul(p, direction.to(p.device), rate.to(p.device))
+                    if overflow_possible:  # the step will be redone, if its loss stays finite
+                        target = torch.where(target.isfinite(), target, p)
+                    spare.copy_(p)
+                    moved.append((p, spare))
+                    p.copy_(target)
+            yield
+        finally:
+            with torch.no_grad():
+                for p, spare in moved:
+                    p.copy_(spare)
+
+    def micro_size(self, total: int, phase: Phase) -> int:
+        return micro_batch_rows(total, self.world.size, self.count_groups(total, phase), self.micro)
+
+    def micro_batches(self, rows: Tensor, total: int, phase: Phase | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Equal micro-batches, each with 1 for its real rows. They are padded so that one compiled shape serves."""
-        size = even_size(ceil_div(total, self.world.size), self.micro)
+        size = self.micro_size(total, phase or Phase())
         for start in range(0, len(rows), size):
             part = rows[start : start + size]
             real = (torch.arange(size) < len(part)).float()
@@ -3086,7 +3610,7 @@ class Engine:
             optimizer.unused = {piece for piece, is_used in zip(optimizer.added, used, strict=True) if not is_used}
             if sums is not None and not any_ran_out:
                 return self.world.sum(torch.cat([sums, squared[None]]))
-            self.use_less_memory()
+            self.use_less_memory(self.micro_size(total, phase))
             restore_buffers()
 
     def remember_buffers(self) -> Callable[[], None]:
@@ -3100,11 +3624,15 @@ class Engine:
 
         return restore
 
-    def use_less_memory(self) -> None:
-        if self.micro > 1:
-            self.micro //= 2
+    def use_less_memory(self, failed_size: int) -> None:
+        if failed_size > 1:
+            self.micro = failed_size // 2
         elif not self.model.recompute:
+            self.micro = 1
             self.model.recompute = True
+        elif self.plastic and not self.model.spares_on_host:
+            self.model.spares_on_host = True
+            self.plastic = [(p, torch.empty_like(p, device="cpu")) for p, _ in self.plastic]
         else:
             raise UserError("out of memory at one row per micro-batch: use more or larger GPUs, or a smaller model")
         self.world.say(f"memory ran out: going on with micro-batches of {self.micro}, and the same global batch")
@@ -3149,12 +3677,14 @@ class Engine:
         examples = {}
         for step in steps:
             phase = schedule.at(step)
-            examples[len(schedule.rows(step)), phase.reuse, phase.distill] = step
+            examples[len(schedule.rows(step)), phase.stage, phase.reuse, phase.distill, bool(phase.meta_step)] = step
         for step in examples.values():
             total = len(schedule.rows(step))
-            count = min(self.micro, ceil_div(total, self.world.size))
-            rows = torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64)
-            self.gradients(rows, total, schedule.at(step), step)
+            phase = schedule.at(step)
+            count = len(self.my_rows(total, phase))
+            if not self.count_groups(total, phase):  # one micro-batch will do
+                count = self.micro_size(total, phase)
+            self.gradients(torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64), total, phase, step)
         restore_buffers()
         self.optimizer.zero_gradients()
         for piece in self.optimizer.mine:
@@ -3198,6 +3728,10 @@ SAFETENSORS_DTYPES = {
 }
 
 
+class DamagedFile(UserError):
+    """A file of the run folder cannot be read."""
+
+
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[io.BufferedWriter]:
     """A file that appears whole or not at all."""
@@ -3234,7 +3768,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except ValueError:
-        raise UserError(f"{path} is damaged: restore it, or remove it") from None
+        value = None
+    if not isinstance(value, dict):
+        raise DamagedFile(f"{path} is damaged: restore it, or remove it")
     refuse_newer(path, value)
     return value
 
@@ -3274,6 +3810,15 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise UserError(f"{path} cannot be read ({error}): restore it, or resume its run") from None
     refuse_newer(path, about)
     return tensors, about
+
+
+def opens(weights: Path) -> bool:
+    """Whether a file of weights is there, and as long as its header says."""
+    try:
+        with safe_open(weights, "pt"):
+            return True
+    except Exception:
+        return False
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -3538,6 +4083,15 @@ def lock(run_dir: Path) -> IO[str]:
     raise UserError(f"another process is training in {run_dir}: wait for it, or choose another --run-dir")
 
 
+def refuse_replaced(data: Data) -> None:
+    """The launcher passes on a digest of the data that it checked, as a job may wait for days."""
+    expected = os.environ.get("SLOWRUN_DATA_SHA256")
+    if expected and expected != hashlib.sha256(json.dumps(data.facts["surveys"]).encode()).hexdigest():
+        raise UserError(
+            f"the data in {data.folder} has changed since this run was submitted: put it back, or submit a new run"
+        )
+
+
 def has_saved(folder: Path) -> bool:
     return bool(Checkpoints(folder).whole()) or (folder / "model.safetensors").exists()
 
@@ -3548,8 +4102,10 @@ def refuse_changes(cfg: Config, data: Data) -> None:
     saved = read_json(folder / "config.json")
     if not saved or not has_saved(folder):
         return
-    before = as_json(asdict(type(cfg)())) | saved["config"]
+    before = as_json(asdict(type(cfg)())) | {"mg_every": 0} | saved["config"]  # version 1 had no meta-gradient step
     now = as_json(asdict(cfg))
+    if not before["mg_every"]:  # its other settings had no effect
+        before |= {name: value for name, value in now.items() if re.match("mg_(?!every)", name)}
     changes = []
     for setting in fields(cfg):
         name = setting.name
@@ -3571,25 +4127,43 @@ def refuse_changes(cfg: Config, data: Data) -> None:
 TRACK_RULES = {"tiny": (15, 8), "slow": (60, 8), "two_hour": (120, 8), "unlimited": (7 * 24 * 60, 64)}  # minutes, H100s
 
 
+def wandb_logged_in() -> bool:
+    """By the library's own rules, which change between versions. It asks no server."""
+    try:
+        import wandb
+    except ModuleNotFoundError:
+        return False
+    if "prompt" in inspect.signature(wandb.login).parameters:
+        return wandb.login(prompt=False, verify=False)
+    return bool(wandb.api.api_key)  # type: ignore[attr-defined]
+
+
+def answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(url, timeout=4).close()
+    except urllib.error.HTTPError:  # a refusal is an answer
+        return True
+    except OSError:
+        return False
+    return True
+
+
 def wandb_mode() -> str:
-    """online, offline or disabled. Asking first saves the 90 s for which wandb waits where there is no route."""
-    server = urllib.parse.urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
-    logged_in = bool(os.environ.get("WANDB_API_KEY"))
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        logged_in = logged_in or server.netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+    """online, offline or disabled. Asking first saves the time for which wandb waits for a silent server."""
     mode = os.environ.get("WANDB_MODE") or "online"
     if mode == "offline":
         return "offline"
-    if mode != "online" or not logged_in:
+    if mode != "online" or not wandb_logged_in():
         return "disabled"
     if os.environ.get("SLOWRUN_INTERNET") == "0":
         return "offline"
-    hop = urllib.parse.urlsplit(urllib.request.getproxies().get(server.scheme, server.geturl()))
-    try:
-        socket.create_connection((hop.hostname, hop.port or (443 if hop.scheme == "https" else 80)), 3).close()
-    except OSError:
-        return "offline"
-    return "online"
+    import wandb
+
+    server = wandb.setup().settings.base_url
+    if answers(server):
+        return "online"
+    print(f"warning: wandb's server, {urllib.parse.urlsplit(server).hostname}, does not answer", flush=True)
+    return "offline"
 
 
 def versions() -> dict[str, str | None]:
@@ -3618,6 +4192,9 @@ class Record:
             return
         wandb_id = read_json(self.folder / "config.json").get("wandb_id") or uuid.uuid4().hex[:12]
         keep_own_source(self.folder)
+        for name, content in data.tokenizer_files().items():
+            with atomic(self.folder / name) as handle:
+                handle.write(content)
         about = {
             "schema_version": FORMAT_VERSION,
             "wandb_id": wandb_id,
@@ -3625,11 +4202,12 @@ class Record:
             "data": data.facts,
             "trainer_sha256": own_digest(),
             "versions": versions(),
+            "old_recipes": has_old_recipes(cfg.run_dir),
         }
         write_json(self.folder / "config.json", about)
         self.metrics = {
             "schema_version": FORMAT_VERSION,
-            "run": os.environ.get("SLOWRUN_RUN_NAME") or self.folder.resolve().name,
+            "run": cfg.run_name or self.folder.resolve().name,
             "dataset_source": dataset_source(data),
             "data": data.facts,
             "device": world.device.type,
@@ -3643,36 +4221,46 @@ class Record:
             self.uploader.start()
 
     def bytes_up_to(self, step: int) -> int:
-        size = 0
-        with contextlib.suppress(ValueError, KeyError):
-            for line in (self.folder / "history.jsonl").read_bytes().splitlines(keepends=True):
-                if json.loads(line)["_step"] > step or not line.endswith(b"\n"):
-                    break
-                size += len(line)
+        """Where the last row up to that step ends. A damaged line before it costs no other row."""
+        size = end = 0
+        for line in (self.folder / "history.jsonl").read_bytes().splitlines(keepends=True):
+            end += len(line)
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if json.loads(line)["_step"] <= step and line.endswith(b"\n"):
+                    size = end
         return size
 
+    def start_wandb(self, cfg: Config, wandb_id: str, mode: Any) -> Any:
+        import wandb
+
+        return wandb.init(
+            project=os.environ.get("WANDB_PROJECT", cfg.wandb_project),
+            group=cfg.wandb_group or None,
+            name=self.metrics["run"],
+            id=wandb_id,
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=self.folder,
+            config=asdict(cfg),
+            settings=wandb.Settings(console="off", silent=True, init_timeout=12 if mode == "online" else 90),
+        )
+
     def upload(self, cfg: Config, wandb_id: str) -> None:
-        """In a thread of its own, so that nothing that wandb does can stop or slow the run."""
+        """In a thread of its own, so that nothing that wandb does can stop the run."""
         try:
-            mode: Any = wandb_mode()
+            mode = wandb_mode()
             if mode == "disabled":
                 return
-            import wandb
-
-            if mode == "offline":
+            run = None
+            if mode == "online":
+                try:
+                    run = self.start_wandb(cfg, wandb_id, "online")
+                    print("wandb: online", flush=True)
+                except Exception as error:
+                    print(f"warning: wandb's server did not take the run ({first_line(error)})", flush=True)
+            if run is None:
+                run = self.start_wandb(cfg, wandb_id, "offline")
                 print("wandb: offline; upload later with `bash submit.sh sync`", flush=True)
-            else:
-                print("wandb: online", flush=True)
-            run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", cfg.wandb_project),
-                name=self.metrics["run"],
-                id=wandb_id,
-                resume="allow" if mode == "online" else None,
-                mode=mode,
-                dir=self.folder,
-                config=asdict(cfg),
-                settings=wandb.Settings(console="off", silent=True),
-            )
             for row in iter(self.rows.get, None):
                 values = {key: value for key, value in row.items() if not key.startswith("_")}
                 run.log(values, step=row["_step"], commit=True)
@@ -3697,7 +4285,7 @@ class Record:
     def close(self) -> None:
         if self.uploader:
             self.rows.put(None)
-            self.uploader.join(20)
+            self.uploader.join(30)
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
@@ -3754,6 +4342,7 @@ class Progress:
     averaged: int = 0  # checkpoints in the average so far
     finished_by: str = ""
     trainers: list[str] = field(default_factory=list)  # the SHA-256 of each trainer that has taken its steps
+    mg_groups: list[int] = field(default_factory=list)  # each number of groups that its steps have formed
 
 
 def add_once(seen: list[Any], item: Any) -> None:
@@ -3769,6 +4358,53 @@ class FinalWeights(NamedTuple):
     tensors: dict[str, Tensor]
 
 
+def snapshot_folder(cfg: Config) -> Path:
+    return Path(cfg.logit_avg_dir).expanduser() if cfg.logit_avg_dir else Path(cfg.run_dir, "snapshots")
+
+
+def saved_snapshots(cfg: Config) -> list[Path]:
+    return sorted(snapshot_folder(cfg).glob("step_*.safetensors"))
+
+
+def check_outputs(cfg: Config) -> None:
+    """Refuse now what would fail, or be overwritten, at the run's end."""
+    for name in ("save_result", "output_json"):
+        path = Path(getattr(cfg, name)).expanduser()
+        if getattr(cfg, name) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise UserError(f"{flag(name)} {path} cannot be written: give a file in a folder that exists")
+    if cfg.eval_logit_avg:
+        if not saved_snapshots(cfg):
+            raise UserError(f"{snapshot_folder(cfg)} holds no snapshots: give --logit-avg-dir a run's snapshots folder")
+    elif cfg.logit_avg_dir and saved_snapshots(cfg) and not Path(cfg.run_dir, "config.json").exists():
+        raise UserError(f"--logit-avg-dir {cfg.logit_avg_dir} holds another run's snapshots: choose an empty folder")
+
+
+def write_results(cfg: Config, results: dict[str, Any]) -> None:
+    for path in filter(None, (cfg.save_result, cfg.output_json)):
+        write_json(Path(path).expanduser(), results)
+
+
+def score_snapshots(cfg: Config, data: Data, world: World) -> None:
+    """--eval-logit-avg: each saved member runs with the windows and replay that it was trained with."""
+    count = max(1, round(cfg.average_epochs * cfg.num_epochs / cfg.schedule_epochs))
+    members = saved_snapshots(cfg)[-count:]
+    mixtures: dict[str, Any] = {"recent": 0, "equal": 0}
+    for number, path in enumerate(members, start=1):
+        model, phase, about = load_model(path, world.device)
+        if (about["tokenizer"], about["vocab"]) != (data.tokenizer, data.vocab):
+            raise UserError(f"{path} was trained on {about['tokenizer']} tokens: give --input-bin such data")
+        rows = validation_rows(model.cfg, data.val.length).tolist()
+        mine = Loader(model.cfg, data).plain_rows(data.val, rows[world.rank :: world.size])
+        probabilities = (-evaluate(model, world, mine, len(rows), phase, cfg.device_batch_size)).exp().double()
+        mixtures["recent"] += probabilities * number / sum(range(len(members) + 1))
+        mixtures["equal"] += probabilities / len(members)
+    scores = {f"{name}_mixture": -mixtures[name].log().mean().item() for name in MIXTURES[cfg.logit_avg_mode]}
+    for name, loss in scores.items():
+        world.say(f"{name} of {len(members)} checkpoints: val_loss {loss:.4f}")
+    if world.rank == 0:
+        write_results(cfg, {"schema_version": FORMAT_VERSION, "members": list(map(str, members)), "scores": scores})
+
+
 class Resumable:
     """Work in a run folder that can be stopped and taken up again."""
 
@@ -3779,6 +4415,7 @@ class Resumable:
         self.world = world
         self.folder = Path(cfg.run_dir)
         self.data = Data(cfg)
+        refuse_replaced(self.data)
         self.checkpoints = Checkpoints(self.folder)
         self.stop_requested = False
         self.last_save = time.monotonic()
@@ -3812,8 +4449,15 @@ class Resumable:
     def request_stop(self, *_: Any) -> None:
         self.stop_requested = True
 
+    def saved_metrics(self) -> dict[str, Any]:
+        """Empty if the file is damaged: all that it says follows from the checkpoint."""
+        try:
+            return read_json(self.folder / "metrics.json")
+        except DamagedFile:
+            return {}
+
     def is_done(self) -> bool:
-        return read_json(self.folder / "metrics.json").get("status") == "completed"
+        return self.saved_metrics().get("status") == "completed" and opens(self.folder / "model.safetensors")
 
     def run(self) -> None:
         world = self.world
@@ -3855,9 +4499,46 @@ class Trainer(Resumable):
         self.pace = 0.0  # a running mean of the seconds per step
         self.counted_until = time.monotonic()  # for device_seconds
 
+    def run(self) -> None:
+        if self.world.rank == 0:
+            check_outputs(self.cfg)
+        if self.cfg.eval_logit_avg:
+            score_snapshots(self.cfg, self.data, self.world)
+        else:
+            super().run()
+
+    def is_done(self) -> bool:
+        """A run is taken up again to rebuild damaged results, or if the limit that finished it has changed."""
+        metrics = self.saved_metrics()
+        limit = metrics.get("finished_by")
+        before = read_json(self.folder / "config.json").get("config", {})
+        new_limit = limit in before and before[limit] != getattr(self.cfg, str(limit))
+        if super().is_done() and not new_limit:
+            return True
+        had_finished = metrics.get("status") == "completed" or (self.folder / "model.safetensors").exists()
+        if had_finished and not self.checkpoints.whole():
+            raise UserError(f"{self.folder} has finished, and has no checkpoint left to go on from: start a new run")
+        return False
+
+    def reconsider_finishing(self) -> None:
+        """Go on if the limit that finished the run is no longer reached."""
+        progress = self.progress
+        if not progress.finished_by or progress.step >= self.schedule.steps:
+            return
+        mean_step = progress.train_seconds / progress.step
+        if progress.finished_by == "target_loss":
+            reached = progress.validations[-1][1] <= self.cfg.target_loss
+        elif progress.finished_by == "time_budget":
+            reached = 0 < 60 * self.cfg.time_budget < progress.train_seconds + 3 * mean_step
+        else:
+            reached = out_of_patience(self)
+        if not self.world.tell(reached):
+            progress.finished_by = ""
+
     def work(self) -> None:
         self.set_up()
         self.resume()
+        self.reconsider_finishing()
         if not self.progress.finished_by:
             self.note_circumstances()
         self.record = Record(self.cfg, self.data, self.world, self.progress.step)
@@ -3895,6 +4576,7 @@ class Trainer(Resumable):
             self.world.say("warning: the trainer has changed since the last checkpoint, and the run goes on with it")
         add_once(progress.hardware, [device_name(self.world.device), self.world.size])
         add_once(progress.trainers, own_digest())
+        add_once(progress.mg_groups, meta_groups(self.cfg, self.cfg.batch_rows, self.world.size))
 
     def introduce(self) -> None:
         cfg = self.cfg
@@ -3910,7 +4592,7 @@ class Trainer(Resumable):
             f"{self.world.size} x {device_name(self.world.device)}",
             kernels.precision,
             f"{kernels.windows} windows",
-            f"micro-batches of up to {self.engine.micro}",
+            f"micro-batches of up to {micro_batch_plan(cfg, self.world.size, self.engine.micro)[0]}",
         ]
         if kernels.compile:
             hardware.append("compiled")
@@ -3922,8 +4604,20 @@ class Trainer(Resumable):
         if not cfg.peak_tflops:
             peak += " (measured)"
         say(f"hardware: {', '.join(hardware)}; MFU is against {peak}")
-        for note in (*data.notes, *kernels.notes, *self.engine.notes()):
+        if groups := meta_groups(cfg, cfg.batch_rows, self.world.size):
+            say(f"meta-gradient step: {groups} groups, {len(self.engine.plastic)} plastic matrices")
+        if data.left_out:
+            say(f"note: {len(data.left_out)} files beside the data are not used, such as {data.left_out[0]}")
+        for note in (*data.notes, *kernels.notes, *model_notes(self.model, self.world.size)):
             say(f"note: {note}")
+        for warning in data.warnings:
+            say(f"warning: {warning}")
+
+    def my_batch(self, step: int) -> Tensor:
+        """This rank's rows of a step, [rows, T + 1]."""
+        positions = self.schedule.rows(step)
+        mine = self.engine.my_rows(len(positions), self.schedule.at(step))
+        return self.loader.rows(positions[row] for row in mine)
 
     def begin(self) -> Iterator[Tensor]:
         """Do what comes before the first step, off the training clock. Returns this rank's rows for each step."""
@@ -3932,7 +4626,7 @@ class Trainer(Resumable):
         self.counted_until = time.monotonic()
         self.first_step = progress.step
         steps = range(progress.step, self.schedule.steps)
-        batches = prefetched(self.loader.rows(self.schedule.rows(step)[world.rank :: world.size]) for step in steps)
+        batches = prefetched(map(self.my_batch, steps))
         if self.model.kernels.compile and not progress.finished_by:
             world.say("compiling")
             self.engine.warm_up(self.schedule, steps)
@@ -4083,8 +4777,8 @@ class Trainer(Resumable):
         """Keep the weights that were just validated, in bf16."""
         if not self.world.writes:
             return
-        (self.folder / "snapshots").mkdir(exist_ok=True)
-        path = self.folder / f"snapshots/step_{self.progress.step:09d}.safetensors"
+        snapshot_folder(self.cfg).mkdir(parents=True, exist_ok=True)
+        path = snapshot_folder(self.cfg) / f"step_{self.progress.step:09d}.safetensors"
         about = self.about() | {"val_loss": self.progress.validations[-1][1]}
         self.checkpoints.later(write_tensors, path, copy_weights(self.model, torch.bfloat16), about)
 
@@ -4119,6 +4813,11 @@ class Trainer(Resumable):
             missed = ", ".join(rule.replace("_", " ") for rule, met in track["rules"].items() if not met)
             verdict = f"not met ({missed})" if missed else "met"
             self.world.say(f"rules of the {track['name']} track: {verdict}")
+        # Slowrun's scripts end with these two lines.
+        self.world.say(f"Total training time: {minutes:.2f}m")
+        self.world.say(f"Min val Loss: {lowest:.6f}")
+        if self.world.rank == 0:
+            write_results(self.cfg, self.record.metrics)
 
     def report(self, status: str, **more: Any) -> None:
         """Write metrics.json."""
@@ -4150,6 +4849,8 @@ def launch(program: Callable[[Any, World], Any], kind: type[Config] = Config) ->
         own_source()
         cfg, _ = parse_config(sys.argv[1:], kind)
         world = World.join(cfg)
+        if world.size > 1:  # only rank 0 is sure to see the run folder
+            cfg, _ = parse_config(sys.argv[1:], kind, old=world.tell(has_old_recipes(cfg.run_dir)))
         program(cfg, world)
         world.agree(True)  # no rank leaves while another may still need it
     except (UserError, OSError) as error:

@@ -28,7 +28,7 @@ def faulty_backward(engine, rows, total, phase, step):
         elif fault == "full":  # the kernel now refuses any write beyond 20 kB, as it would on a full disk
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-        elif fault == "oom" and engine.micro > 2:  # halfway back, when some gradients are already on their way
+        elif fault == "oom" and engine.micro > 1:  # halfway back, when some gradients are already on their way
             hook = engine.model.blocks[0].wq.register_hook(out_of_memory)
             try:
                 return backward(engine, rows, total, phase, step)
