@@ -22,7 +22,7 @@ class UserError(Exception):
 
 
 class BadSource(UserError):
-    """The source itself, or the sizes asked of it, must change."""
+    """The source, the tokenizer or the sizes must change, so the next request may differ from this one."""
 
 
 @dataclass

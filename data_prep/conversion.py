@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import json
 import os
 import subprocess
@@ -11,11 +13,14 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from .common import ALL, BadSource, say
+from . import tokenizer_json, tokenizer_spec
+from .common import ALL, BadSource, UserError, say
+from .destination import Folder, open_destination
 from .file_names import TOKEN_SUFFIXES
 from .listing import matches, refuse_pointers
 from .publish import Origin, Result
-from .request import Request
+from .request import TOO_WIDE, Request
+from .tokenizer import SIZES
 from .writers import Tokens
 
 EXPORTER = Path(__file__).parents[1] / "train/export_tokens.py"
@@ -49,16 +54,55 @@ def ask_exporter(args: Request, copy_to: Path | None) -> Survey:
     return json.loads(result.stdout)
 
 
+def prepared_folder(args: Request, tokenizer: str) -> tuple[Folder, dict[str, Any]] | None:
+    """The folder of the source's files and its manifest, if that speaks of this tokenizer."""
+    if args.from_files:
+        addresses = sorted({str(path.parent) for path in matches(args.source)})
+    else:  # a prefix, or files under one
+        addresses = [args.source, args.source.rpartition("/")[0]]
+    for address in addresses:
+        with contextlib.suppress(UserError):  # another program's manifest
+            folder = open_destination(address)
+            manifest = folder.manifest()
+            if manifest.get("tokenizer") == tokenizer:
+                return folder, manifest
+    return None
+
+
+def is_same_tokenizer(args: Request, name: str) -> bool:
+    """Whether TOKENIZER stands for the source's own tokenizer, as when it is still set from preparing the source."""
+    spec = str(args.tokenizer)
+    if spec == name or spec in SIZES:
+        return spec == name
+    if spec.startswith("/"):
+        return tokenizer_json.load(tokenizer_spec.obtain(spec)).name == name
+    _, manifest = prepared_folder(args, name) or (None, {})
+    return manifest.get("request", {}).get("tokenizer") == spec
+
+
+def tokenizer_files(args: Request, tokenizer: str) -> dict[str, bytes]:
+    """Those stored with the source, to be stored with its copy."""
+    found = None if tokenizer in SIZES else prepared_folder(args, tokenizer)
+    if not found:
+        return {}
+    folder, manifest = found
+    files = {name: folder.read(name) for name in tokenizer_json.FILE_NAMES if name in manifest["files"]}
+    for name, content in files.items():
+        if hashlib.sha256(content).hexdigest() != manifest["files"][name]["sha256"]:
+            raise BadSource(f"{folder.address}/{name} is not the file that its manifest records: copy it again")
+    return files
+
+
 def survey(args: Request, copy_to: Path | None = None) -> Survey:
     """What the source holds. It is refused if it cannot meet the request."""
     found = ask_exporter(args, copy_to)
-    if args.tokenizer not in (None, found["tokenizer"]):
+    if args.tokenizer and not is_same_tokenizer(args, found["tokenizer"]):
         raise BadSource(
             f"{args.source} holds token files ({found['tokenizer']}), which cannot become {args.tokenizer}: "
             "unset TOKENIZER to convert them, or give the text files as DATA_SOURCE"
         )
-    if args.format == "slowrun" and found["vocab_size"] > 2**16:
-        raise BadSource("Slowrun's files hold only ids below 65,536: use DATA_FORMAT=llmc or megatron")
+    if args.format == "slowrun" and not args.format_is_default and found["vocab_size"] > 2**16:
+        raise BadSource(TOO_WIDE)
     for split, length in found["lengths"].items():
         budget = args.budgets[split]
         if length == 0 or length < budget < ALL:

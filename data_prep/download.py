@@ -20,6 +20,7 @@ FOLDERS = {"train": "download", "val": "download_val"}
 MARGIN = 1.15  # tokens are only estimated, so this much more is fetched
 SAMPLE_EVERY = 20  # batches; tokenizing so few is light enough for a login node
 REPORT_EVERY = 400  # batches
+GUESSED_BYTES_PER_TOKEN = 5  # for a tokenizer that is yet to be trained; English has a little fewer
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,24 @@ def refuse_if_short(work: Path, split: str = "train") -> None:
         raise UserError("the downloaded text made fewer tokens than its samples promised: submit again to fetch more")
 
 
-def fetch_unit(unit: Unit, path: Path, tokenizer: Tokenizer, before: float, enough: float) -> tuple[float, bool]:
+def discard(work: Path) -> None:
+    for name in FOLDERS.values():
+        shutil.rmtree(work / name, ignore_errors=True)
+
+
+def count_tokens(batch: list[str], tokenizer: Tokenizer | None) -> float:
+    if tokenizer:
+        return len(tokenizer.encode(batch))
+    return sum(len(text.encode()) for text in batch) / GUESSED_BYTES_PER_TOKEN
+
+
+def fetch_unit(unit: Unit, path: Path, tokenizer: Tokenizer | None, before: float, enough: float) -> tuple[float, bool]:
     """Save text until the total passes `enough`. Returns the unit's estimated tokens, and whether that is all."""
     import pyarrow
     import pyarrow.parquet
 
-    characters = sampled_characters = sampled_tokens = 0
-    tokens = 0.0
+    characters = sampled_characters = 0
+    tokens = sampled_tokens = 0.0
     schema = pyarrow.schema({"text": pyarrow.string()})
     with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for index, batch in enumerate(batches(unit.read(0))):
@@ -85,7 +97,7 @@ def fetch_unit(unit: Unit, path: Path, tokenizer: Tokenizer, before: float, enou
             characters += size
             if index % SAMPLE_EVERY == 0:
                 sampled_characters += size
-                sampled_tokens += len(tokenizer.encode(batch))
+                sampled_tokens += count_tokens(batch, tokenizer)
             tokens = characters * sampled_tokens / sampled_characters
             if (index + 1) % REPORT_EVERY == 0:
                 say(f"downloaded about {(before + tokens) / 1e6:,.0f}M tokens")
@@ -94,7 +106,9 @@ def fetch_unit(unit: Unit, path: Path, tokenizer: Tokenizer, before: float, enou
     return tokens, True
 
 
-def fetch_split(units: list[Unit], about: Mapping[str, Any], folder: Path, tokenizer: Tokenizer, wanted: int) -> None:
+def fetch_split(
+    units: list[Unit], about: Mapping[str, Any], folder: Path, tokenizer: Tokenizer | None, wanted: int
+) -> None:
     earlier = Download.read(folder)
     if earlier and earlier.serves(about, wanted):
         return
@@ -120,7 +134,7 @@ def fetch_split(units: list[Unit], about: Mapping[str, Any], folder: Path, token
     say(f"downloaded about {total / 1e6:,.1f}M tokens of text to {folder}")
 
 
-def download(source: Source, work: Path, tokenizer: Tokenizer, wanted: int, val_wanted: int = 0) -> None:
+def download(source: Source, work: Path, tokenizer: Tokenizer | None, wanted: int, val_wanted: int = 0) -> None:
     """Validation comes first, so that a finished download of the training text stands for both."""
     if source.val_units:
         fetch_split(source.val_units, source.about, work / FOLDERS["val"], tokenizer, val_wanted)

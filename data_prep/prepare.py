@@ -7,31 +7,23 @@ from __future__ import annotations
 
 import fcntl
 import functools
-import itertools
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-from . import conversion, hub, request, sources, text_files, tokenizer, version_1
-from .common import ALL, BadSource, Source, UserError, documents_of, read_json, say, sha256_of, write_json
+from . import bpe, conversion, description, download, hub, request, sources, text_files, tokenizer_json, version_1
+from .common import BadSource, Source, UserError, read_json, say, sha256_of, write_json
 from .destination import VERSION, open_destination
-from .download import download, downloaded
 from .progress import Progress, Stopped
 from .publish import Origin, Result, publish
 from .request import Request, differences
-from .tokenizing import Tokenizing, rehearse
+from .tokenizer import NotAtHand
+from .tokenizer_choice import TokenizerChoice
+from .tokenizing import Tokenizing
 
-SMALL_SOURCE = 2**22  # bytes; up to here the tokens are counted before the job is queued
 CHOOSE_ANOTHER = "Choose another DATA_DIR, or remove that one"
-
-
-def is_small(spec: str, source: Source) -> bool:
-    """Both on disk and decompressed. A small source has then been read to its end, so any fault in it has shown."""
-    if sum(path.stat().st_size for path in sources.text_paths(spec)) >= SMALL_SOURCE:
-        return False
-    lengths = map(len, documents_of([*source.val_units, *source.units]))
-    return all(total < 8 * SMALL_SOURCE for total in itertools.accumulate(lengths))
+SAME_TEXT = ("source", "tokenizer", "text_column", "revision")  # while these stay, saved tokens may still hold
 
 
 class Preparation:
@@ -42,10 +34,45 @@ class Preparation:
         self.work = Path(str(args.work_dir)) if args.to_s3 else Path(args.out, ".prepare")
         self.refused = self.work / "refused"  # there if the last request was refused, so that the next may differ
         self.progress = Progress(args.wanted, os.environ.get("SLOWRUN_RUN_DIR"))
+        self.choice = TokenizerChoice(args, self.identity)
+        self.fit_format()
+
+    def can_look(self) -> bool:
+        """Whether the source may be read: a description may have to do without the network or the files."""
+        if self.args.describe == "offline":
+            return not self.args.on_hub and not self.args.source.startswith("s3://")
+        return self.args.describe != "elsewhere"
 
     @functools.cached_property
-    def encoder(self) -> tokenizer.Tokenizer:
-        return tokenizer.load(str(self.args.tokenizer))
+    def survey(self) -> conversion.Survey:
+        return conversion.survey(self.args)
+
+    @functools.cached_property
+    def vocab_size(self) -> int | None:
+        """None if a description cannot find it out."""
+        args = self.args
+        if args.describe != "elsewhere" and (manifest := self.out.manifest()):
+            finished = manifest["request"]
+            if all(finished.get(key) == self.identity[key] for key in ("source", "tokenizer", "vocab_size")):
+                return manifest.get("vocab_size")  # so finished data needs neither the network nor the tokenizer
+        if args.convert:
+            return self.survey["vocab_size"] if self.can_look() else args.vocab_size
+        try:
+            return self.choice.size(self.work)
+        except UserError as error:
+            if isinstance(error, NotAtHand) or args.describe == "elsewhere":
+                return None
+            raise
+
+    def fit_format(self) -> None:
+        """Slowrun's files hold 16-bit ids, so a larger vocabulary changes the default."""
+        args = self.args
+        if args.format != "slowrun" or (args.convert and not args.format_is_default):  # conversion checks for itself
+            return
+        if (self.vocab_size or 0) > 2**16:
+            if not args.format_is_default:
+                raise UserError(request.TOO_WIDE)
+            args.format = self.identity["format"] = "llmc"
 
     def changes_since(self, record: dict[str, Any]) -> str:
         """How the request differs from the one in a manifest or a note."""
@@ -65,6 +92,8 @@ class Preparation:
             raise UserError(f"{out} is half prepared with other settings: {changes}. Undo that, or remove {self.work}")
 
         token_files = sorted(name for name in sizes if name.endswith(sources.TOKEN_SUFFIXES))
+        if self.args.tokenizer not in ("gpt2", "bytes"):  # these would be written over
+            token_files += [name for name in tokenizer_json.FILE_NAMES if name in sizes]
         if not token_files or not self.changes_since(self.out.half_published()):
             return False
         if self.made_by_slowrun(token_files):
@@ -86,71 +115,20 @@ class Preparation:
         )
         return sources.local(args.source, sources.text_paths(args.source), options, args.ignore_splits)
 
+    def tokens_to_download(self) -> int:
+        size = self.choice.bpe_size
+        return bpe.tokens_to_download(self.args, size) if size else self.args.wanted
+
+    def downloaded(self, revision: str | None) -> Source | None:
+        dataset = hub.parse(self.args.source, self.args.text_column, revision)
+        return download.downloaded(self.work, dataset, self.tokens_to_download(), self.args.val_tokens)
+
     def hub_source(self, revision: str | None) -> Source:
-        args = self.args
-        dataset = hub.parse(args.source, args.text_column, revision)
-        fetched = downloaded(self.work, dataset, args.wanted, args.val_tokens)
-        return fetched or hub.open_source(dataset, args.ignore_splits)
+        dataset = hub.parse(self.args.source, self.args.text_column, revision)
+        return self.downloaded(revision) or hub.open_source(dataset, self.args.ignore_splits)
 
-    def can_look(self) -> bool:
-        """Whether a description may read the source."""
-        if self.args.describe == "offline":
-            return not self.args.on_hub and not self.args.source.startswith("s3://")
-        return self.args.describe == "check"
-
-    def check_local(self, source: Source) -> list[str]:
-        """Read enough to show a wrong column or encoding, and all of a small source. Returns notes."""
-        args = self.args
-        list(itertools.islice(source.units[0].read(0), 100))
-        if args.val_tokens == ALL and not source.val_units:
-            raise BadSource(request.NO_OWN_VALIDATION)
-        has_tokenizer = args.tokenizer == "bytes" or args.describe == "check"
-        if args.from_files and has_tokenizer and is_small(args.source, source):
-            rehearse(args, source, self.encoder)
-        return list(source.notes.values())
-
-    def check_hub(self) -> list[str]:
-        args = self.args
-        revision = read_json(self.work / "request.json").get("revision")
-        dataset = hub.parse(args.source, args.text_column, revision)
-        if downloaded(self.work, dataset, args.wanted, args.val_tokens):
-            return []  # the hub is no longer needed
-        known = args.source in sources.ALIASES.values()
-        return [hub.check(dataset, args.revision, known, args.ignore_splits)]
-
-    def describe(self) -> dict[str, Any]:
-        """What the launcher plans the job by. Whatever can be refused before queueing is refused here."""
-        args = self.args
-        done = args.describe != "elsewhere" and self.finished()
-        vocab = args.vocab_size or tokenizer.SIZES[args.tokenizer or "gpt2"][0]
-        units = None if args.on_hub else 1
-        notes = [version_1.warning(self.out.manifest())] if done else []
-        if not done and self.can_look():
-            if args.convert:
-                found = conversion.survey(args)
-                vocab = found["vocab_size"]
-                notes = [f"converting token files ({found['tokenizer']})", *found["notes"]]
-            elif args.on_hub:
-                notes = self.check_hub()
-            else:
-                source = self.local_source()
-                units = len(source.units)
-                notes = self.check_local(source)
-            if args.tokenizer == "gpt2" and args.describe == "check" and not args.convert:
-                tokenizer.fetch_gpt2()  # here, as the compute node may have no route
-        return {
-            "done": done,
-            "source": args.source,
-            "out": args.out,
-            "format": args.format,
-            "notes": [note for note in notes if note],
-            "vocab": vocab,
-            "train_tokens": None if args.train_tokens == ALL else args.train_tokens,
-            "val_tokens": None if args.val_tokens == ALL else args.val_tokens,
-            "hub": args.on_hub,
-            "convert": args.convert,
-            "units": units,
-        }
+    def describe(self) -> description.Description:
+        return description.describe(self)
 
     def claim(self) -> None:
         """Array tasks share the work folder with one another, and any other job needs it alone."""
@@ -172,13 +150,13 @@ class Preparation:
         earlier = started.get("request", {})
         if self.changes_since(started):
             revision = None
-            if all(
-                earlier.get(key) == self.identity[key] for key in ("source", "tokenizer", "text_column", "revision")
-            ):
-                revision = started["revision"]  # only sizes or the format differ, so the tokens so far still hold
+            if all(earlier.get(key) == self.identity[key] for key in SAME_TEXT):
+                revision = started["revision"]
             elif started:
                 for stale in self.work.glob("unit_*"):
                     stale.unlink(missing_ok=True)
+            if started and earlier.get("ignore_splits") != self.identity.get("ignore_splits"):
+                download.discard(self.work)
             if args.on_hub and not revision:
                 name = hub.parse(args.source, args.text_column)["name"]
                 revision = hub.retried(name, lambda: hub.revision_of(name, args.revision))
@@ -187,24 +165,33 @@ class Preparation:
         self.refused.unlink(missing_ok=True)
         return read_json(path)["revision"]
 
-    def make(self) -> Result | None:
-        """The tokens; None for a download or an array task, which leave their work to a later run."""
+    def finish(self, result: Result, tokenizer_files: dict[str, bytes]) -> None:
+        publish(self.args, self.identity, result, tokenizer_files, self.work / "out", self.out)
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def make(self) -> None:
+        """A download and an array task each do a share, and leave the rest to a later run."""
         args = self.args
         revision = self.start()
         if args.convert:
-            return conversion.convert(args, self.work)
+            result = conversion.convert(args, self.work)
+            self.finish(result, conversion.tokenizer_files(args, result.origin["tokenizer"]))
+            return
         source = self.hub_source(revision) if args.on_hub else self.local_source()
         if args.on_hub and args.download:
-            download(source, self.work, self.encoder, args.wanted, args.val_tokens)
-            return None
-        splits = Tokenizing(args, self.work, source, self.encoder, self.progress).run()
+            # Training a tokenizer is too heavy for a login node, so the job does that, and the tokens are guessed.
+            estimator = None if self.choice.bpe_size else self.choice.load(source, self.work, self.progress)
+            download.download(source, self.work, estimator, self.tokens_to_download(), args.val_tokens)
+            return
+        encoder = self.choice.load(source, self.work, self.progress)
+        splits = Tokenizing(args, self.work, source, encoder, self.progress).run()
         for note in source.notes.values():
             say(f"note: {note}")
-        if splits is None:
-            return None
-        name = str(args.tokenizer)
-        vocab_size, bos = tokenizer.SIZES[name]
-        return Result(splits, Origin(source=source.about, tokenizer=name, vocab_size=vocab_size, bos_id=bos))
+        if splits:
+            origin = Origin(
+                source=source.about, tokenizer=encoder.name, vocab_size=encoder.vocab_size, bos_id=encoder.bos
+            )
+            self.finish(Result(splits, origin), encoder.files)
 
     def run(self) -> None:
         if self.finished():
@@ -216,9 +203,7 @@ class Preparation:
             return
         self.claim()
         try:
-            if result := self.make():
-                publish(self.args, self.identity, result, self.work / "out", self.out)
-                shutil.rmtree(self.work, ignore_errors=True)
+            self.make()
         except Stopped:
             say("stopped; the work so far is saved")
             self.progress.report("stopped")

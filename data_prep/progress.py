@@ -37,6 +37,15 @@ class Progress:
             self.report("running")
         self.stop_if_asked()
 
+    def learning(self, characters: int) -> None:
+        """While a tokenizer is trained."""
+        now = time.monotonic()
+        if now - self.last_line > LINE_SECONDS:
+            self.last_line = now
+            say(f"the tokenizer has read {characters / 1e6:,.0f}M characters")
+            self.report("running")
+        self.stop_if_asked()
+
     def line(self, seconds: float) -> str:
         speed = max(1, self.tokens - self.kept) / seconds
         line = f"tokenized {self.tokens / 1e6:,.1f}M tokens at {speed / 1e6:.1f}M/s"

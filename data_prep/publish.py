@@ -46,11 +46,15 @@ def check_official(digests: dict[str, str], revision: str) -> None:
     say("the files have Slowrun's published SHA-256s")
 
 
-def publish(args: Request, identity: dict[str, Any], result: Result, stage: Path, out: Folder) -> None:
+def publish(
+    args: Request, identity: dict[str, Any], result: Result, tokenizer_files: dict[str, bytes], stage: Path, out: Folder
+) -> None:
     shutil.rmtree(stage, ignore_errors=True)
     stage.mkdir()
     for split, tokens in result.splits.items():
         write_split(args, tokens, stage, split)
+    for name, content in tokenizer_files.items():
+        (stage / name).write_bytes(content)
     digests = {path.name: sha256_of(path) for path in sorted(stage.iterdir())}
     if request.is_official(args):
         check_official(digests, result.origin["source"]["revision"])

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import hashlib
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from . import plain_text, sources
+from . import plain_text, sources, tokenizer_spec
 from .common import ALL, UserError
 
 OFFICIAL = {  # the request that gives Slowrun's published files
@@ -28,6 +29,7 @@ OFFICIAL_SHA256 = {
 }
 MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 NO_OWN_VALIDATION = "VAL_TOKENS=all needs a source with a validation split of its own: give a count"
+TOO_WIDE = "Slowrun's files hold only ids below 65,536: use DATA_FORMAT=llmc or megatron"
 LARGEST_SLOWRUN = 250_000_000  # tokens, as a default: Slowrun's format is written from memory
 
 
@@ -56,6 +58,7 @@ class Request:
     download: bool
     describe: str | None
     convert: bool = False  # whether the source is token files
+    format_is_default: bool = False
 
     @property
     def on_hub(self) -> bool:
@@ -135,14 +138,17 @@ def make_parser() -> Parser:
         help="files, a folder, a glob, or OWNER/NAME[:CONFIG[:SPLIT[:COLUMN]]] on the hub",
     )
     add("--out", required=True, help="a folder, or s3://bucket/prefix")
-    add("--tokenizer", choices=("gpt2", "bytes"), help="default: gpt2")
+    add(
+        "--tokenizer",
+        help="gpt2 (the default), bytes, bpe:N to train one, a tiktoken name, a tokenizer.json or OWNER/NAME",
+    )
     add("--vocab-size", type=count, help="of token files to convert, if their tokenizer is not a known one")
     add("--train-tokens", type=count, help="default: 100M; `all` takes what validation leaves")
     add("--val-tokens", type=count, help="default: 10M; of a source's own validation split, at most so many")
     add(
         "--format",
         choices=("slowrun", "llmc", "megatron"),
-        help="default: slowrun, but llmc on S3 and above 250M tokens",
+        help="default: slowrun, but llmc on S3, above 250M tokens and above 65,536 ids",
     )
     add("--shard-tokens", type=count, default=10**8, help="per llm.c shard")
     add("--seq-size", type=count, default=2049, help="the row length noted in Slowrun's files")
@@ -195,6 +201,7 @@ def fill_in_defaults(args: Request) -> None:
     by_alias = args.source in sources.ALIASES
     args.source = sources.normalise(args.source)
     args.out = normalise_out(args.out)
+    args.tokenizer = tokenizer_spec.normalise(args.tokenizer) if args.tokenizer else None
     args.convert = sources.holds_tokens(args.source)
     if args.convert:
         args.train_tokens = args.train_tokens or ALL
@@ -207,6 +214,7 @@ def fill_in_defaults(args: Request) -> None:
     if by_alias and args.source == sources.ALIASES["fineweb"] and 10**10 < wanted < ALL:
         args.source = args.source.replace("sample-10BT", "sample-100BT")
     if not args.format:
+        args.format_is_default = True
         args.format = "llmc" if args.to_s3 or likely_tokens(args) > LARGEST_SLOWRUN else "slowrun"
 
 
@@ -235,6 +243,8 @@ def identity(args: Request) -> dict[str, Any]:
     for key in (*OFFICIAL, "shard_tokens", "text_column", "split_at", "encoding", "vocab_size"):
         value = getattr(args, key)
         facts[key] = "all" if value == ALL else value
+    if args.tokenizer and args.tokenizer.startswith("/") and args.describe != "elsewhere":
+        facts["tokenizer_file"] = hashlib.sha256(tokenizer_spec.read_file(args.tokenizer)).hexdigest()[:16]
     if args.ignore_splits:
         facts["ignore_splits"] = True
     if args.from_files and args.describe != "elsewhere":
@@ -248,7 +258,10 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
     if changed == ["source_files"]:
         return "the source files have changed since"
-    return ", ".join(f"{key} was {old.get(key)}, now {new.get(key)}" for key in changed if key != "source_files")
+    if changed == ["tokenizer_file"]:
+        return "the tokenizer's file has changed since"
+    shown = [key for key in changed if key not in ("source_files", "tokenizer_file")] or changed
+    return ", ".join(f"{key} was {old.get(key)}, now {new.get(key)}" for key in shown)
 
 
 def is_official(args: Request) -> bool:

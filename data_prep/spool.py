@@ -79,8 +79,9 @@ def encoded(unit: Unit, skip: int, tokenizer: Tokenizer, workers: int) -> Iterat
 class Spool:
     """One unit's tokens so far. Its note says how much of the file counts; a kill may leave more."""
 
-    def __init__(self, folder: Path, index: int, unit: Unit, prefix: str = "unit") -> None:
+    def __init__(self, folder: Path, index: int, unit: Unit, prefix: str = "unit", width: int = 2) -> None:
         self.unit = unit
+        self.width = width  # bytes per token
         self.path = folder / f"{prefix}_{index:06d}"
         self.note = self.path.with_suffix(".json")
         self.refresh()
@@ -93,7 +94,7 @@ class Spool:
         note = read_json(self.note)
         if note.get("identity") != self.unit.identity:
             return
-        if self.path.exists() and self.path.stat().st_size >= 2 * note["tokens"]:
+        if self.path.exists() and self.path.stat().st_size >= self.width * note["tokens"]:
             self.documents = note["documents"]
             self.tokens = note["tokens"]
             self.done = note["done"]
@@ -104,7 +105,7 @@ class Spool:
             return
         with open(self.path, "ab") as handle:
             self.save_note()  # before the file changes, as the old note may speak of other input
-            handle.truncate(2 * self.tokens)
+            handle.truncate(self.width * self.tokens)
             last_save = time.monotonic()
             for documents, tokens in encoded(self.unit, self.documents, tokenizer, workers):
                 handle.write(tokens.data)

@@ -1,4 +1,4 @@
-"""The tokenizers, and the cache that lets jobs use GPT-2's without a network."""
+"""The two built-in tokenizers, and the cache that lets jobs use GPT-2's without a network."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import itertools
 import os
 import urllib.request
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -32,17 +32,36 @@ PLAIN_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}\x00]+|
 IS_SPACE = np.array([chr(code).isspace() and not 0x1C <= code <= 0x1F for code in range(0x3002)])
 
 
+class NotAtHand(UserError):
+    """A tokenizer must be fetched, and the network may not be used."""
+
+
+def dtype_for(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
 @dataclass
 class Tokenizer:
     bos: int
-    encode: Callable[[list[str]], np.ndarray]  # each document after a BOS, as one uint16 array
+    encode: Callable[[list[str]], np.ndarray]  # each document after a BOS, as one array of `dtype`
+    name: str  # for the manifest: it differs whenever the tokenizer does
+    vocab_size: int
+    files: dict[str, bytes] = field(default_factory=dict)  # to store with the data, by name
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtype_for(self.vocab_size)
+
+
+def cache_folder() -> Path:
+    """tiktoken's, which is set here if the user has not."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slowrun-playbook/tiktoken")
+    return Path(os.environ.setdefault("TIKTOKEN_CACHE_DIR", str(default)))
 
 
 def cached_file(name: str) -> Path:
-    """Where tiktoken looks for it, so that other trainers find it too."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slowrun-playbook/tiktoken")
-    folder = Path(os.environ.setdefault("TIKTOKEN_CACHE_DIR", str(default)))
-    return folder / hashlib.sha1((OPENAI + name).encode()).hexdigest()
+    """Where tiktoken looks for one of GPT-2's files, so that other trainers find it too."""
+    return cache_folder() / hashlib.sha1((OPENAI + name).encode()).hexdigest()
 
 
 def read_url(url: str) -> bytes:
@@ -81,6 +100,8 @@ def fetch_gpt2() -> None:
 
 def well_formed(text: str) -> str:
     """JSON can hold half a surrogate pair, which UTF-8 cannot."""
+    if text.isascii():
+        return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -120,7 +141,7 @@ def load_gpt2() -> Tokenizer:
     from tiktoken_ext.openai_public import gpt2
 
     fetch_gpt2()
-    _, bos = SIZES["gpt2"]
+    size, bos = SIZES["gpt2"]
     definition = gpt2()
     exact = tiktoken.Encoding(**definition)
     quick = tiktoken.Encoding(
@@ -138,11 +159,11 @@ def load_gpt2() -> Tokenizer:
         pieces = map(exact.encode_ordinary, cut_up(well_formed(documents[0])))
         return np.fromiter(itertools.chain([bos], *pieces), np.uint16)
 
-    return Tokenizer(bos, encode)
+    return Tokenizer(bos, encode, "gpt2", size)
 
 
 def load(name: str) -> Tokenizer:
     if name == "gpt2":
         return load_gpt2()
-    _, bos = SIZES[name]
-    return Tokenizer(bos, encode_bytes)
+    size, bos = SIZES[name]
+    return Tokenizer(bos, encode_bytes, name, size)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from .common import ALL, BadSource, Source, say
+from .common import ALL, BadSource, Source, Unit, say
 from .download import refuse_if_short
 from .progress import Progress
 from .request import NO_OWN_VALIDATION, Request
 from .spool import Spool
 from .tokenizer import Tokenizer
+from .tokenizer_spec import bpe_size
 from .writers import Tokens
 
 
@@ -27,8 +24,14 @@ class Tokenizing:
         self.source = source
         self.tokenizer = tokenizer
         self.progress = progress
-        self.train_spools = [Spool(work, index, unit) for index, unit in enumerate(source.units)]
-        self.val_spools = [Spool(work, index, unit, "unit_val") for index, unit in enumerate(source.val_units)]
+        self.train_spools = self.spools_for(source.units, "unit")
+        self.val_spools = self.spools_for(source.val_units, "unit_val")
+
+    def spools_for(self, units: list[Unit], prefix: str) -> list[Spool]:
+        if self.tokenizer.files:  # TOKENIZER alone does not settle which tokenizer this is
+            units = [replace(unit, identity=f"{unit.identity} {self.tokenizer.name}") for unit in units]
+        width = self.tokenizer.dtype.itemsize
+        return [Spool(self.work, index, unit, prefix, width) for index, unit in enumerate(units)]
 
     def is_mine(self, index: int) -> bool:
         return self.args.part is None or index % self.args.parts == self.args.part
@@ -57,21 +60,23 @@ class Tokenizing:
             if total() >= target:
                 break
         files = [(spool.path, spool.tokens) for spool in begun]
-        return Tokens(files, np.dtype("<u2"), self.tokenizer.bos, 0, total())
+        return Tokens(files, self.tokenizer.dtype, self.tokenizer.bos, 0, total())
 
     def is_too_few(self, train_tokens: int) -> bool:
         if self.args.train_tokens == ALL:
             return train_tokens == 0
         return train_tokens < self.args.train_tokens
 
+    def sizes_that_work(self, train: int, val: int) -> str:
+        if bpe_size(self.args.tokenizer):  # other sizes train another tokenizer, which gives other counts
+            return f"Try TRAIN_TOKENS=all VAL_TOKENS={val}"
+        return f"These sizes work: TRAIN_TOKENS={train} VAL_TOKENS={val}"
+
     def too_small(self, tokens: Tokens) -> BadSource:
         args = self.args
         val = min(args.val_tokens, max(1, len(tokens) // 10))
         train = len(tokens) - tokens.next_document(val)
-        if train:
-            fix = f"These sizes work: TRAIN_TOKENS={train} VAL_TOKENS={val}"
-        else:
-            fix = "It needs at least two documents (see --split-at)"
+        fix = self.sizes_that_work(train, val) if train else "It needs at least two documents (see --split-at)"
         budget = "all" if args.train_tokens == ALL else args.train_tokens
         wanted = f"a training budget of {budget} after {args.val_tokens} for validation"
         return self.refusal(f"{args.source} has only {len(tokens):,} tokens, too few for {wanted}. {fix}")
@@ -106,7 +111,7 @@ class Tokenizing:
         train = self.fill(self.train_spools, args.train_tokens)
         if self.is_too_few(len(train)):
             refuse_if_short(self.work)
-            fix = f"These sizes work: TRAIN_TOKENS={len(train)} VAL_TOKENS={min(len(val), args.val_tokens)}"
+            fix = self.sizes_that_work(len(train), min(len(val), args.val_tokens))
             if not len(train):
                 raise self.refusal(f"{args.source} has no text for training, only held-out text")
             raise self.refusal(f"{args.source} has only {len(train):,} tokens for training. {fix}")
@@ -130,9 +135,3 @@ class Tokenizing:
 def with_spare(tokens: int) -> int:
     """A little more, since the rest of the document that validation cuts is dropped."""
     return tokens + min(2**16, tokens // 100)
-
-
-def rehearse(args: Request, source: Source, tokenizer: Tokenizer) -> None:
-    """Tokenize a small source and throw the tokens away, so that wrong sizes are refused before a job is queued."""
-    with tempfile.TemporaryDirectory() as work, contextlib.redirect_stdout(io.StringIO()):
-        Tokenizing(args, Path(work), source, tokenizer, Progress(ALL)).run()
