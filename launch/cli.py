@@ -8,55 +8,41 @@ import re
 import sys
 from typing import NoReturn
 
-from . import jobs
-from .common import COMMAND, NothingToDo, UserError, choices
-
-COMMANDS = {
-    "status": "list runs: state, progress, loss, and why one waits or has failed",
-    "logs": "follow a run's log",
-    "cancel": "stop a run, and the jobs that wait for it",
-    "resume": "continue a run, on other hardware if asked",
-    "verify": "exit non-zero unless a run finished soundly",
-    "report": "compare runs, and write a page of their curves",
-    "sample": "generate text from a run",
-    "sync": "upload runs that logged to wandb offline",
-    "doctor": "check environment, data, disk, account and wandb; --node checks a compute node",
-    "init": "read this cluster, and write a site profile for it",
-    "setup": "make the Python environment; the same as setup_env.sh",
-    "help": "this page; `help settings` lists every setting",
-}
-PROGRAMS = {"prepare": ["-m", "data_prep"], "chains": ["train/chain.py"], "benchmark": ["train/benchmark.py"]}
+from .commands import COMMANDS
+from .config import jobs
+from .errors import NothingToDo, UserError, choices
+from .paths import COMMAND
 
 
 def run_job(name: str, flags: list[str]) -> int:
-    from . import environment, installer, planner, sites, submit
+    from .commands import submit
 
-    job = jobs.load(name)
-    settings = planner.resolve(name, job, None)[0]
-    if {"-h", "--help"} & set(flags) and not settings["TRAINER"]:
-        print(f"{name}: {job.help}\n\nIts flags go after --:\n", flush=True)
-        return environment.call(settings, [*PROGRAMS.get(job.kind, ["train/train_gpt.py"]), "--help"]).returncode
-    if job.kind == "demo" and not settings.on("DRY_RUN") and not environment.is_ready(environment.location(settings)):
-        installer.install(*sites.resolve())
-    code = submit.submit(planner.make(name, flags))
-    if job.kind == "demo" and code == 0 and settings["BACKEND"] == "local" and not settings.on("DRY_RUN"):
-        print(f"\nThat was a sample from the model just trained. Next: {COMMAND} verify, report, or help")
-    return code
+    return submit.main(name, flags)
+
+
+def refuse_misplaced_settings(argv: list[str]) -> None:
+    before_flags = argv[: argv.index("--")] if "--" in argv else argv[:2]
+    for word in before_flags:
+        if re.match(r"[A-Z_]+=", word):
+            raise UserError(f"settings go before the command: {word} {COMMAND} JOB")
 
 
 def dispatch(argv: list[str]) -> int:
-    name, rest = argv[0] if argv and argv[0] not in ("-h", "--help") else "help", argv[1:]
+    name, *rest = argv or ["help"]
+    if name in ("-h", "--help"):
+        name = "help"
     if name == "help" and rest and rest[0] != "help" and rest[0] in (*COMMANDS, *jobs.names()):
-        name, rest = rest[0], ["--help"]
+        name = rest[0]
+        rest = ["--help"]
     if name in COMMANDS:
+        # Each command imports only what it needs, which keeps `help` and `status` quick.
         return importlib.import_module(f"{__package__}.commands.{name}").main(rest)
-    if misplaced := next(
-        (word for word in argv[: argv.index("--") if "--" in argv else 2] if re.match(r"[A-Z_]+=", word)), None
-    ):
-        raise UserError(f"settings go before the command: {misplaced} {COMMAND} JOB")
+    refuse_misplaced_settings(argv)
     if name not in jobs.names():
         raise UserError(f"there is no job or command {name!r}: {choices(name, [*jobs.names(), *COMMANDS])}")
-    return run_job(name, rest[1:] if rest[:1] == ["--"] else rest)
+    if rest[:1] == ["--"]:
+        rest = rest[1:]
+    return run_job(name, rest)
 
 
 def main() -> NoReturn:

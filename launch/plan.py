@@ -1,17 +1,23 @@
-"""The plan: everything that a job will do, checked and decided. Rendering and submitting only read it."""
+"""The plan: everything that a job will do, checked and decided.
+
+It is never edited. Whoever must change it, as a backend that fits it to a cluster's limits does, makes a new one.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from .gpus import Gpu
-from .settings import Settings
-from .sites import Pool, Site
+from .traits import Traits
+
+if TYPE_CHECKING:
+    from .config.gpus import Gpu
+    from .config.settings import Settings
+    from .config.sites import Pool, Site
 
 
-@dataclass
+@dataclass(frozen=True)
 class Resources:
     pool: Pool
     cpus: int  # per node, as are memory_gb and gpus
@@ -25,10 +31,19 @@ class Resources:
 
     @property
     def processes(self) -> int:
+        """Per node."""
         return max(1, self.gpus)
 
+    @property
+    def ranks(self) -> int:
+        return self.processes * self.nodes
 
-@dataclass
+    @property
+    def total_gpus(self) -> int:
+        return self.gpus * self.nodes
+
+
+@dataclass(frozen=True)
 class Point:
     """One piece of work with a folder of its own: a sweep's point, a chain, or the whole of a plain run."""
 
@@ -37,20 +52,22 @@ class Point:
     done: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class Stage:
     """One program on one allocation, for each of its points. A stage needs all of the one before."""
 
     name: str
     resources: Resources
-    program: list[str]  # what follows `python`, or torchrun's own options
+    program: list[str]  # what follows `python` or torchrun's own options
     cwd: Path
     torchrun: bool = True
-    foreign: bool = False
+    foreign: bool = False  # the program knows nothing of STOP files and metrics.json
     points: list[Point] = field(default_factory=lambda: [Point()])
-    parallel: int = 0
-    needs: list[Path] = field(default_factory=list)
+    parallel: int = 0  # the most points at a time; 0 is all
+    needs: list[Path] = field(default_factory=list)  # folders whose work must be complete first
     stop_seconds: int = 120  # from a request to stop until all is saved
+    trains: bool = False  # it leaves a model, so `verify`, `report` and `sample` look at it
+    plain_python: bool = False  # TORCHRUN=0: it is placed as torchrun would be, but is one process without ranks
 
     @property
     def is_array(self) -> bool:
@@ -63,12 +80,13 @@ class Stage:
     @property
     def warning_seconds(self) -> int:
         """How long before the limit to ask for a stop; never so long that a start would get nothing done."""
-        return max(1, min(self.stop_seconds, self.resources.seconds // 3, 65535))
+        slurms_most = 65535
+        return max(1, min(self.stop_seconds, self.resources.seconds // 3, slurms_most))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Project:
-    """The user's own trainer and the files around it."""
+    """The user's own trainer and the files around it, by their paths within `root`."""
 
     root: Path
     copied: list[str] = field(default_factory=list)
@@ -77,8 +95,43 @@ class Project:
     secrets: list[str] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(frozen=True)
+class TrainingData:
+    """The token files that a job reads, as its trainer describes them."""
+
+    input_bin: str = ""
+    input_val_bin: str = ""
+    train_files: list[str] = field(default_factory=list)  # empty while the data is missing
+    val_files: list[str] = field(default_factory=list)
+    fingerprint: str = ""  # it follows from the tokens, wherever they lie
+
+
+@dataclass(frozen=True)
+class DataSize:
+    train_tokens: int | None  # None: all that the source has
+    val_tokens: int | None
+    vocab: int
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The token files that a job writes."""
+
+    out: str
+    size: DataSize
+    download: list[str] = field(default_factory=list)  # a program to run here first, where the job has no internet
+
+
+class Line(NamedTuple):
+    """A line of the summary that is shown before a job starts."""
+
+    label: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Plan:
+    # The request.
     job: str
     kind: str
     name: str
@@ -86,20 +139,32 @@ class Plan:
     settings: Settings
     site: Site
     flags: list[str]  # the user's, with their paths pinned, as a resume will take them
-    submission: int = 1
-    code: Path = Path()  # the playbook to take a snapshot of
+    submission: int = 1  # each resume adds one
+    traits: Traits = Traits()
+
+    # The work.
+    stages: list[Stage] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)  # other runs' jobs that must succeed first
+    data: TrainingData = TrainingData()
+    preparation: Preparation | None = None
+    on_cpu: bool = False  # the flags say so, whatever is allocated
+
+    # What the job starts in.
     python: str = "python3"
     modules: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     container: str = ""  # the runtime, if the job runs in CONTAINER_IMAGE
+    image: str = ""  # as that runtime spells it
     mounts: list[str] = field(default_factory=list)  # the folders that the container must see
-    stages: list[Stage] = field(default_factory=list)
-    files: dict[str, str] = field(default_factory=dict)  # more to write into the run folder
+
+    # What goes into the run folder.
+    code: Path = Path()  # the playbook whose trainer is run
+    snapshot: dict[str, Path] = field(default_factory=dict)  # each file's place there, and where it comes from
+    files: dict[str, str] = field(default_factory=dict)  # each further file's place, and its text
     project: Project | None = None
     cwd: str = ""  # where the user's own trainer starts, within the run folder
-    data: dict[str, Any] = field(default_factory=dict)  # as the trainer describes it
-    after: list[str] = field(default_factory=list)  # other runs' jobs that must succeed first
-    summary: list[tuple[str, str]] = field(default_factory=list)
+
+    summary: list[Line] = field(default_factory=list)
 
     @property
     def backend(self) -> str:
@@ -109,17 +174,14 @@ class Plan:
     def dry(self) -> bool:
         return self.settings.on("DRY_RUN")
 
-    @property
-    def image(self) -> str:
-        """CONTAINER_IMAGE as the runtime spells it, so that one registry name serves them all."""
-        image = self.settings["CONTAINER_IMAGE"]
-        if image.startswith("/") or "://" in image or "#" in image or image.endswith((".sif", ".sqsh")):
-            return image
-        registry, _, rest = image.partition("/")
-        if self.container == "pyxis":
-            return f"{registry}#{rest}" if rest and "." in registry else image
-        return f"docker://{image}" if self.container in ("apptainer", "singularity") else image
-
     def script_name(self, stem: str, suffix: str) -> str:
         """A resume keeps the scripts before it."""
-        return stem + f".{self.submission}" * (self.submission > 1) + suffix
+        if self.submission == 1:
+            return stem + suffix
+        return f"{stem}.{self.submission}{suffix}"
+
+    def with_line(self, label: str, text: str) -> Plan:
+        return replace(self, summary=[*self.summary, Line(label, text)])
+
+    def with_env(self, **variables: str) -> Plan:
+        return replace(self, env=self.env | variables)

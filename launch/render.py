@@ -7,39 +7,47 @@ import json
 import re
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .common import ROOT, UserError, slurm_time, toml_value
+from .errors import UserError
+from .formatting import toml_value
+from .paths import ROOT
+
+if TYPE_CHECKING:  # it is imported when a job is rendered: `help` and `status` run on a Python without it
+    import jinja2
 
 
 def shell_word(value: Any, folder: Path) -> str:
     """One shell word. Paths in the run folder are written from $JOB_DIR, which a host may have elsewhere."""
-    found = re.fullmatch(rf"(--[\w-]+=)?{re.escape(str(folder))}(/.*)?", str(value))
-    if not found:
-        return shlex.quote(str(value))
-    return f'{found[1] or ""}"$JOB_DIR"{shlex.quote(found[2]) if found[2] else ""}'
-
-
-def sbatch_value(value: Any) -> str:
-    """sbatch splits its lines at spaces and honours quotes, but expands nothing."""
     text = str(value)
-    return text if re.fullmatch(r"[\w@%+=:,./-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
-
-
-def sbatch_option(option: str) -> str:
-    name, equals, value = option.partition("=")
-    return name + equals + (sbatch_value(value) if value else "")
+    named = re.match(r"--[\w-]+=(?=.)", text, re.ASCII)
+    flag = named[0] if named else ""  # it needs no quotes, and reads better without
+    text = text.removeprefix(flag)
+    if text == str(folder):
+        return f'{flag}"$JOB_DIR"'
+    if text.startswith(f"{folder}/"):
+        return f'{flag}"$JOB_DIR"{shlex.quote(text.removeprefix(str(folder)))}'
+    return flag + shlex.quote(text)
 
 
 def yaml_block(value: Any) -> str:
     import yaml
 
-    return yaml.safe_dump(json.loads(json.dumps(value, default=str)), sort_keys=False, width=1000).strip()
+    plain = json.loads(json.dumps(value, default=str))  # a copy without shared parts, which YAML would write as aliases
+    return yaml.safe_dump(plain, sort_keys=False, width=1000).strip()
 
 
 @functools.cache
-def templates() -> Any:
+def templates() -> jinja2.Environment:
     import jinja2
+
+    @jinja2.pass_context
+    def word(context: jinja2.runtime.Context, value: Any) -> str:
+        return shell_word(value, context["plan"].folder)
+
+    @jinja2.pass_context
+    def words(context: jinja2.runtime.Context, values: list[Any]) -> str:
+        return " ".join(word(context, value) for value in values)
 
     engine = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ROOT / "slurm/templates"),
@@ -49,16 +57,14 @@ def templates() -> Any:
         keep_trailing_newline=True,
         autoescape=jinja2.select_autoescape(["html.j2"]),
     )
-    word = jinja2.pass_context(lambda context, value: shell_word(value, context["plan"].folder))
-    words = jinja2.pass_context(lambda context, values: " ".join(shell_word(v, context["plan"].folder) for v in values))
-    engine.filters |= {
-        "word": word,
-        "words": words,
-        "literal": lambda value: shlex.quote(str(value)),
-        "json": json.dumps,
-    }
-    engine.filters |= {"sbatch": sbatch_value, "sbatch_option": sbatch_option, "slurm_time": slurm_time}
-    engine.filters |= {"toml": toml_value, "yaml": yaml_block}
+    engine.filters.update(
+        word=word,
+        words=words,
+        literal=lambda value: shlex.quote(str(value)),
+        json=json.dumps,
+        toml=toml_value,
+        yaml=yaml_block,
+    )
     return engine
 
 
@@ -68,4 +74,4 @@ def render(template: str, **values: Any) -> str:
     try:
         return templates().get_template(template).render(**values)
     except jinja2.TemplateError as error:
-        raise UserError(f"slurm/templates/{template} cannot be rendered ({error}): mend it") from None
+        raise UserError(f"slurm/templates/{template} cannot be rendered ({error}): fix it") from None

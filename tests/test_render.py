@@ -12,10 +12,10 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from launch.common import UserError
 from support import PROGRAMS, ROOT, need, run
 
 from launch import cluster, environment, jobs, planner, render, runs, sites
-from launch.common import UserError
 
 GOLDEN = ROOT / "tests/golden"
 

@@ -5,10 +5,10 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from launch.common import UserError, parse_time, slurm_time
 from support import BRIEF, ROOT, run
 
 from launch import cluster, gpus, installer, sites, sweep
-from launch.common import UserError, parse_time, slurm_time
 from launch.runtime import network, slurm_job
 
 

@@ -2,30 +2,62 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:
+from ..config.settings import Settings
+from ..config.sites import Site
+from ..record import Run
+from ..runtime.attempts import Event
+from ..traits import Traits
+
+if TYPE_CHECKING:  # `status` needs neither, and is quicker without them
     from ..plan import Plan
-    from ..runs import Run
+    from .slurm.cluster import Cluster
 
 # What a backend with a disk of its own brings home.
 RESULTS = ("metrics.json", "history.jsonl", "attempts.jsonl", "config.json", "benchmark.json", "ensemble.json")
 
 
-@dataclass
-class Live:
-    """A scheduler's word on a job: pending, running, completed, ended or unknown, with its own reason or end state."""
+class Question(NamedTuple):
+    """A job whose state is wanted."""
 
-    state: str
-    detail: str = ""
+    run: Run
+    job: str
+    last_event: Event | None  # what the job itself has said
+
+
+class Live(NamedTuple):
+    """A scheduler's word on a job."""
+
+    state: str  # pending, running, completed, ended or unknown
+    detail: str = ""  # its own reason or end state
 
 
 class Backend:
-    attached = False  # whether the launcher always stays with the job
+    traits = Traits()
 
-    def check(self, plan: Plan) -> None:
-        """Refuse what cannot run here, and settle what depends on the place. Nothing is written or started."""
+    # Planning
+
+    def traits_for(self, settings: Settings) -> Traits:
+        """The traits, with those that depend on a setting."""
+        return self.traits
+
+    def default_settings(self, site: Site) -> dict[str, str]:
+        return {}
+
+    def place(self, settings: Settings) -> str:
+        """Where the job runs, in the summary's words."""
+        return settings["BACKEND"]
+
+    def scheduler(self, optional: bool) -> Cluster | None:
+        """What to ask for nodes and limits. If it is optional, then None unless it answers at once."""
+        return None
+
+    def check(self, plan: Plan) -> Plan:
+        """Refuse what cannot run here, and return the plan as it fits this place. Nothing is written or started."""
+        return plan
+
+    # Starting
 
     def render(self, plan: Plan) -> dict[str, str]:
         """The files that make up the job, by their names in the run folder."""
@@ -35,8 +67,10 @@ class Backend:
         """Start the job, and note its id in each of the record's stages. If this fails, nothing is left running."""
         raise NotImplementedError
 
-    def live(self, runs: list[Run], patient: bool) -> dict[str, Live]:
-        """What is known of the runs' jobs, keyed by run folder, a space and job id."""
+    # Following
+
+    def live(self, questions: list[Question], patient: bool) -> list[Live | None]:
+        """An answer for each question; None for a job that is not known, or no longer."""
         raise NotImplementedError
 
     def cancel(self, run: Run, jobs: list[str]) -> None:
@@ -44,3 +78,26 @@ class Backend:
 
     def fetch(self, run: Run, weights: bool = False) -> None:
         """Bring the run's results and logs to this machine."""
+
+
+class ScriptBackend(Backend):
+    """A backend on which one job runs all of a run's stages and points."""
+
+    def standing(self, runs: list[Run]) -> list[Live | None]:
+        """How each run's job stands."""
+        raise NotImplementedError
+
+    def live(self, questions: list[Question], patient: bool) -> list[Live | None]:
+        runs = {question.run.folder: question.run for question in questions}
+        answers = dict(zip(runs, self.standing(list(runs.values())), strict=True))
+        return [answers[question.run.folder] for question in questions]
+
+
+def note_job(run: Run, job: str) -> None:
+    """Record that one job runs all the stages."""
+    for stage in run.record.stages:
+        stage.job = job
+
+
+def results(weights: bool) -> list[str]:
+    return [*RESULTS, "model.safetensors"] if weights else list(RESULTS)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import shlex
 import subprocess
 from dataclasses import dataclass
-from typing import Any
 
-from ..common import UserError
+from ..errors import UserError
 
 SSH = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=10"]
+SSH_FAILED = 255  # ssh's own exit code, as against the command's
+RSYNC_FILE_VANISHED = 24  # as a running job's temporary files do
 
 
 @dataclass(frozen=True)
@@ -20,21 +21,27 @@ class Host:
     def command(self, *words: str) -> list[str]:
         return [*SSH, "--", self.name, shlex.join(words)]
 
-    def finish(self, command: list[str], what: str, **options: Any) -> str:
+    def finish(self, command: list[str], what: str, input: str = "") -> str:
+        """A command's output, or a refusal that names the host."""
         try:
-            result = subprocess.run(command, capture_output=True, text=True, **{"input": "", **options})
+            result = subprocess.run(command, capture_output=True, text=True, input=input)
         except FileNotFoundError:
             raise UserError(f"BACKEND=ssh needs {command[0]} on this machine: install it") from None
-        if result.returncode not in (0, 24 if command[0] == "rsync" else 0):  # 24: a file went away meanwhile
-            said = "; ".join((result.stderr.strip() or result.stdout.strip()).splitlines()[-2:])
-            fix = (
-                f"make `ssh {self.name} true` work without a prompt" if result.returncode == 255 else "mend that there"
-            )
-            raise UserError(f"host {self.name}: {what} failed ({said}): {fix}")
-        return result.stdout
+        if result.returncode == 0 or (command[0] == "rsync" and result.returncode == RSYNC_FILE_VANISHED):
+            return result.stdout
+        output = result.stderr.strip() or result.stdout.strip()
+        said = "; ".join(output.splitlines()[-2:])
+        fix = "fix that there"
+        if result.returncode == SSH_FAILED:
+            fix = f"make `ssh {self.name} true` work without a prompt"
+        raise UserError(f"host {self.name}: {what} failed ({said}): {fix}")
 
     def run(self, *words: str) -> str:
         return self.finish(self.command(*words), words[0])
+
+    def shell(self, script: str, *arguments: str) -> str:
+        """The arguments are $1, $2 and so on, so that they stay text."""
+        return self.run("sh", "-c", script, "sh", *arguments)
 
     def runtime_words(self, *words: str) -> list[str]:
         return ["python3", f"{self.folder}/code/launch/runtime", *words]
@@ -42,11 +49,13 @@ class Host:
     def runtime(self, *words: str, env: dict[str, str] | None = None) -> str:
         """The last line that a runtime program prints; a login script may print before it."""
         variables = [f"{name}={value}" for name, value in (env or {}).items()]
-        output = self.finish(self.command("env", *variables, *self.runtime_words(*words)), " ".join(words[:2]))
-        return (output.strip().splitlines() or [""])[-1]
+        command = self.command("env", *variables, *self.runtime_words(*words))
+        output = self.finish(command, " ".join(words[:2]))
+        return output.strip().rpartition("\n")[2]
 
-    def rsync(self, *words: str, **options: Any) -> str:
-        return self.finish(["rsync", "-rtL", "--protect-args", "-e", shlex.join(SSH), *words], "copying", **options)
+    def rsync(self, *words: str, input: str = "") -> str:
+        return self.finish(["rsync", "-rtL", "--protect-args", "-e", shlex.join(SSH), *words], "copying", input)
 
     def place(self, path: str) -> str:
+        """A folder on this host, as rsync names it."""
         return f"{self.name}:{path}/"

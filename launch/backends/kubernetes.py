@@ -9,36 +9,51 @@ import subprocess
 import tarfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from ..common import UserError, write_text
+from ..config.settings import Settings
+from ..config.sites import Site
+from ..errors import UserError
+from ..files import Json, write_bytes, write_text
+from ..plan import Plan
+from ..record import Remote, Run
 from ..render import render
+from ..traits import Traits
 from . import manifests
-from .base import RESULTS, Backend, Live
+from .base import Live, ScriptBackend, note_job, results
+from .script import render_script
 
-if TYPE_CHECKING:
-    from ..plan import Plan
-    from ..runs import Run
+REQUIRED = {"CONTAINER_IMAGE": "an image with torch", "KUBE_VOLUME": "the volume claim for data and runs"}
 
 
 def kubectl(namespace: str, *words: str, text: str = "", timeout: float = 60) -> bytes:
-    command = ["kubectl", *([f"--namespace={namespace}"] if namespace else []), *words]
+    options = [f"--namespace={namespace}"] if namespace else []
     try:
-        result = subprocess.run(command, input=text.encode(), capture_output=True, timeout=timeout)
+        result = subprocess.run(
+            ["kubectl", *options, *words], input=text.encode(), capture_output=True, timeout=timeout
+        )
     except FileNotFoundError:
         raise UserError("BACKEND=kubernetes needs kubectl on this machine: install it") from None
     except subprocess.TimeoutExpired:
         raise UserError(f"kubectl {words[0]} got no answer in {timeout:.0f} s: check its context") from None
     if result.returncode:
-        said = (result.stderr.decode(errors="replace").strip().splitlines() or ["no message"])[-2:]
+        lines = result.stderr.decode(errors="replace").strip().splitlines()
+        said = " ".join(lines[-2:]) or "no message"
         raise UserError(
-            f"kubectl {words[0]} failed ({' '.join(said)}): check its context, and that JobSet or KubeRay is installed"
+            f"kubectl {words[0]} failed ({said}): check its context, and that JobSet or KubeRay is installed"
         )
     return result.stdout
 
 
+def namespace_of(plan: Plan) -> str:
+    if plan.settings["KUBE_NAMESPACE"]:
+        return plan.settings["KUBE_NAMESPACE"]
+    return kubectl("", "config", "view", "--minify", "-o", "jsonpath={..namespace}").decode() or "default"
+
+
 def kind_of(plan: Plan) -> str:
+    """A program without ranks, such as a preparation, has no use for Ray."""
     return plan.settings["KUBE_KIND"] if all(stage.torchrun for stage in plan.stages) else "jobset"
 
 
@@ -46,164 +61,171 @@ def volume_folder(plan: Plan) -> str:
     return f"{plan.site.kubernetes.mount}/slowrun/runs/{plan.name}"
 
 
-def standing(item: dict[str, Any]) -> Live:
+def standing(item: Json) -> Live:
+    """Of a JobSet or a RayJob."""
     status = item.get("status", {})
-    true = {c["type"]: c.get("message", "") for c in status.get("conditions", []) if c["status"] == "True"}
-    if "Completed" in true or status.get("jobStatus") == "SUCCEEDED":
+    conditions = {
+        condition["type"]: condition.get("message", "")
+        for condition in status.get("conditions", [])
+        if condition["status"] == "True"
+    }
+    if "Completed" in conditions or status.get("jobStatus") == "SUCCEEDED":
         return Live("completed")
-    if "Failed" in true or status.get("jobDeploymentStatus") in ("Failed", "ValidationFailed"):
-        return Live("ended", f"FAILED {true.get('Failed') or status.get('message', '')}")
+    if "Failed" in conditions or status.get("jobDeploymentStatus") in ("Failed", "ValidationFailed"):
+        return Live("ended", f"FAILED {conditions.get('Failed') or status.get('message', '')}")
     if item["spec"].get("suspend"):
         return Live("pending", "Suspended")
-    ready = (
-        any(job.get("ready") for job in status.get("replicatedJobsStatus", [])) or status.get("jobStatus") == "RUNNING"
-    )
-    return Live("running") if ready else Live("pending", "PodsStarting")
+    if status.get("jobStatus") == "RUNNING" or any(job.get("ready") for job in status.get("replicatedJobsStatus", [])):
+        return Live("running")
+    return Live("pending", "PodsStarting")
 
 
-class Kubernetes(Backend):
-    def check(self, plan: Plan) -> None:
-        for name, meaning in (
-            ("CONTAINER_IMAGE", "an image with torch"),
-            ("KUBE_VOLUME", "the volume claim for data and runs"),
-        ):
+def list_jobs(namespace: str, kind: str) -> dict[str, Live] | UserError:
+    try:
+        listing = kubectl(namespace, "get", kind, "-l", "app.kubernetes.io/name=slowrun-playbook", "-o", "json")
+    except UserError as error:
+        return error
+    return {item["metadata"]["name"]: standing(item) for item in json.loads(listing)["items"]}
+
+
+@contextlib.contextmanager
+def reader(remote: Remote, job: str, only_running: bool) -> Iterator[str]:
+    """A pod that has the volume: one of the job's own while it runs, else one made for the moment."""
+    selector = ["-l", f"slowrun-playbook/job={job}", "--field-selector=status.phase=Running"]
+    pods = kubectl(remote.namespace, "get", "pods", *selector, "-o", "name").decode().split()
+    if pods:
+        yield pods[0]
+        return
+    if only_running:
+        raise UserError("the job has no running pod")
+    manifest = render("reader.yaml.j2", name=f"{job}-reader", mount=remote.mount, volume=remote.volume)
+    pod = f"pod/{job}-reader"
+    kubectl(remote.namespace, "apply", "-f", "-", text=manifest)
+    try:
+        kubectl(remote.namespace, "wait", "--for=condition=Ready", "--timeout=180s", pod, timeout=200)
+        yield pod
+    finally:
+        kubectl(remote.namespace, "delete", "--wait=false", pod)
+
+
+def pack_results(run: Run, remote: Remote, weights: bool, only_running: bool) -> bytes:
+    """The run's results on the volume, as a tar archive."""
+    names = [*results(weights), "pod_0.*.out"]
+    patterns = " ".join(names + [f"*/{name}" for name in names])
+    script = f'cd "$1" && for f in {patterns}; do [ ! -f "$f" ] || echo "$f"; done | tar -cf - -T -'
+    command = ["sh", "-c", script, "sh", remote.folder]
+    if not Path(remote.folder).is_dir():
+        with reader(remote, run.script_job, only_running) as pod:
+            return kubectl(remote.namespace, "exec", pod, "--", *command, timeout=1800)
+    if run.folder.samefile(remote.folder):
+        return b""
+    return subprocess.run(command, capture_output=True).stdout  # the volume is mounted here too
+
+
+def unpack_results(packed: bytes, folder: Path) -> None:
+    with contextlib.suppress(tarfile.ReadError), tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        for entry in archive:
+            stays_inside = not entry.name.startswith("/") and ".." not in Path(entry.name).parts
+            content = archive.extractfile(entry) if entry.isfile() else None
+            if content and stays_inside:
+                write_bytes(folder / entry.name, content.read())
+
+
+class Kubernetes(ScriptBackend):
+    traits = Traits(shares_disk=False, has_volume=True, reserves_memory=True)
+
+    def traits_for(self, settings: Settings) -> Traits:
+        return self.traits._replace(uses_ray=settings["KUBE_KIND"] == "rayjob")
+
+    def default_settings(self, site: Site) -> dict[str, str]:
+        """Paths are the pods'."""
+        return {"DATA_DIR": site.settings.get("DATA_DIR", f"{site.kubernetes.mount}/datasets/fineweb")}
+
+    def check(self, plan: Plan) -> Plan:
+        for name, meaning in REQUIRED.items():
             if not plan.settings[name]:
                 raise UserError(f"BACKEND=kubernetes needs {name}, {meaning}: set it, or start from SITE=kubernetes")
-        if plan.kind == "demo":
-            raise UserError("the demo runs on one machine: unset BACKEND")
-        data, mount = plan.data.get("input_bin") or plan.data.get("out", ""), plan.site.kubernetes.mount
+        mount = plan.site.kubernetes.mount
+        data = plan.preparation.out if plan.preparation else plan.data.input_bin
         if data.startswith("/") and not Path(data).is_relative_to(mount):
             raise UserError(
                 f"the pods cannot see {data}: give DATA_DIR a path under {mount}, where the volume is mounted"
             )
-        plan.env["TIKTOKEN_CACHE_DIR"] = f"{mount}/slowrun/cache/tiktoken"
+        plan = replace(plan, traits=plan.traits._replace(uses_ray=kind_of(plan) == "rayjob"))
+        return plan.with_env(TIKTOKEN_CACHE_DIR=f"{mount}/slowrun/cache/tiktoken")
 
     def render(self, plan: Plan) -> dict[str, str]:
-        name, kind = manifests.object_name(plan), kind_of(plan)
-        values = {"plan": plan, "name": name, "ray": kind == "rayjob", "folder": volume_folder(plan)}
-        values |= {
-            "port": 12000 + zlib.crc32(name.encode()) % 16000,
-            "nodes": max(s.resources.nodes for s in plan.stages),
-        }
-        values |= {"gpus": max(s.resources.gpus for s in plan.stages), "code": manifests.bundle(plan)}
-        values["pod"] = lambda container, gpus=True: manifests.pod_spec(plan, name, container, gpus)
-        return {
-            plan.script_name("job", ".yaml"): render(f"{kind}.yaml.j2", script=render("job.sh.j2", **values), **values)
-        }
+        name = manifests.object_name(plan)
+        folder = volume_folder(plan)
+        manifest = render(
+            f"{kind_of(plan)}.yaml.j2",
+            plan=plan,
+            name=name,
+            folder=folder,
+            port=12000 + zlib.crc32(name.encode()) % 16000,  # jobs on the host's network must not share one
+            nodes=max(stage.resources.nodes for stage in plan.stages),
+            gpus=max(stage.resources.gpus for stage in plan.stages),
+            pod=lambda container, gpus=True: manifests.pod_spec(plan, name, container, gpus),
+            script=render_script("pod.sh.j2", plan, name=name, folder=folder),
+            code=manifests.bundle(plan),
+        )
+        return {plan.script_name("job", ".yaml"): manifest}
 
     def submit(self, plan: Plan, run: Run) -> None:
-        namespace = (
-            plan.settings["KUBE_NAMESPACE"]
-            or kubectl("", "config", "view", "--minify", "-o", "jsonpath={..namespace}").decode()
-            or "default"
+        remote = Remote(
+            volume_folder(plan),
+            namespace=namespace_of(plan),
+            kind=kind_of(plan),
+            manifest=plan.script_name("job", ".yaml"),
+            mount=plan.site.kubernetes.mount,
+            volume=plan.settings["KUBE_VOLUME"],
         )
-        manifest = str(plan.folder / plan.script_name("job", ".yaml"))
-        kubectl(
-            namespace, "get", "persistentvolumeclaim", plan.settings["KUBE_VOLUME"]
-        )  # or the pods would wait for ever
-        kubectl(
-            namespace, "create", "--validate=strict", "--dry-run=server", "-f", manifest
-        )  # so that it is all or nothing
-        kubectl(namespace, "create", "-f", manifest)
-        about = {
-            "namespace": namespace,
-            "kind": kind_of(plan),
-            "folder": volume_folder(plan),
-            "manifest": Path(manifest).name,
-        }
-        run.record["remote"] = about | {"mount": plan.site.kubernetes.mount, "volume": plan.settings["KUBE_VOLUME"]}
-        for stage in run.record["stages"]:
-            stage["job"] = manifests.object_name(plan)
+        manifest = str(plan.folder / remote.manifest)
+        # Without the volume, the pods would wait for ever. The dry run makes the objects all or nothing.
+        kubectl(remote.namespace, "get", "persistentvolumeclaim", remote.volume)
+        kubectl(remote.namespace, "create", "--validate=strict", "--dry-run=server", "-f", manifest)
+        kubectl(remote.namespace, "create", "-f", manifest)
+        run.record.remote = remote
+        note_job(run, manifests.object_name(plan))
 
-    def live(self, runs: list[Run], patient: bool) -> dict[str, Live]:
-        found, runs = {}, [run for run in runs if "remote" in run.record]
-        for namespace, kind in {(run.record["remote"]["namespace"], run.record["remote"]["kind"]) for run in runs}:
-            ours = [
-                run
-                for run in runs
-                if (run.record["remote"]["namespace"], run.record["remote"]["kind"]) == (namespace, kind)
-            ]
-            try:
-                items = json.loads(
-                    kubectl(namespace, "get", kind, "-l", "app.kubernetes.io/name=slowrun-playbook", "-o", "json")
-                )["items"]
-                known = {item["metadata"]["name"]: standing(item) for item in items}
-            except UserError as error:
-                known = {run.points[0].job: Live("unknown", str(error)) for run in ours}
-            for run in ours:
-                job = run.points[0].job
-                if job in known:
-                    found[f"{run.folder} {job}"] = known[job]
-                with contextlib.suppress(UserError):
-                    if Path(run.record["remote"]["folder"]).is_dir() or (
-                        job in known and known[job].state == "running"
-                    ):
-                        self.fetch(run, running=True)
-                    elif job in known and known[job].state == "ended":
-                        self.log_of(run).write_bytes(
-                            kubectl(namespace, "logs", "--tail=300", "-l", f"slowrun-playbook/job={job}")
-                        )
-        return found
+    def standing(self, runs: list[Run]) -> list[Live | None]:
+        remotes = [run.record.remote for run in runs]
+        places = {(remote.namespace, remote.kind) for remote in remotes if remote}
+        listings = {place: list_jobs(*place) for place in places}
+        answers: list[Live | None] = []
+        for run, remote in zip(runs, remotes, strict=True):
+            if not remote:
+                answers.append(None)
+                continue
+            listing = listings[remote.namespace, remote.kind]
+            live = Live("unknown", str(listing)) if isinstance(listing, UserError) else listing.get(run.script_job)
+            with contextlib.suppress(UserError):
+                self.refresh(run, remote, live.state if live else "")
+            answers.append(live)
+        return answers
+
+    def refresh(self, run: Run, remote: Remote, state: str) -> None:
+        """Fetch what can be had without making a pod."""
+        if state == "running" or Path(remote.folder).is_dir():
+            self.fetch(run, running=True)
+        elif state == "ended":
+            job = run.script_job
+            log = kubectl(remote.namespace, "logs", "--tail=300", "-l", f"slowrun-playbook/job={job}")
+            write_bytes(run.log_of(job), log)
 
     def cancel(self, run: Run, jobs: list[str]) -> None:
         """Deleting the pods sends TERM, so the trainer saves. Kueue would readmit a job that is only suspended."""
-        remote = run.record["remote"]
-        kubectl(
-            remote["namespace"],
-            "delete",
-            "--ignore-not-found",
-            "--wait=false",
-            "-f",
-            str(run.folder / remote["manifest"]),
-        )
-
-    def log_of(self, run: Run) -> Path:
-        return Path(run.record["log_dir"], f"{run.record['job']}_{run.points[0].job}.out")
-
-    @contextlib.contextmanager
-    def reader(self, run: Run, running: bool) -> Iterator[str]:
-        """A pod that has the volume: one of the job's own while it runs, else one made for the moment."""
-        remote, job = run.record["remote"], run.points[0].job
-        selector = ["-l", f"slowrun-playbook/job={job}", "--field-selector=status.phase=Running", "-o", "name"]
-        if pods := kubectl(remote["namespace"], "get", "pods", *selector).decode().split():
-            yield pods[0]
-            return
-        if running:
-            raise UserError("the job has no running pod")
-        pod = render("reader.yaml.j2", name=f"{job}-reader", mount=remote["mount"], volume=remote["volume"])
-        kubectl(remote["namespace"], "apply", "-f", "-", text=pod)
-        try:
-            kubectl(
-                remote["namespace"], "wait", "--for=condition=Ready", "--timeout=180s", f"pod/{job}-reader", timeout=200
-            )
-            yield f"pod/{job}-reader"
-        finally:
-            kubectl(remote["namespace"], "delete", "--wait=false", f"pod/{job}-reader")
+        if remote := run.record.remote:
+            manifest = str(run.folder / remote.manifest)
+            kubectl(remote.namespace, "delete", "--ignore-not-found", "--wait=false", "-f", manifest)
 
     def fetch(self, run: Run, weights: bool = False, running: bool = False) -> None:
-        remote, names = run.record["remote"], [*RESULTS, "pod_0.*.out", *["model.safetensors"] * weights]
-        patterns = [prefix + name for prefix in ("", "*/") for name in names]
-        listing = f'for f in {" ".join(patterns)}; do [ ! -f "$f" ] || echo "$f"; done'
-        script = f'cd "$1" && {listing} | tar -cf - -T -'
-        if Path(remote["folder"]).is_dir():  # the volume is mounted here too
-            packed = (
-                b""
-                if run.folder.samefile(remote["folder"])
-                else subprocess.run(["sh", "-c", script, "sh", remote["folder"]], capture_output=True).stdout
-            )
-        else:
-            with self.reader(run, running) as pod:
-                packed = kubectl(
-                    remote["namespace"], "exec", pod, "--", "sh", "-c", script, "sh", remote["folder"], timeout=1800
-                )
-        with contextlib.suppress(tarfile.ReadError), tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-            for entry in archive:
-                content = archive.extractfile(entry) if entry.isfile() else None
-                if content and not entry.name.startswith("/") and ".." not in Path(entry.name).parts:
-                    (run.folder / entry.name).parent.mkdir(exist_ok=True)
-                    (run.folder / entry.name).write_bytes(content.read())
-        if (log := run.folder / f"pod_0.{run.points[0].job}.out").exists():
-            write_text(self.log_of(run), log.read_text(errors="replace"))
+        if not run.record.remote:
+            return
+        unpack_results(pack_results(run, run.record.remote, weights, running), run.folder)
+        log = run.folder / f"pod_0.{run.script_job}.out"
+        if log.exists():
+            write_text(run.log_of(run.script_job), log.read_text(errors="replace"))
 
 
 BACKEND = Kubernetes()

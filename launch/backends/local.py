@@ -7,40 +7,50 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..common import UserError
-from ..render import render
+from ..config.settings import Settings
+from ..errors import UserError
+from ..record import Run
 from ..runtime import attempts, daemon
-from .base import Backend, Live
+from ..traits import Traits
+from .base import Live, ScriptBackend, note_job
 
 if TYPE_CHECKING:
     from ..plan import Plan
-    from ..runs import Run
 
 
-class Local(Backend):
-    attached = True
-    ray = False
+class Local(ScriptBackend):
+    traits = Traits(
+        runs_here=True,
+        one_node=True,
+        container_runtimes=("docker", "apptainer", "singularity"),
+        attached=True,
+        longest_pause=0.2,
+    )
+
+    def place(self, settings: Settings) -> str:
+        return "this machine"
 
     def render(self, plan: Plan) -> dict[str, str]:
-        return {plan.script_name("job", ".sh"): render("job.sh.j2", plan=plan, ray=self.ray)}
+        from .script import render_script
+
+        return {plan.script_name("job", ".sh"): render_script("local.sh.j2", plan)}
 
     def submit(self, plan: Plan, run: Run) -> None:
-        log = Path(run.record["log_dir"], f".starting-{os.getpid()}")  # its name needs the process id
-        job = str(daemon.start(run.folder / "job.pid", run.folder / plan.script_name("job", ".sh"), log).pid)
-        log.rename(log.with_name(f"{plan.job}_{job}.out"))
-        run.record["host"] = socket.gethostname()
-        for stage in run.record["stages"]:
-            stage["job"] = job
+        script = run.folder / plan.script_name("job", ".sh")
+        log = Path(run.record.log_dir, f".starting-{os.getpid()}")  # its real name needs the process id
+        job = str(daemon.start(run.folder / "job.pid", script, log).pid)
+        log.rename(run.log_of(job))
+        run.record.host = socket.gethostname()
+        note_job(run, job)
 
-    def live(self, runs: list[Run], patient: bool) -> dict[str, Live]:
-        alive = [run for run in runs if attempts.is_locked(run.folder / "job.pid")]
-        return {f"{run.folder} {run.points[0].job}": Live("running") for run in alive}
+    def standing(self, runs: list[Run]) -> list[Live | None]:
+        return [Live("running") if attempts.is_locked(run.folder / "job.pid") else None for run in runs]
 
     def cancel(self, run: Run, jobs: list[str]) -> None:
-        if run.record.get("bare"):
+        if run.record.bare:
             (run.folder / "STOP").touch()
-        elif run.record["host"] != socket.gethostname():
-            raise UserError(f"{run.name} runs on {run.record['host']}: cancel it there")
+        elif run.record.host != socket.gethostname():
+            raise UserError(f"{run.name} runs on {run.record.host}: cancel it there")
         daemon.stop(run.folder / "job.pid")
 
 

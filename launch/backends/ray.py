@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import subprocess
 from typing import TYPE_CHECKING
 
-from .. import environment
-from ..common import SETUP, UserError
+from ..config.settings import Settings
+from ..errors import UserError
+from ..traits import Traits
 from .local import Local
 
 if TYPE_CHECKING:
@@ -14,18 +14,21 @@ if TYPE_CHECKING:
 
 
 class Ray(Local):
-    attached = False
-    ray = True
+    traits = Traits(prepares_data=False, uses_ray=True, longest_pause=0.2)
 
-    def check(self, plan: Plan) -> None:
-        if "://" in plan.settings["RAY_ADDRESS"]:
+    def traits_for(self, settings: Settings) -> Traits:
+        return self.traits._replace(runs_here=settings["RAY_ADDRESS"] in ("", "local"))
+
+    def place(self, settings: Settings) -> str:
+        return "ray"
+
+    def check(self, plan: Plan) -> Plan:
+        address = plan.settings["RAY_ADDRESS"] or "local"
+        if "://" in address:
             raise UserError(
                 "the driver must run on a node of the Ray cluster: set RAY_ADDRESS to auto or HOST:PORT there"
             )
-        plan.env["RAY_ADDRESS"] = plan.settings["RAY_ADDRESS"] or "local"
-        probe = [*environment.python(plan.settings), "-c", "import importlib.util as u; exit(not u.find_spec('ray'))"]
-        if not plan.dry and subprocess.run(probe).returncode:
-            raise UserError(f"Ray is an extra that the environment lacks: EXTRAS=ray {SETUP}")
+        return plan.with_env(RAY_ADDRESS=address)
 
 
 BACKEND = Ray()

@@ -1,1 +1,19 @@
-"""The commands of submit.sh, one module each, with a main(argv) that returns the exit code."""
+"""The commands of submit.sh. Each is a module with a main(argv) that returns the exit code.
+
+A job is no command, and goes to submit.py. It, parser.py, summary.py and surroundings.py serve the others too.
+"""
+
+COMMANDS = {
+    "status": "list runs: state, progress, loss, and why one waits or has failed",
+    "logs": "follow a run's log",
+    "cancel": "stop a run, and the jobs that wait for it",
+    "resume": "continue a run, on other hardware if asked",
+    "verify": "exit non-zero unless a run finished soundly",
+    "report": "compare runs, and write a page of their curves",
+    "sample": "generate text from a run",
+    "sync": "upload runs that logged to wandb offline",
+    "doctor": "check environment, data, disk, account and wandb; --node checks a compute node",
+    "init": "read this cluster, and write a site profile for it",
+    "setup": "make the Python environment; the same as setup_env.sh",
+    "help": "this page; `help settings` lists every setting",
+}

@@ -2,42 +2,61 @@
 
 from __future__ import annotations
 
-from .. import runs, sites
-from ..common import COMMAND, Parser
+from ..backends import backend
+from ..config import sites
+from ..config.settings import Settings
+from ..paths import COMMAND
+from ..record import Run
+from ..runs import lookup, state
+from ..runs.state import PointState
+from .parser import Parser
 
 
-def cancel(run: runs.Run, points: list[runs.PointState], whole: bool, dry: bool) -> None:
+def cancel(run: Run, points: list[PointState], whole: bool, dry: bool) -> None:
     jobs = list(dict.fromkeys(point.job for point in points))
-    if not dry:
-        runs.backend(run.backend).cancel(run, jobs)
-    if not dry and not run.record.get("bare"):
-        run.record["cancelled"] = [*run.record.get("cancelled", []), *jobs]
+    what = run.name if whole else points[0].name
+    if any(jobs):
+        what += f" (job {', '.join(jobs)})"
+    if dry:
+        print(f"would cancel {what}")
+        return
+    backend(run.backend).cancel(run, jobs)
+    if not run.record.bare:
+        run.record.cancelled += jobs
         run.save()
-    what = f"{run.name if whole else points[0].name}" + f" (job {', '.join(jobs)})" * any(jobs)
-    print(f"would cancel {what}" if dry else f"cancelled {what}")
+    print(f"cancelled {what}")
+
+
+def with_later_stages(points: list[PointState], leaf: str) -> list[PointState]:
+    """One point, and those of the stages that need it."""
+    index, named = next((index, point) for index, point in enumerate(points) if point.is_named(leaf))
+    return [named, *(point for point in points[index:] if point.stage is not named.stage)]
+
+
+def cancel_dependents(settings: Settings, run: Run) -> None:
+    waiting = [other for other in lookup.every(settings) if set(other.record.after) & set(run.record.jobs)]
+    for other, points in zip(waiting, state.states(waiting), strict=True):
+        active = [point for point in points if point.active]
+        if active:
+            cancel(other, active, whole=True, dry=settings.on("DRY_RUN"))
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("cancel", __doc__)
     parser.add_argument("run", nargs="?")
-    settings, word = sites.resolve()[0], parser.parse_args(argv).run
-    run, leaf = runs.find(settings, word)
-    points = runs.states([run], patient=True)[0]
-    stage = next(point.stage for point in points if leaf in (None, point.folder.name))
-    whole = not leaf or run.backend != "slurm"  # elsewhere, one script runs all the points
-    later = run.record["stages"][run.record["stages"].index(stage) + 1 :]
-    chosen = [
-        p for p in points if (p.active or p.state == "unknown") and (whole or p.folder.name == leaf or p.stage in later)
-    ]
-    if not chosen:
+    args = parser.parse_args(argv)
+    settings, _ = sites.resolve()
+    run, leaf = lookup.find(settings, args.run)
+    points = state.states_of(run, patient=True)
+    whole = True
+    if leaf and points[0].has_own_job:  # elsewhere, one script runs all the points
+        whole = False
+        points = with_later_stages(points, leaf)
+    points = [point for point in points if point.may_be_active]
+    if not points:
         print(f"{run.name} is not running or waiting; nothing to cancel")
         return 0
-    waiting = [
-        other for other in runs.every(settings) if set(other.record.get("after", [])) & set(run.record.get("jobs", []))
-    ]
-    for other, its_points in zip(waiting, runs.states(waiting), strict=True):
-        if active := [point for point in its_points if point.active]:
-            cancel(other, active, True, settings.on("DRY_RUN"))
-    cancel(run, chosen, whole, settings.on("DRY_RUN"))
+    cancel_dependents(settings, run)
+    cancel(run, points, whole, settings.on("DRY_RUN"))
     print(f"to continue it: {COMMAND} resume {run.name}")
     return 0

@@ -7,117 +7,135 @@ import netrc
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from .. import cluster, environment, installer, planner, preflight, sites, submit
-from ..common import COMMAND, SETUP, Parser, UserError, existing_parent, size
-from ..settings import Settings
+from ..backends import backend
+from ..backends.slurm import client, preflight
+from ..backends.slurm.cluster import Cluster
+from ..config import sites
+from ..config.settings import Settings
+from ..config.sites import Site
+from ..environment import installer, places, programs
+from ..errors import UserError
+from ..files import can_write_in, existing_parent
+from ..formatting import size
+from ..paths import COMMAND, SETUP
+from . import setup, submit
+from .parser import Parser
 
-Finding = tuple[str, str]  # ok, warn or FAIL; and what was found
-ROOM = {"DATA_DIR": 1e9, "RUNS_DIR": 20e9, "LOG_DIR": 1e8, "CACHE_DIR": 1e9}  # for the tiny track
+ROOM = {"DATA_DIR": 1e9, "RUNS_DIR": 20e9, "LOG_DIR": 1e8, "CACHE_DIR": 1e9}  # bytes, for the tiny track
 
 
-def check_environment(settings: Settings, site: sites.Site) -> Iterator[Finding]:
-    path = environment.location(settings)
-    if not environment.is_ready(path):
-        raise environment.not_ready(path)
-    result = subprocess.run([*environment.python(settings), "-c", installer.IMPORTS], capture_output=True, text=True)
+class Finding(NamedTuple):
+    verdict: str  # ok, warn or FAIL
+    text: str
+
+
+def check_environment(settings: Settings, site: Site) -> Iterator[Finding]:
+    path = places.ready_location(settings)
+    result = subprocess.run([*programs.python(settings), "-c", installer.IMPORTS], capture_output=True, text=True)
     if result.returncode:
         raise UserError(f"{path}: {result.stderr.strip().splitlines()[-1]}: run `{SETUP}`")
     version, cuda = result.stdout.split()[-2:]
-    yield "ok", f"{path}, with torch {version}"
-    for gpu in {gpu.name: gpu for gpu in installer.target_gpus(settings, site)}.values():
+    yield Finding("ok", f"{path}, with torch {version}")
+    for gpu in dict.fromkeys(setup.target_gpus(settings, site)):
         if not gpu.runs(None if cuda == "None" else cuda):
-            yield "warn", f"this torch build cannot run on {gpu.name}. Fix: GPU_TYPE={gpu.name} {SETUP}"
-    if not any(Path(environment.caches(settings)["TIKTOKEN_CACHE_DIR"]).glob("*")):
-        yield "warn", f"GPT-2's tokenizer is not in the cache. Fix: {SETUP}, where there is internet"
+            yield Finding("warn", f"this torch build cannot run on {gpu.name}. Fix: GPU_TYPE={gpu.name} {SETUP}")
+    if not any(Path(programs.caches(settings)["TIKTOKEN_CACHE_DIR"]).glob("*")):
+        yield Finding("warn", f"GPT-2's tokenizer is not in the cache. Fix: {SETUP}, where there is internet")
 
 
-def check_data(settings: Settings, site: sites.Site) -> Iterator[Finding]:
-    request = {
-        "variants": [["--seq-len=4", "--total-batch-size=4", "--max-train-steps=1", "--run-dir=/nonexistent"]],
-        "data": settings["DATA_DIR"],
-    }
-    found = environment.ask(settings, ["train/describe.py"], request)["runs"][0]
-    if found["missing"]:
-        yield "warn", found["missing"]
-    else:
-        yield (
-            "ok",
-            f"{found['input_bin']}: {found['train_tokens']:,} training and {found['val_tokens']:,} validation tokens",
-        )
-
-
-def check_disk(settings: Settings, site: sites.Site) -> Iterator[Finding]:
-    for name, need in ROOM.items():
-        if "://" not in settings[name]:
-            parent = existing_parent(settings.path(name))
-            free = shutil.disk_usage(parent).free
-            if not (parent.is_dir() and os.access(parent, os.W_OK)):
-                yield (
-                    "warn" if name == "DATA_DIR" else "FAIL",
-                    f"{name} {settings[name]} cannot be written. Fix: set {name}, or `scratch` in the profile",
-                )
-            elif free < need:
-                yield (
-                    "warn",
-                    f"{name} {settings[name]} has {size(free)} free, "
-                    f"and needs {size(need)}. Fix: set {name} to a larger disk",
-                )
-            else:
-                yield "ok", f"{name} {settings[name]}: {size(free)} free, quota aside"
-
-
-def check_account(settings: Settings, site: sites.Site) -> Iterator[Finding]:
-    if settings["BACKEND"] != "slurm":
-        yield "ok", f"the {settings['BACKEND']} backend needs none"
+def check_data(settings: Settings, site: Site) -> Iterator[Finding]:
+    smallest_run = ["--seq-len=4", "--total-batch-size=4", "--max-train-steps=1", "--run-dir=/nonexistent"]
+    request = {"variants": [smallest_run], "data": settings["DATA_DIR"]}
+    (data,) = programs.ask(settings, ["train/describe.py"], request)["runs"]
+    if data["missing"]:
+        yield Finding("warn", data["missing"])
         return
-    cluster.once("sinfo", "-h", timeout=30)
-    found, account = cluster.Cluster(), settings["SLURM_ACCOUNT"]
-    preflight.check_account(found, account)
+    amounts = f"{data['train_tokens']:,} training and {data['val_tokens']:,} validation tokens"
+    yield Finding("ok", f"{data['input_bin']}: {amounts}")
+
+
+def check_disk(settings: Settings, site: Site) -> Iterator[Finding]:
+    for name, need in ROOM.items():
+        if "://" in settings[name]:
+            continue
+        path = settings.path(name)
+        free = shutil.disk_usage(existing_parent(path)).free
+        if not can_write_in(path):
+            verdict = "warn" if name == "DATA_DIR" else "FAIL"  # training only reads its data
+            yield Finding(verdict, f"{name} {path} cannot be written. Fix: set {name}, or `scratch` in the profile")
+        elif free < need:
+            shortage = f"has {size(free)} free, and needs {size(need)}"
+            yield Finding("warn", f"{name} {path} {shortage}. Fix: set {name} to a larger disk")
+        else:
+            yield Finding("ok", f"{name} {path}: {size(free)} free, quota aside")
+
+
+def check_account(settings: Settings, site: Site) -> Iterator[Finding]:
+    if not backend(settings["BACKEND"]).traits.has_queue:
+        yield Finding("ok", f"the {settings['BACKEND']} backend needs none")
+        return
+    client.once("sinfo", "-h", timeout=30)  # a controller that is down is a finding, and is not waited for
+    cluster = Cluster()
+    account = settings["SLURM_ACCOUNT"]
+    preflight.check_account(cluster, account)
     if site.account_required and not account:
-        raise UserError(f"{site.name} needs one. Fix: export SLURM_ACCOUNT={(found.accounts or ['...'])[0]}")
-    if found.enforces("associations") and not found.accounts:
-        yield "warn", "Slurm lists no account for you. Fix: ask the administrators for one"
-    yield "ok", f"{account or 'the default'}; partitions open to you: {', '.join(found.best_first(account))}"
+        example = cluster.accounts[0] if cluster.accounts else "..."
+        raise UserError(f"{site.name} needs one. Fix: export SLURM_ACCOUNT={example}")
+    if cluster.enforces("associations") and not cluster.accounts:
+        yield Finding("warn", "Slurm lists no account for you. Fix: ask the administrators for one")
+    yield Finding("ok", f"{account or 'the default'}; partitions open to you: {', '.join(cluster.best_first(account))}")
 
 
-def check_wandb(settings: Settings, site: sites.Site) -> Iterator[Finding]:
+def check_wandb(settings: Settings, site: Site) -> Iterator[Finding]:
     logged_in = bool(os.environ.get("WANDB_API_KEY"))
     with contextlib.suppress(OSError, netrc.NetrcParseError):
         logged_in = logged_in or any("wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts)
     if not logged_in:
-        yield (
-            "warn",
-            "not logged in, so runs keep only their own history. Fix, "
-            "if you want it: source activate_env.sh && wandb login",
-        )
+        fix = "source activate_env.sh && wandb login"
+        yield Finding("warn", f"not logged in, so runs keep only their own history. Fix, if you want it: {fix}")
+    elif site.internet:
+        yield Finding("ok", "logged in")
     else:
-        yield "ok", "logged in" + f"; jobs log offline here, for `{COMMAND} sync`" * (not site.internet)
+        yield Finding("ok", f"logged in; jobs log offline here, for `{COMMAND} sync`")
+
+
+CHECKS: dict[str, Callable[[Settings, Site], Iterator[Finding]]] = {
+    "environment": check_environment,
+    "data": check_data,
+    "disk": check_disk,
+    "account": check_account,
+    "wandb": check_wandb,
+}
+
+
+def findings(topic: str, settings: Settings, site: Site) -> Iterator[Finding]:
+    try:
+        yield from CHECKS[topic](settings, site)
+    except UserError as error:
+        yield Finding("FAIL", str(error))
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("doctor", __doc__)
     parser.add_argument("--node", action="store_true", help="also run a one-minute job that checks a compute node")
-    args, (settings, site), failed = parser.parse_args(argv), sites.resolve(), False
+    args = parser.parse_args(argv)
+    settings, site = sites.resolve()
     if args.node:
-        environment.enter_if_missing("jinja2", settings)
+        programs.enter_if_missing("jinja2", settings)
     print(f"ok    site: {site.description or site.name} ({site.path}), backend {settings['BACKEND']}")
-    for check in (check_environment, check_data, check_disk, check_account, check_wandb):
-        findings: list[Finding] = []
-        try:
-            findings.extend(check(settings, site))
-        except UserError as error:
-            findings.append(("FAIL", str(error)))
-        for verdict, text in findings:
-            print(f"{verdict:<6}{check.__name__.removeprefix('check_')}: {text}", flush=True)
-            failed |= verdict == "FAIL"
-    if args.node and not failed:
-        print()
-        return submit.submit(
-            planner.make(
-                "check_node", [], chosen=settings.chosen | {"WAIT": "1", "RUN_NAME": "", "SWEEP": "", "TRAINER": ""}
-            )
-        )
-    return int(failed)
+    verdicts = []
+    for topic in CHECKS:
+        for verdict, text in findings(topic, settings, site):
+            print(f"{verdict:<6}{topic}: {text}", flush=True)
+            verdicts.append(verdict)
+    if "FAIL" in verdicts:
+        return 1
+    if not args.node:
+        return 0
+    print()
+    chosen = settings.chosen | {"WAIT": "1", "RUN_NAME": "", "SWEEP": "", "TRAINER": ""}
+    return submit.submit(submit.make("check_node", [], chosen=chosen))

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import sys
 
-from .. import diagnose, follow, runs, sites
-from ..common import COMMAND, Parser, UserError
+from ..backends import backend
+from ..config import sites
+from ..errors import UserError
+from ..paths import COMMAND
+from ..runs import diagnose, follow, lookup, state
+from .parser import Parser
 
 
 def main(argv: list[str]) -> int:
@@ -13,17 +17,21 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", nargs="?", help="for one task of an array, RUN/POINT or its job id")
     parser.add_argument("--no-follow", action="store_true", help="show what there is, and return")
     args = parser.parse_args(argv)
-    run, leaf = runs.find(sites.resolve()[0], args.run)
-    tail, points = follow.Tail(), runs.chosen_points(run, leaf)
-    if run.backend == "slurm" and not leaf and any(len(point.stage["points"]) > 1 for point in points):
+    settings, _ = sites.resolve()
+    run, leaf = lookup.find(settings, args.run)
+    points = state.chosen_points(run, leaf)
+    traits = backend(run.backend).traits
+    if traits.has_queue and not leaf and any(len(stage.points) > 1 for stage in run.record.stages):
         print(f"this is the array's first task; for another: {COMMAND} logs {points[1].name}", file=sys.stderr)
-    if run.backend == "kubernetes" and not any(point.active or point.logs[-1].exists() for point in points):
-        runs.backend(run.backend).fetch(run)
+    if traits.has_volume and not any(point.active or point.logs[-1].exists() for point in points):
+        backend(run.backend).fetch(run)  # it takes a pod, so `status` has not done it
+
+    tail = follow.Tail()
     if not args.no_follow:
         points = follow.watch(run, leaf, tail)
     for log in follow.logs_to_show(points):
         tail.show(log)
     if not tail.offsets:
-        why = diagnose.explain(points[0])[0] or "it has not written one"
+        why = diagnose.explain(points[0]).why or "it has not written one"
         raise UserError(f"{run.name} is {points[0].state} and has no log: {why}")
     return 0

@@ -5,85 +5,122 @@ from __future__ import annotations
 import itertools
 import statistics
 from pathlib import Path
-from typing import Any
 
-from .. import charts, environment, runs, sites
-from ..common import Parser, UserError, duration, read_json, table, write_text
+from ..backends import backend
+from ..config import sites
+from ..environment import programs
+from ..errors import UserError
+from ..files import Json, read_json, write_text
+from ..formatting import HOUR, duration, table
 from ..render import render
-from .verify import finite, history_of
+from ..runs import charts, lookup, state
+from ..runs.history import finite, history_of
+from ..runs.state import PointState
+from .parser import Parser
 
 RECORDS = {"tiny": 3.307, "slow": 3.195, "two_hour": 3.139, "unlimited": 2.987}  # Slowrun's, as of 2026-07-03
 NOT_COMPARED = ("run_dir", "mirror", "peak_tflops", "wandb_project", "chain", "input_bin", "input_val_bin")
+OUTSIDE_THE_RULES = (
+    "* The run is outside its track's rules (official data, hardware, time), so its loss is not comparable."
+)
+
+Rows = list[list[str]]  # the first is the heading
 
 
-def gpu_hours(point: runs.PointState) -> float:
-    pairs = itertools.pairwise(point.all_events)
-    held = sum(
-        (end["time"] - start["time"]) * start.get("gpus", 0)
-        for start, end in pairs
-        if (start["event"], end["event"]) == ("start", "end")
-    )
-    on_gpu = point.metrics.get("device") == "cuda"  # a killed job notes no end, but its trainer has kept count
-    return max(held, point.metrics.get("device_seconds", 0) * on_gpu) / 3600
+def gpu_hours(point: PointState) -> float:
+    held = 0.0
+    for start, end in itertools.pairwise(point.all_events):
+        if start["event"] == "start" and end["event"] == "end":
+            held += (end["time"] - start["time"]) * start.get("gpus", 0)
+    if point.metrics.get("device") == "cuda":  # a killed job notes no end, but its trainer has kept count
+        held = max(held, point.metrics.get("device_seconds", 0))
+    return held / HOUR
 
 
-def config_of(point: runs.PointState) -> dict[str, Any]:
+def config_of(point: PointState) -> Json:
+    """What may set a run apart from others: its config, and a digest of its data."""
     saved = read_json(point.folder / "config.json")
     config = {key: value for key, value in saved.get("config", {}).items() if key not in NOT_COMPARED}
-    tokens = saved.get("data", {}).get("surveys", {}).get("train", {})
-    return config and config | {"data": (tokens.get("sha256") or tokens.get("sample_sha256", ""))[:8]}
+    if config:
+        survey = saved.get("data", {}).get("surveys", {}).get("train", {})
+        digest = survey.get("sha256") or survey.get("sample_sha256", "")
+        config["data"] = digest[:8]
+    return config
 
 
-def gap(point: runs.PointState) -> str:
-    track, loss = point.metrics.get("track"), point.metrics.get("best_val_loss")
+def varied_keys(configs: list[Json]) -> list[str]:
+    values: dict[str, set[str]] = {}
+    for config in configs:
+        for key, value in config.items():
+            values.setdefault(key, set()).add(str(value))
+    return [key for key, seen in values.items() if len(seen) > 1]
+
+
+def gap(point: PointState) -> str:
+    """The distance from the track's record, with a star if the run is outside its rules."""
+    track = point.metrics.get("track")
+    loss = point.metrics.get("best_val_loss")
     if not track or not finite(loss):
         return ""
-    return f"{loss - RECORDS[track['name']]:+.3f} ({track['name']})" + "*" * (not track["met"])
+    star = "" if track["met"] else "*"
+    return f"{loss - RECORDS[track['name']]:+.3f} ({track['name']}){star}"
 
 
-def side_by_side(points: list[runs.PointState], configs: list[dict[str, Any]], varied: list[str]) -> list[list[str]]:
+def score(value: object) -> str:
+    return f"{value:.4f}" if finite(value) else ""
+
+
+def side_by_side(points: list[PointState], configs: list[Json], varied: list[str]) -> Rows:
     rows = [["run", "state", *varied, "val loss", "bits/byte", "training", "GPU-hours", "from the record"]]
     for point, config in zip(points, configs, strict=True):
         metrics = point.metrics
-        scores = [
-            f"{metrics[key]:.4f}" if finite(metrics.get(key)) else "" for key in ("best_val_loss", "bits_per_byte")
-        ]
-        clock = duration(metrics["train_seconds"]) if "train_seconds" in metrics else ""
-        rows.append(
-            [
-                point.name,
-                point.state,
-                *(str(config.get(key, "")) for key in varied),
-                *scores,
-                clock,
-                f"{gpu_hours(point):.2f}",
-                gap(point),
-            ]
-        )
+        row = [point.name, point.state]
+        row += [str(config.get(key, "")) for key in varied]
+        row += [score(metrics.get("best_val_loss")), score(metrics.get("bits_per_byte"))]
+        row.append(duration(metrics["train_seconds"]) if "train_seconds" in metrics else "")
+        row += [f"{gpu_hours(point):.2f}", gap(point)]
+        rows.append(row)
     return rows
 
 
-def over_seeds(points: list[runs.PointState], configs: list[dict[str, Any]], varied: list[str]) -> list[list[str]]:
-    others, groups = [key for key in varied if key != "seed"], dict[tuple[str, ...], list[float]]()
+def over_seeds(points: list[PointState], configs: list[Json], varied: list[str]) -> Rows:
+    """Empty unless the seed varies."""
+    others = [key for key in varied if key != "seed"]
+    groups: dict[tuple[str, ...], list[float]] = {}
     for point, config in zip(points, configs, strict=True):
-        if (
-            point.state == "completed"
-            and finite(point.metrics.get("best_val_loss"))
-            and "ensemble_members" not in point.metrics
-        ):
-            groups.setdefault(tuple(str(config.get(key, "")) for key in others), []).append(
-                point.metrics["best_val_loss"]
-            )
-    rows = [
-        [
-            *values,
-            str(len(losses)),
-            f"{statistics.mean(losses):.4f}",
-            f"{statistics.stdev(losses):.4f}" if len(losses) > 1 else "",
-        ]
-        for values, losses in sorted(groups.items(), key=lambda group: statistics.mean(group[1]))
-    ]
-    return [[*others, "seeds", "mean val loss", "standard deviation"], *rows] if "seed" in varied and rows else []
+        loss = point.metrics.get("best_val_loss")
+        if point.state == "completed" and finite(loss) and "ensemble_members" not in point.metrics:
+            values = tuple(str(config.get(key, "")) for key in others)
+            groups.setdefault(values, []).append(loss)
+    if "seed" not in varied or not groups:
+        return []
+    rows = [[*others, "seeds", "mean val loss", "standard deviation"]]
+    for values, losses in sorted(groups.items(), key=lambda group: statistics.mean(group[1])):
+        spread = score(statistics.stdev(losses)) if len(losses) > 1 else ""
+        rows.append([*values, str(len(losses)), score(statistics.mean(losses)), spread])
+    return rows
+
+
+def training_points(chosen: list[lookup.Found]) -> list[PointState]:
+    runs = [run for run, _ in chosen]
+    for run in runs:
+        backend(run.backend).fetch(run)
+    found = []
+    for (_, leaf), points in zip(chosen, state.states(runs), strict=True):
+        found += [point for point in points if point.stage.trains and point.is_named(leaf)]
+    if not found:
+        raise UserError("there is no training run to report: name one, or start one")
+    return found
+
+
+def write_page(path: Path, title: str, points: list[PointState], tables: dict[str, Rows], notes: list[str]) -> None:
+    drawn, absent = charts.draw([history_of(point.folder)[0] for point in points])
+    if absent:
+        notes = [*notes, f"Not recorded for these runs: {', '.join(absent)}."]
+    page = render(
+        "report.html.j2", title=title, tables=tables.items(), notes=notes, charts=drawn, colours=charts.COLOURS
+    )
+    write_text(path, page)
 
 
 def main(argv: list[str]) -> int:
@@ -93,37 +130,31 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--html", type=Path, help="default: report.html in the run's folder, or for several in RUNS_DIR"
     )
-    args, settings = parser.parse_args(argv), sites.resolve()[0]
-    environment.enter_if_missing("matplotlib", settings)
-    chosen = (
-        [(run, None) for run in runs.every(settings)]
-        if args.all
-        else [runs.find(settings, w, training=True) for w in args.runs or [None]]
-    )
-    for run, _ in chosen:
-        runs.backend(run.backend).fetch(run)
-    every = zip(chosen, runs.states([run for run, _ in chosen]), strict=True)
-    points = [p for (_, leaf), its in every for p in its if p.stage["trains"] and leaf in (None, p.folder.name)]
-    if not points:
-        raise UserError("there is no training run to report: name one, or start one")
+    args = parser.parse_args(argv)
+    settings, _ = sites.resolve()
+    programs.enter_if_missing("matplotlib", settings)
+    chosen: list[lookup.Found]
+    if args.all:
+        chosen = [(run, None) for run in lookup.every(settings)]
+    else:
+        chosen = [lookup.find(settings, word, training=True) for word in args.runs or [None]]
+    points = training_points(chosen)
+
     configs = [config_of(point) for point in points]
-    keys = dict.fromkeys(key for config in configs for key in config)
-    varied = [key for key in keys if len({str(config[key]) for config in configs if key in config}) > 1]
-    tables = [
-        (name, rows)
-        for name, make in (("Runs", side_by_side), ("Over seeds", over_seeds))
-        if (rows := make(points, configs, varied))
-    ]
-    notes = [
-        "* The run is outside its track's rules (official data, hardware, time), so its loss is not comparable."
-    ] * any(gap(p).endswith("*") for p in points)
-    print("\n\n".join([*(table(rows) for _, rows in tables), *notes]))
-    drawn, absent = charts.draw([history_of(point.folder)[0] for point in points])
-    page = args.html or (chosen[0][0].folder if len(chosen) == 1 else settings.path("RUNS_DIR")) / "report.html"
-    title = chosen[0][0].name if len(chosen) == 1 else f"{len(points)} runs"
-    notes += [f"Not recorded for these runs: {', '.join(absent)}."] * bool(absent)
-    write_text(
-        page, render("report.html.j2", title=title, tables=tables, notes=notes, charts=drawn, colours=charts.COLOURS)
-    )
+    varied = varied_keys(configs)
+    tables = {"Runs": side_by_side(points, configs, varied)}
+    if rows := over_seeds(points, configs, varied):
+        tables["Over seeds"] = rows
+    notes = [OUTSIDE_THE_RULES] if any(gap(point).endswith("*") for point in points) else []
+    print("\n\n".join([*map(table, tables.values()), *notes]))
+
+    if len(chosen) == 1:
+        folder = chosen[0][0].folder
+        title = folder.name
+    else:
+        folder = settings.path("RUNS_DIR")
+        title = f"{len(points)} runs"
+    page = args.html or folder / "report.html"
+    write_page(page, title, points, tables, notes)
     print(f"\ncurves: {page}")
     return 0

@@ -4,39 +4,71 @@ from __future__ import annotations
 
 import shlex
 
-from .. import environment, installer, sites
-from ..common import COMMAND, ROOT, Parser
-from ..settings import Settings
+from ..backends import backend
+from ..config import gpus, sites
+from ..config.settings import Settings
+from ..config.sites import Site
+from ..environment import installer, places, programs
+from ..errors import UserError, choices
+from ..paths import COMMAND
+from .parser import Parser
+
+
+def target_gpus(settings: Settings, site: Site) -> list[gpus.Gpu]:
+    """The GPUs that jobs will meet. A login node has none to ask."""
+    if settings.number("NUM_GPUS") == 0:
+        return []
+    where = backend(settings["BACKEND"])
+    wanted = settings["GPU_TYPE"]
+    if wanted:
+        # A cluster may have names of its own.
+        if not (gpus.identify(wanted).is_known or wanted in site.gpu or where.traits.has_queue):
+            raise UserError(f"GPU_TYPE={wanted} is unknown: {choices(wanted, gpus.catalogue())}")
+        is_only_a_default = not settings.chosen.get("GPU_TYPE")
+        names = [wanted, *site.gpu] if is_only_a_default else [wanted]
+    elif site.gpu:
+        names = list(site.gpu)
+    elif cluster := where.scheduler(optional=True):
+        names = list(cluster.gpu_pools(settings["SLURM_ACCOUNT"]))
+    else:
+        return gpus.on_this_machine()
+    return [gpus.identify(name) for name in names]
+
+
+def install(settings: Settings, site: Site) -> None:
+    installer.make_environment(settings, site, target_gpus(settings, site))
 
 
 def activation(settings: Settings) -> str:
-    path = environment.location(settings)
-    if not environment.is_ready(path):
-        raise environment.not_ready(path)
-    modules = environment.modules_of(path)
-    lines = [f"source {shlex.quote(str(ROOT / 'slurm/modules.sh'))} && module load {shlex.join(modules)}"] * bool(
-        modules
-    )
-    if (path / "pyvenv.cfg").exists() and shlex.quote(str(path)) == str(path):  # it gives a prompt, and `deactivate`
-        lines.append(f"source {path}/bin/activate")
-    else:  # conda's, or a path that venv's own script would not keep as text
+    """The lines of shell that enter the environment."""
+    path = places.ready_location(settings)
+    lines = []
+    if modules := places.modules_of(path):
+        lines.append(programs.load_modules(modules))
+    is_plain_path = shlex.quote(str(path)) == str(path)  # venv's own script would not keep any other as text
+    if (path / "pyvenv.cfg").exists() and is_plain_path:
+        lines.append(f"source {path}/bin/activate")  # it gives a prompt, and `deactivate`
+    else:
         lines.append(f'export PATH={shlex.quote(str(path / "bin"))}:"$PATH"')
-    return "\n".join(
-        lines + [f"export {name}={shlex.quote(value)}" for name, value in environment.caches(settings).items()]
-    )
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in programs.caches(settings).items()]
+    return "\n".join(lines)
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("setup", __doc__)
     parser.add_argument("--print-activation", action="store_true", help="print the shell lines of activate_env.sh")
-    args, (settings, site) = parser.parse_args(argv), sites.resolve()
+    args = parser.parse_args(argv)
+    settings, site = sites.resolve()
     if args.print_activation:
         print(activation(settings))
         return 0
-    typed = f"ENV_PATH={shlex.quote(settings['ENV_PATH'])}" if settings.chosen.get("ENV_PATH") else ""
-    installer.install(settings, site)
-    print("\nNext:" + f"\n  export {typed}" * bool(typed))
+    install(settings, site)
+    print("\nNext:")
+    if settings.chosen.get("ENV_PATH"):
+        print(f"  export ENV_PATH={shlex.quote(settings['ENV_PATH'])}")
     if site.account_required and not settings["SLURM_ACCOUNT"]:
         print("  export SLURM_ACCOUNT=...")
-    print(f"  {COMMAND} prepare_data\n  {COMMAND} train_tiny\nOr, for a minute's try on this machine: {COMMAND} demo")
+    print(f"  {COMMAND} prepare_data")
+    print(f"  {COMMAND} train_tiny")
+    print(f"Or, for a minute's try on this machine: {COMMAND} demo")
     return 0

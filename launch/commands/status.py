@@ -3,66 +3,109 @@
 from __future__ import annotations
 
 import json
-import os
-from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-from .. import diagnose, runs, sites
-from ..common import Parser, duration, table
+from ..config import sites
+from ..files import Json
+from ..formatting import duration, table
+from ..runs import diagnose, lookup, state
+from ..runs.history import last_row
+from ..runs.state import PointState
+from .parser import Parser
 
 SHOWN = 20
+HEADING = ["RUN", "JOB", "STATE", "PROGRESS", "LOSS", "VAL LOSS", "ETA"]
 
 
-def last_row(folder: Path) -> dict[str, Any]:
-    try:
-        with open(folder / "history.jsonl", "rb") as history:
-            history.seek(max(0, os.fstat(history.fileno()).st_size - 4096))
-            return json.loads(history.read().split(b"\n")[-2])
-    except (OSError, ValueError, IndexError):
-        return {}
+class Facts(TypedDict):
+    """One object of `status --json`."""
+
+    schema_version: int
+    run: str
+    job: str
+    job_id: str
+    state: str
+    progress: float | None
+    step: int | None
+    steps: int | None
+    train_loss: float | None
+    val_loss: float | None
+    eta_seconds: float | None
+    reason: str
+    next: str
+    folder: str
+    log: str | None
 
 
-def facts(point: runs.PointState) -> dict[str, Any]:
-    metrics, row, (why, step) = point.metrics, last_row(point.folder), diagnose.explain(point)
-    done, planned = row.get("_step", metrics.get("steps_completed")), metrics.get("steps_planned")
-    if "tokens_written" in metrics:
-        done, planned = metrics["tokens_written"], metrics["tokens_planned"]
-    return {
-        "schema_version": 1,
-        "run": point.name,
-        "job": point.run.record["job"],
-        "job_id": point.job,
-        "state": point.state,
-        "progress": 1.0
-        if point.state == "completed"
-        else min(1.0, done / planned)
-        if done is not None and planned
-        else None,
-        "step": row.get("_step"),
-        "steps": metrics.get("steps_planned"),
-        "train_loss": row.get("train/loss"),
-        "val_loss": metrics.get("best_val_loss"),
-        "eta_seconds": row.get("train/eta_seconds") if point.state == "running" else None,
-        "reason": why,
-        "next": step,
-        "folder": str(point.folder),
-        "log": str(point.logs[-1]) if point.logs else None,
-    }
+def progress(point: PointState, row: Json) -> float | None:
+    if point.state == "completed":
+        return 1.0
+    metrics = point.metrics
+    if "tokens_written" in metrics:  # a preparation
+        done = metrics["tokens_written"]
+        planned = metrics["tokens_planned"]
+    else:
+        done = row.get("_step", metrics.get("steps_completed"))
+        planned = metrics.get("steps_planned")
+    if done is None or not planned:
+        return None
+    return min(1.0, done / planned)
 
 
-def cells(row: dict[str, Any]) -> list[str]:
-    progress = "" if row["progress"] is None else f"{row['progress']:.0%}"
+def facts(point: PointState) -> Facts:
+    row = last_row(point.folder)
+    explanation = diagnose.explain(point)
+    logs = point.logs
+    return Facts(
+        schema_version=1,
+        run=point.name,
+        job=point.run.record.job,
+        job_id=point.job,
+        state=point.state,
+        progress=progress(point, row),
+        step=row.get("_step"),
+        steps=point.metrics.get("steps_planned"),
+        train_loss=row.get("train/loss"),
+        val_loss=point.metrics.get("best_val_loss"),
+        eta_seconds=row.get("train/eta_seconds") if point.state == "running" else None,
+        reason=explanation.why,
+        next=explanation.step,
+        folder=str(point.folder),
+        log=str(logs[-1]) if logs else None,
+    )
+
+
+def cells(row: Facts) -> list[str]:
     if row["step"] and row["steps"]:
-        progress = f"{row['step']}/{row['steps']}"
-    losses = [f"{row[key]:.4f}" if isinstance(row[key], float) else "" for key in ("train_loss", "val_loss")]
-    return [
-        row["run"],
-        row["job_id"],
-        row["state"],
-        progress,
-        *losses,
-        duration(row["eta_seconds"]) if row["eta_seconds"] else "",
-    ]
+        done = f"{row['step']}/{row['steps']}"
+    elif row["progress"] is not None:
+        done = f"{row['progress']:.0%}"
+    else:
+        done = ""
+    losses = [f"{loss:.4f}" if isinstance(loss, float) else "" for loss in (row["train_loss"], row["val_loss"])]
+    eta = duration(row["eta_seconds"]) if row["eta_seconds"] else ""
+    return [row["run"], row["job_id"], row["state"], done, *losses, eta]
+
+
+def is_of_interest(point: PointState) -> bool:
+    """A helper stage, such as the demo's preparation, is so only until it has completed."""
+    return point.stage.trains or point.folder == point.run.folder or point.state != "completed"
+
+
+def active_or_recent(groups: list[list[PointState]]) -> list[list[PointState]]:
+    older = [points for points in groups[:-SHOWN] if any(point.active for point in points)]
+    return older + groups[-SHOWN:]
+
+
+def print_table(rows: list[Facts]) -> None:
+    heading, *lines = table([HEADING, *map(cells, rows)]).splitlines()
+    print(heading)
+    for line, row in zip(lines, rows, strict=True):
+        print(line)
+        if row["reason"]:
+            print(f"    why: {row['reason']}")
+        if row["next"]:
+            print(f"    next: {row['next']}")
 
 
 def main(argv: list[str]) -> int:
@@ -70,36 +113,24 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", nargs="?", help="by default, all that are active and the latest others")
     parser.add_argument("--all", action="store_true", help="every run")
     parser.add_argument("--json", action="store_true", help="a list with an object for every run")
-    args, settings = parser.parse_args(argv), sites.resolve()[0]
-    groups = [runs.chosen_points(*runs.find(settings, args.run))] if args.run else runs.states(runs.every(settings))
-    everything = args.all or args.json
-    shown = [
-        points
-        for i, points in enumerate(groups)
-        if everything or i >= len(groups) - SHOWN or any(p.active for p in points)
-    ]
-    # A helper stage, such as the demo's preparation, is of interest only until it has completed.
-    rows = [
-        facts(p)
-        for points in shown
-        for p in points
-        if args.run or p.stage["trains"] or p.folder == p.run.folder or p.state != "completed"
-    ]
+    args = parser.parse_args(argv)
+    settings, _ = sites.resolve()
+    hidden = 0
+    if args.run:
+        points = state.chosen_points(*lookup.find(settings, args.run))
+    else:
+        groups = state.states(lookup.every(settings))
+        shown = groups if args.all or args.json else active_or_recent(groups)
+        hidden = len(groups) - len(shown)
+        points = [point for group in shown for point in group if is_of_interest(point)]
+    rows = [facts(point) for point in points]
+
     if args.json:
         print(json.dumps(rows, indent=1))
-        return 0
-    if not rows:
+    elif rows:
+        print_table(rows)
+    else:
         print(f"there are no runs in {settings['RUNS_DIR']}")
-        return 0
-    head, *lines = table(
-        [["RUN", "JOB", "STATE", "PROGRESS", "LOSS", "VAL LOSS", "ETA"], *map(cells, rows)]
-    ).splitlines()
-    print(head)
-    for line, row in zip(lines, rows, strict=True):
-        print(
-            line
-            + "".join(f"\n    {label}: {row[key]}" for label, key in (("why", "reason"), ("next", "next")) if row[key])
-        )
-    if len(shown) < len(groups):
-        print(f"and {len(groups) - len(shown)} older runs; --all lists them")
+    if hidden:
+        print(f"and {hidden} older runs; --all lists them")
     return 0

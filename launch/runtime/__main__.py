@@ -1,11 +1,12 @@
-"""python launch/runtime supervise|node|probe|daemon ...
+"""python launch/runtime supervise|node|rendezvous|probe|daemon ...
 
 It is run as a folder, so that the job's own program inherits no PYTHONPATH.
 """
 
 import importlib
-import os
 import sys
+from pathlib import Path
 
-sys.path[0] = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-sys.exit(importlib.import_module(f"launch.runtime.{sys.argv[1]}").main(sys.argv[2:]))
+sys.path[0] = str(Path(__file__).absolute().parents[2])
+program = importlib.import_module(f"launch.runtime.{sys.argv[1]}")
+sys.exit(program.main(sys.argv[2:]))

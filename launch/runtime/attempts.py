@@ -2,39 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
+import os
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
+
+from .retry import retry
 
 
-def read(folder: Path) -> list[dict[str, Any]]:
+class Event(TypedDict, total=False):
+    time: float
+    job: str
+    submission: int
+    event: str  # start or end
+
+    # A start.
+    host: str
+    gpus: int
+    progress: int
+
+    # An end.
+    outcome: str  # completed, failed, cancelled, stopped, or continued in a requeue or a successor
+    message: str
+    code: int
+    successor: str
+
+
+def read(folder: Path) -> list[Event]:
     try:
         lines = (folder / "attempts.jsonl").read_bytes().splitlines()
     except OSError:
         return []
     events = []
     for line in lines:
-        try:
+        with contextlib.suppress(ValueError):  # cut short by a crash or a full disk
             events.append(json.loads(line))
-        except ValueError:  # cut short by a crash or a full disk
-            continue
     return events
 
 
 def add(folder: Path, **event: Any) -> None:
-    with open(folder / "attempts.jsonl", "ab+") as handle:
-        handle.seek(max(0, handle.tell() - 1))
-        gap = b"" if handle.read() in (b"", b"\n") else b"\n"
-        handle.write(gap + json.dumps({"schema_version": 1, "time": time.time(), **event}).encode() + b"\n")
+    line = json.dumps({"schema_version": 1, "time": time.time(), **event}) + "\n"
+    with open(folder / "attempts.jsonl", "ab+") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read() not in (b"", b"\n"):  # the last line was cut short
+            line = "\n" + line
+        file.write(line.encode())
+        file.flush()
+        os.fsync(file.fileno())
 
 
-def completed(events: list[dict[str, Any]]) -> bool:
+def completed(events: list[Event]) -> bool:
     return any(event.get("outcome") == "completed" for event in events)
 
 
 def metrics(folder: Path) -> dict[str, Any]:
+    """What the program says of its work; empty if it has said nothing that can be read."""
     try:
         value = json.loads((folder / "metrics.json").read_bytes())
     except (OSError, ValueError):
@@ -44,25 +69,21 @@ def metrics(folder: Path) -> dict[str, Any]:
 
 def lock(path: Path, patience: float = 0) -> IO[str] | None:
     """The locked file, or None if another process holds it. The kernel unlocks it when the holder dies."""
-    handle, deadline = open(path, "a+"), time.monotonic() + patience  # noqa: SIM115
-    while True:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() < deadline:
-                time.sleep(0.1)
-                continue
-            handle.close()
-            return None
-        except OSError:  # some Lustre mounts have no locks
-            pass
-        return handle
+    file = open(path, "a+")  # noqa: SIM115
+    try:
+        retry(lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB), BlockingIOError, patience, pause=0.1)
+    except BlockingIOError:
+        file.close()
+        return None
+    except OSError:  # some Lustre mounts have no locks
+        pass
+    return file
 
 
 def is_locked(path: Path) -> bool:
     try:
-        with open(path) as handle:
-            fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False

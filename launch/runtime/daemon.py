@@ -23,7 +23,7 @@ def start(pid_file: Path, script: Path, log: Path) -> subprocess.Popen[bytes]:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[handle.fileno()],
+            pass_fds=[handle.fileno()],  # and with it the lock
             start_new_session=True,
         )
         handle.truncate(0)
@@ -37,7 +37,9 @@ def stop(pid_file: Path) -> None:
 
 
 def main(argv: list[str]) -> int:
-    action, pid_file = argv[0], Path(argv[1])
+    """start PID_FILE SCRIPT LOG, stop PID_FILE, or alive PID_FILE."""
+    action = argv[0]
+    pid_file = Path(argv[1])
     if action == "start":
         print(start(pid_file, Path(argv[2]).resolve(), Path(argv[3])).pid)
     elif action == "stop":

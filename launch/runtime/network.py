@@ -10,12 +10,14 @@ import struct
 import subprocess
 from pathlib import Path
 
+SIOCGIFADDR = 0x8915  # Linux's request for an interface's address
+PORTS_PER_JOB = 2100  # a script's programs count up from its first port, two for each
+
 
 def address_of(interface: str) -> str | None:
     with socket.socket() as probe, contextlib.suppress(OSError):
-        return socket.inet_ntoa(
-            fcntl.ioctl(probe, 0x8915, struct.pack("256s", interface.encode()))[20:24]
-        )  # SIOCGIFADDR
+        answer = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("256s", interface.encode()))
+        return socket.inet_ntoa(answer[20:24])
     return None
 
 
@@ -28,24 +30,37 @@ def address_toward(peer: str) -> str | None:
 
 
 def interface_of(address: str | None) -> str | None:
-    return next((name for _, name in socket.if_nameindex() if address and address_of(name) == address), None)
+    for _, name in socket.if_nameindex():
+        if address and address_of(name) == address:
+            return name
+    return None
 
 
 def fast_interface() -> str | None:
     """The first RDMA interface that is up and has an address."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        lines = subprocess.run(["ibdev2netdev"], capture_output=True, text=True, timeout=20).stdout.splitlines()
-        names = [line.split()[-2] for line in lines if line.rstrip().endswith("(Up)")]
-        return next((name for name in names if address_of(name)), None)
+        listing = subprocess.run(["ibdev2netdev"], capture_output=True, text=True, timeout=20).stdout
+        for line in listing.splitlines():  # as: mlx5_0 port 1 ==> enp1s0f0np0 (Up)
+            words = line.split()
+            if words[-1:] == ["(Up)"] and address_of(words[-2]):
+                return words[-2]
     return None
 
 
+def ephemeral_ports() -> range:
+    """Those that the kernel hands to outgoing connections."""
+    try:
+        low, high = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
+    except OSError:
+        return range(32768, 61000)
+    return range(int(low), int(high) + 1)
+
+
 def free_port() -> int:
-    """A port that is free now, and outside the range that the kernel hands to outgoing connections."""
-    low, high = 32768, 60999
-    with contextlib.suppress(OSError):
-        low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
-    ports = [port for port in range(12000, 64000, 7) if not low - 2100 <= port <= high] or range(12000, 30000, 7)
+    """A port that is free now, and that no outgoing connection will take before torchrun does."""
+    ephemeral = ephemeral_ports()
+    risky = range(ephemeral.start - PORTS_PER_JOB, ephemeral.stop)
+    ports = [port for port in range(12000, 64000, 7) if port not in risky] or range(12000, 30000, 7)
     for port in random.SystemRandom().sample(ports, 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("", port))

@@ -1,4 +1,4 @@
-"""Runs on each node just before torchrun: tells it its place, and moves compile caches to the node's own disk."""
+"""Runs on each node just before torchrun: fills in its place, and moves compile caches to the node's own disk."""
 
 from __future__ import annotations
 
@@ -9,6 +9,17 @@ import sys
 import tempfile
 
 from . import network
+
+CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUDA_CACHE_PATH": "cuda",
+    "SLOWRUN_S3_CACHE_DIR": "s3",
+}
+# With a fixed rank and address, torchrun never has to guess from host names which node is the head.
+PLACE_OPTIONS = ("--node-rank=", "--master-addr=", "--master-port=")
+# This finds torchrun wherever torch is. Its own traceback would only bury the message of the rank that failed.
+TORCHRUN = "import sys, torch.distributed.run as r; sys.tracebacklimit = 0; r.main()"
 
 
 def local_folder(candidate: str) -> str:
@@ -22,31 +33,45 @@ def local_folder(candidate: str) -> str:
     return tempfile.mkdtemp(prefix="slowrun-")
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--rank-from", default="SLOWRUN_NODE_RANK", help="the variable that holds this node's rank")
-    parser.add_argument("--local-disk", default="", help="a node-local folder; variables in it are expanded here")
-    parser.add_argument("--threads", type=int, default=1, help="per rank, as far as the node has the cores")
-    parser.add_argument("command", nargs="+")
-    args, env = parser.parse_args(argv), os.environ
-    head, folder = env["SLOWRUN_HEAD"], local_folder(args.local_disk)
-    # With a fixed rank and address, torchrun never has to guess from host names which node is the head.
-    env.update(PET_NODE_RANK=env.get(args.rank_from, "0"), PET_MASTER_ADDR=head, PET_MASTER_PORT=env["SLOWRUN_PORT"])
+def gloo_interface() -> str | None:
+    """The interface that leads to the head. Gloo would take the address of this host's name, often loopback."""
+    interface = network.interface_of(network.address_toward(os.environ["SLOWRUN_HEAD"]))
+    if not interface and sys.platform == "darwin":
+        return "lo0"
+    return interface
+
+
+def set_variables(args: argparse.Namespace) -> None:
+    env = os.environ
     env["SLOWRUN_NODE"] = env.get("SLOWRUN_HOST") or env.get("SLURMD_NODENAME") or socket.gethostname()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else args.threads
     env.setdefault("OMP_NUM_THREADS", str(min(args.threads, cores)))
-    # Gloo would take the address of this host's name, which is often loopback.
-    interface = network.interface_of(network.address_toward(head)) or "lo0" * (sys.platform == "darwin")
-    if interface:
+    if interface := gloo_interface():
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
-    for name, leaf in (
-        ("TRITON_CACHE_DIR", "triton"),
-        ("TORCHINDUCTOR_CACHE_DIR", "inductor"),
-        ("CUDA_CACHE_PATH", "cuda"),
-        ("SLOWRUN_S3_CACHE_DIR", "s3"),
-    ):
+    folder = local_folder(args.local_disk)
+    for name, leaf in CACHES.items():
         env.setdefault(name, os.path.join(folder, leaf))
-    # This finds torchrun wherever torch is. Its own traceback would only bury the message of the rank that failed.
-    torchrun = [sys.executable, "-c", "import sys, torch.distributed.run as r; sys.tracebacklimit = 0; r.main()"]
-    command = torchrun + args.command[1:] if args.command[0] == "torchrun" else args.command
+
+
+def with_place(arguments: list[str]) -> list[str]:
+    """Expand the variables in torchrun's own options. The program's flags, which follow its name, stay as they are."""
+    expanded = list(arguments)
+    for index, word in enumerate(arguments):
+        if not word.startswith("--"):
+            break
+        if word.startswith(PLACE_OPTIONS):
+            expanded[index] = os.path.expandvars(word)
+    return expanded
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--local-disk", default="", help="a node-local folder; variables in it are expanded here")
+    parser.add_argument("--threads", type=int, default=1, help="per rank, as far as the node has the cores")
+    parser.add_argument("command", nargs="+")
+    args = parser.parse_args(argv)
+    set_variables(args)
+    command = args.command
+    if command[0] == "torchrun":
+        command = [sys.executable, "-c", TORCHRUN, *with_place(command[1:])]
     os.execvp(command[0], command)

@@ -10,13 +10,17 @@ import socket
 import threading
 import time
 
+from .retry import retry
+
 SILENCE = 20  # seconds after which a host counts as dead
 ARRIVAL = 600  # seconds for a host to appear; it may be pulling an image
 
 
 class Peers:
     def __init__(self, hosts: list[str], rank: int, head: str, port: int) -> None:
-        self.hosts, self.rank, self.head = hosts, rank, (head, port)
+        self.hosts = hosts
+        self.rank = rank
+        self.head = (head, port)
         self.fault = ""  # why the job must end
         self.links: list[socket.socket] = []
         self.met = threading.Event()
@@ -38,15 +42,14 @@ class Peers:
         self.met.set()
 
     def connect(self) -> None:
-        deadline = time.monotonic() + ARRIVAL
-        while not self.links and time.monotonic() < deadline:
-            try:
-                link = socket.create_connection(self.head, SILENCE)
-                link.sendall(f"{self.hosts[self.rank]}\n".encode())
-                self.keep(link, self.hosts[0])
-            except OSError:
-                time.sleep(0.3)
-        if not self.links:
+        def call_head() -> None:
+            link = socket.create_connection(self.head, SILENCE)
+            link.sendall(f"{self.hosts[self.rank]}\n".encode())
+            self.keep(link, self.hosts[0])
+
+        try:
+            retry(call_head, OSError, ARRIVAL, pause=0.3)
+        except OSError:
             self.fault = f"host {self.hosts[0]} did not join"
         self.met.set()
 
@@ -62,15 +65,23 @@ class Peers:
                 time.sleep(1)
 
     def listen(self, link: socket.socket, name: str) -> None:
+        """An empty line is a heartbeat. Any other is the host's last word: "done", or why the job must end."""
+        last_word = f"host {name} died or stopped responding"
         with contextlib.suppress(OSError):
             for line in link.makefile(errors="replace"):
                 if line.strip():
-                    self.fault = self.fault or ("" if line.strip() == "done" else line.strip())
-                    return
-        self.fault = self.fault or f"host {name} died or stopped responding"
+                    last_word = line.strip()
+                    break
+        if last_word != "done" and not self.fault:
+            self.fault = last_word
 
     def leave(self, failed: bool) -> None:
-        word = self.fault or (f"the job failed on host {self.hosts[self.rank]}" if failed else "done")
+        if self.fault:
+            word = self.fault
+        elif failed:
+            word = f"the job failed on host {self.hosts[self.rank]}"
+        else:
+            word = "done"
         for link in self.links:
             with contextlib.suppress(OSError):
                 link.sendall(f"{word}\n".encode())

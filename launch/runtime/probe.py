@@ -10,29 +10,37 @@ import subprocess
 
 from . import network
 
+NEEDED = ["torch", "numpy", "safetensors", "tomllib"]  # the last comes with Python 3.11
+
 
 def has_torch(python: str) -> bool:
-    check = (
-        "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, "
-        "['torch', 'numpy', 'safetensors', 'tomllib'])))"
-    )
-    return bool(shutil.which(python)) and subprocess.run([python, "-c", check], capture_output=True).returncode == 0
+    if not shutil.which(python):
+        return False
+    check = f"import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, {NEEDED})))"
+    return subprocess.run([python, "-c", check], capture_output=True).returncode == 0
+
+
+def gpu_count() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
+
+
+def ssh_address() -> str:
+    """The address of this host on which ssh arrived."""
+    words = os.environ.get("SSH_CONNECTION", "").split()  # the client's address and port, then the server's
+    return words[2] if len(words) > 2 else ""
 
 
 def facts(interface: str, pythons: list[str]) -> dict[str, object]:
-    arrived_at = "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3])
     fast = interface or network.fast_interface()
-    gpus = (
-        subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-        if shutil.which("nvidia-smi")
-        else ""
-    )
     return {
         "interface": fast,
-        "address": network.address_of(fast) if fast else arrived_at,
+        "address": network.address_of(fast) if fast else ssh_address(),
         "port": network.free_port(),
-        "gpus": sum(line.startswith("GPU ") for line in gpus.splitlines()),
-        "python": next((os.path.expanduser(p) for p in pythons if has_torch(os.path.expanduser(p))), None),
+        "gpus": gpu_count(),
+        "python": next(filter(has_torch, map(os.path.expanduser, pythons)), None),
         "runtimes": [name for name in ("docker", "apptainer") if shutil.which(name)],
     }
 
@@ -46,6 +54,7 @@ def listen(address: str, port: int, guests: int) -> None:
 
 
 def main(argv: list[str]) -> int:
+    """facts INTERFACE PYTHON..., listen ADDRESS PORT GUESTS, route PEER, or connect ADDRESS PORT."""
     try:
         if argv[0] == "facts":
             print(json.dumps(facts(argv[1], argv[2:])))

@@ -14,16 +14,17 @@
 #SBATCH --requeue
 # The warning before the time limit goes to this script alone (B:), as it would kill torchrun.
 #SBATCH --signal=B:USR1@3812
-# shellcheck disable=SC2016,SC1003  # what stands in single quotes is meant as it stands
+# shellcheck disable=SC2016,SC1003,SC1090,SC1091  # single quotes are meant, and sourced files are the site's
 set -eo pipefail
+# A warning that comes before the program has started is kept for it.
 trap 'export SLOWRUN_WARNED=1' USR1
 
 JOB_DIR=/nowhere/runs/example
-RUNTIME="$JOB_DIR/code/launch/runtime"
 PYTHON=/nowhere/env/bin/python3
-# shellcheck source=/dev/null
+RUNTIME="$JOB_DIR/code/launch/runtime"
 source "$JOB_DIR/code/slurm/modules.sh"
 module load Miniconda3/24.7.1-0
+export PATH="${PYTHON%/*}:$PATH"
 export TIKTOKEN_CACHE_DIR=/nowhere/cache/tiktoken
 export HF_HUB_CACHE=/nowhere/cache/hub
 export HF_XET_CACHE=/nowhere/cache/xet
@@ -32,15 +33,21 @@ export WANDB_CACHE_DIR=/nowhere/cache/wandb
 export WANDB_DATA_DIR=/nowhere/cache/wandb
 export SLOWRUN_PEAK_TFLOPS=9.3
 export PYTHONUNBUFFERED=1 SLOWRUN_SUBMISSION=1
-export PATH="${PYTHON%/*}:$PATH"
 
 export SLOWRUN_RUN_DIR="$JOB_DIR" SLOWRUN_RUN_NAME=example
 cd "$JOB_DIR"
 
-# supervise picks the head's address and a free port, turns the warning into a clean stop, and has the job run again.
-# srun is given the CPUs again because some Slurm versions do not pass them on, and ends all nodes when one fails.
+# Other jobs may share this node, so the ranks meet on a port that is free now.
+export SLOWRUN_HEAD=127.0.0.1
+SLOWRUN_PORT=$("$PYTHON" "$RUNTIME" rendezvous port)
+export SLOWRUN_PORT
+
+# supervise  turns the warning into a clean stop, and has the job run again.
+# srun       is given the CPUs again, because some Slurm versions do not pass them on.
+# node       moves the compile caches to the node's own disk.
 exec "$PYTHON" "$RUNTIME" supervise --gpus=2 --sbatch-script="$JOB_DIR"/job.sbatch -- \
     srun --cpus-per-task=8 --kill-on-bad-exit=1 --export=ALL \
-    "$PYTHON" "$RUNTIME" node --rank-from=SLURM_NODEID --threads=1 -- \
+    "$PYTHON" "$RUNTIME" node --threads=1 -- \
     torchrun --nnodes=1 --nproc-per-node=2 \
+        --node-rank=0 --master-addr="$SLOWRUN_HEAD" --master-port="$SLOWRUN_PORT" \
     "$JOB_DIR"/code/train/train_gpt.py --recipe=tiny --device=cuda --input-bin=/nowhere/data

@@ -1,12 +1,11 @@
 #!/bin/bash
 # train_multinode, as every node runs it.
-# shellcheck disable=SC2016,SC1003  # what stands in single quotes is meant as it stands
+# shellcheck disable=SC2016,SC1003,SC1090,SC1091  # single quotes are meant, and sourced files are the site's
 set -eo pipefail
 JOB_DIR=$(cd -- "$(dirname -- "$0")" && pwd)
-
+folders=("${JOB_DIR%/runs/*}")
 if [ -z "${SLOWRUN_IN_CONTAINER:-}" ]; then
     export SLOWRUN_IN_CONTAINER=1 SLOWRUN_PYTHON=python3
-    folders=("${JOB_DIR%/runs/*}")
     options=()
     for folder in "${folders[@]}"; do options+=(--volume "$folder:$folder"); done
     # By name only, so that no value shows in the list of processes.
@@ -17,8 +16,8 @@ if [ -z "${SLOWRUN_IN_CONTAINER:-}" ]; then
         "${options[@]}" --device=/dev/infiniband nvcr.io/nvidia/pytorch:25.09-py3 bash "$JOB_DIR/${0##*/}"
 fi
 
-RUNTIME="$JOB_DIR/code/launch/runtime"
 PYTHON=${SLOWRUN_PYTHON:-python3}
+RUNTIME="$JOB_DIR/code/launch/runtime"
 export SLOWRUN_PEAK_TFLOPS=100
 export PYTHONUNBUFFERED=1 SLOWRUN_SUBMISSION=1
 
@@ -30,11 +29,15 @@ finish() {
     [ "$result" -le 1 ] || exit "$result"  # after a plain failure, a sweep's other points still run
 }
 
+# supervise  chooses the head's address and port where they are not given, and asks for a clean stop on a signal.
+# node       fills in this node's rank, that address and that port, and moves the compile caches to its own disk.
 export SLOWRUN_RUN_DIR="$JOB_DIR" SLOWRUN_RUN_NAME=example
 cd "$JOB_DIR"
 "$PYTHON" "$RUNTIME" supervise --gpus=2 --turn=0 -- \
-    "$PYTHON" "$RUNTIME" node --rank-from=SLOWRUN_NODE_RANK --threads=1 -- \
+    "$PYTHON" "$RUNTIME" node --threads=1 -- \
     torchrun --nnodes=2 --nproc-per-node=1 \
+        --node-rank='$SLOWRUN_NODE_RANK' --master-addr='$SLOWRUN_HEAD' --master-port='$SLOWRUN_PORT' \
     "$JOB_DIR"/code/train/train_gpt.py --recipe=nanochat --device=cuda --input-bin=/nowhere/data &
 finish
+
 exit "$result"

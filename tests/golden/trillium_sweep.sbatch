@@ -12,16 +12,17 @@
 #SBATCH --requeue
 # The warning before the time limit goes to this script alone (B:), as it would kill torchrun.
 #SBATCH --signal=B:USR1@213
-# shellcheck disable=SC2016,SC1003  # what stands in single quotes is meant as it stands
+# shellcheck disable=SC2016,SC1003,SC1090,SC1091  # single quotes are meant, and sourced files are the site's
 set -eo pipefail
+# A warning that comes before the program has started is kept for it.
 trap 'export SLOWRUN_WARNED=1' USR1
 
 JOB_DIR=/nowhere/runs/example
-RUNTIME="$JOB_DIR/code/launch/runtime"
 PYTHON=/nowhere/env/bin/python3
-# shellcheck source=/dev/null
+RUNTIME="$JOB_DIR/code/launch/runtime"
 source "$JOB_DIR/code/slurm/modules.sh"
 module load StdEnv/2023 gcc arrow python/3.12
+export PATH="${PYTHON%/*}:$PATH"
 export TIKTOKEN_CACHE_DIR=/nowhere/cache/tiktoken
 export HF_HUB_CACHE=/nowhere/cache/hub
 export HF_XET_CACHE=/nowhere/cache/xet
@@ -31,7 +32,6 @@ export WANDB_DATA_DIR=/nowhere/cache/wandb
 export SLOWRUN_INTERNET=0
 export SLOWRUN_PEAK_TFLOPS=989
 export PYTHONUNBUFFERED=1 SLOWRUN_SUBMISSION=1
-export PATH="${PYTHON%/*}:$PATH"
 
 case "$SLURM_ARRAY_TASK_ID" in
     0) POINT=seed=1 FLAGS=(--seed=1) ;;
@@ -40,10 +40,19 @@ esac
 export SLOWRUN_RUN_DIR="$JOB_DIR/$POINT" SLOWRUN_RUN_NAME=example"/$POINT"
 cd "$JOB_DIR"
 
-# supervise picks the head's address and a free port, turns the warning into a clean stop, and has the job run again.
-# srun is given the CPUs again because some Slurm versions do not pass them on, and ends all nodes when one fails.
+# The ranks meet on the first node, where this script runs. They are given its address, because its name may
+# resolve to loopback, and a port that is free now, because other jobs may share the node.
+SLOWRUN_HEAD=$("$PYTHON" "$RUNTIME" rendezvous address)
+SLOWRUN_PORT=$("$PYTHON" "$RUNTIME" rendezvous port)
+export SLOWRUN_HEAD SLOWRUN_PORT
+
+# supervise  turns the warning into a clean stop, and has the job run again.
+# srun       starts one torchrun on each node, and ends them all when one fails. It is given the CPUs again,
+#            because some Slurm versions do not pass them on.
+# node       fills in $SLURM_NODEID on each node, and moves the compile caches to that node's own disk.
 exec "$PYTHON" "$RUNTIME" supervise --gpus=8 --sbatch-script="$JOB_DIR"/job.sbatch -- \
     srun --cpus-per-task=32 --kill-on-bad-exit=1 --export=ALL \
-    "$PYTHON" "$RUNTIME" node --rank-from=SLURM_NODEID --threads=1 --local-disk='$SLURM_TMPDIR' -- \
+    "$PYTHON" "$RUNTIME" node --threads=1 --local-disk='$SLURM_TMPDIR' -- \
     torchrun --nnodes=2 --nproc-per-node=4 \
+        --node-rank='$SLURM_NODEID' --master-addr="$SLOWRUN_HEAD" --master-port="$SLOWRUN_PORT" \
     "$JOB_DIR"/code/train/train_gpt.py --recipe=slow --device=cuda --input-bin=/nowhere/data "${FLAGS[@]}"

@@ -1,0 +1,84 @@
+"""The values that job scripts are filled with. Outside Slurm, one script runs every stage and point in turn."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..plan import Plan, Stage
+from ..render import render
+
+TURNS_PER_STAGE = 1000
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One point's program."""
+
+    stage: Stage
+    folder: Path
+    name: str
+    program: list[str]
+    supervise_options: list[str]
+    node_options: list[str]
+    ray_options: list[str]
+
+
+def supervise_options(stage: Stage) -> list[str]:
+    """For runtime/supervise.py."""
+    options = [f"--gpus={stage.resources.total_gpus}"]
+    if stage.foreign:
+        options.append("--foreign")
+    options += [f"--needs={folder}" for folder in stage.needs]
+    return options
+
+
+def node_options(plan: Plan, stage: Stage) -> list[str]:
+    """For runtime/node.py."""
+    threads = 1 if stage.resources.gpus else stage.resources.cpus
+    options = [f"--threads={threads}"]
+    if plan.site.node_local:
+        options.append(f"--local-disk={plan.site.node_local}")
+    return options
+
+
+def ray_options(plan: Plan, stage: Stage) -> list[str]:
+    """For train/ray_entry.py."""
+    uses_gpus = stage.resources.gpus and not plan.on_cpu
+    return [f"--workers={stage.resources.ranks}", "--gpus" if uses_gpus else "--no-gpus"]
+
+
+def turns(plan: Plan) -> list[Turn]:
+    found = []
+    for stage_index, stage in enumerate(plan.stages):
+        for index, point in stage.pending:
+            options = [*supervise_options(stage), f"--turn={TURNS_PER_STAGE * stage_index + index}"]
+            if plan.site.interface:
+                options.append(f"--interface={plan.site.interface}")
+            turn = Turn(
+                stage=stage,
+                folder=plan.folder / point.folder,
+                name=str(Path(plan.name, point.folder)),
+                program=stage.program + point.flags,
+                supervise_options=options,
+                node_options=node_options(plan, stage),
+                ray_options=ray_options(plan, stage),
+            )
+            found.append(turn)
+    return found
+
+
+def render_script(template: str, plan: Plan, **more: Any) -> str:
+    """One of the templates that extend base.sh.j2."""
+    gpus = plan.stages[-1].resources.gpus
+    files_are_there = gpus or not plan.traits.has_volume  # a profile installs them only in pods with GPUs
+    return render(
+        template,
+        plan=plan,
+        turns=turns(plan),
+        gpus=gpus,
+        own_python=plan.traits.shares_disk and not plan.container,
+        source_files=plan.site.source_files if files_are_there else [],
+        **more,
+    )

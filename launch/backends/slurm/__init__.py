@@ -1,0 +1,13 @@
+"""Slurm: an sbatch script for each stage, chained by dependencies.
+
+client.py      runs Slurm's commands
+cluster.py     reads its nodes, partitions and limits, and the user's accounts
+preflight.py   fits a request to those, or refuses it
+directives.py  writes the #SBATCH lines
+queue.py       asks how jobs stand
+backend.py     joins them
+"""
+
+from .backend import Slurm
+
+BACKEND = Slurm()

@@ -1,0 +1,134 @@
+"""A stage's #SBATCH lines, and the other values that its template is filled with."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from ...formatting import slurm_time
+from ...plan import Plan, Resources, Stage
+from ...render import render
+from .. import script
+
+
+class Directive(NamedTuple):
+    option: str
+    reason: str = ""  # written above an option that a reader would wonder at
+
+
+def sbatch_value(value: Any) -> str:
+    """sbatch splits its lines at spaces and honours quotes, but expands nothing."""
+    text = str(value)
+    if re.fullmatch(r"[\w@%+=:,./-]+", text):
+        return text
+    escaped = re.sub(r'(["\\])', r"\\\1", text)
+    return f'"{escaped}"'
+
+
+def sbatch_option(option: str) -> str:
+    name, _, value = option.partition("=")
+    return f"{name}={sbatch_value(value)}" if value else option
+
+
+def script_name(plan: Plan, stage: Stage) -> str:
+    return plan.script_name(stage.name, ".sbatch")
+
+
+def array_indices(stage: Stage) -> str:
+    indices = [str(index) for index, _ in stage.pending]
+    listed = f"0-{indices[-1]}" if len(indices) == len(stage.points) else ",".join(indices)
+    return f"{listed}%{stage.parallel}" if stage.parallel else listed
+
+
+def placement(plan: Plan, resources: Resources) -> list[str]:
+    wanted = {
+        "account": plan.settings["SLURM_ACCOUNT"],
+        "partition": resources.pool.partition,
+        "qos": resources.pool.qos,
+        "constraint": resources.pool.constraint,
+    }
+    return [f"--{name}={value}" for name, value in wanted.items() if value and name not in plan.site.forbid]
+
+
+def gpu_options(style: str, resources: Resources) -> list[str]:
+    if not resources.gpus:
+        return []
+    typed = f"{resources.gpu_request}:" if resources.gpu_request else ""
+    if style == "gres":
+        return [f"--gres=gpu:{typed}{resources.gpus}"]
+    per_node = f"--gpus-per-node={typed}{resources.gpus}"
+    if style == "gpus-per-node":
+        return [per_node]
+    total = f"--gpus={typed}{resources.total_gpus}"
+    return [total, per_node] if resources.nodes > 1 else [total]  # alone, a total may be spread unevenly
+
+
+def memory_option(gigabytes: float) -> str:
+    if gigabytes == int(gigabytes):
+        return f"--mem={int(gigabytes)}G"
+    return f"--mem={int(1024 * gigabytes)}M"
+
+
+def output_option(plan: Plan, stage: Stage) -> str:
+    folder = plan.settings["LOG_DIR"].replace("%", "%%")
+    job_id = "%A_%a" if stage.is_array else "%j"
+    return f"--output={folder}/{plan.job}_{job_id}.out"
+
+
+def directives(plan: Plan, stage: Stage) -> list[Directive]:
+    resources = stage.resources
+    options = [f"--job-name={plan.name}", *placement(plan, resources)]
+    options += [f"--nodes={resources.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={resources.cpus}"]
+    options += gpu_options(plan.site.gpu_request, resources)
+    if resources.memory_gb and "mem" not in plan.site.forbid:
+        options.append(memory_option(resources.memory_gb))
+    options.append(f"--time={slurm_time(resources.seconds)}")
+    if stage.is_array:
+        options.append(f"--array={array_indices(stage)}")
+    options.append(output_option(plan, stage))
+
+    found = [Directive(option) for option in options]
+    found.append(Directive("--open-mode=append", "A requeued job would otherwise empty its log."))
+    if plan.site.requeue:
+        found.append(Directive("--requeue"))
+    if not stage.foreign:
+        reason = "The warning before the time limit goes to this script alone (B:), as it would kill torchrun."
+        found.append(Directive(f"--signal=B:USR1@{stage.warning_seconds}", reason))
+    return found + [Directive(option) for option in resources.pool.extra_args]
+
+
+def directive_lines(plan: Plan, stage: Stage) -> str:
+    lines = []
+    for directive in directives(plan, stage):
+        if directive.reason:
+            lines.append(f"# {directive.reason}")
+        lines.append(f"#SBATCH {sbatch_option(directive.option)}")
+    return "\n".join(lines)
+
+
+def template_for(stage: Stage) -> str:
+    if not stage.torchrun:
+        return "preparation.sbatch.j2"
+    if stage.resources.nodes == 1:
+        return "one_node.sbatch.j2"
+    return "several_nodes.sbatch.j2"
+
+
+def render_stage(plan: Plan, stage: Stage) -> str:
+    supervise_options = [*script.supervise_options(stage), f"--sbatch-script={plan.folder / script_name(plan, stage)}"]
+    if not plan.site.requeue:
+        supervise_options.append("--no-requeue")
+    address_query = ["rendezvous", "address"]
+    if plan.site.interface:
+        address_query.append(plan.site.interface)
+    return render(
+        template_for(stage),
+        plan=plan,
+        stage=stage,
+        directives=directive_lines(plan, stage),
+        own_python=True,
+        source_files=plan.site.source_files,
+        supervise_options=supervise_options,
+        node_options=script.node_options(plan, stage),
+        address_query=address_query,
+    )

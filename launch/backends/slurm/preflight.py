@@ -1,0 +1,209 @@
+"""Refuse a request that sbatch would accept but never start, naming the nearest one that can."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...config.limits import too_long
+from ...config.settings import Settings
+from ...config.sites import Site
+from ...errors import UserError, choices
+from ...formatting import plural
+from ...plan import Plan, Resources
+from .cluster import USABLE_MEMORY, Association, Cluster, Limit, Node
+
+AMOUNTS = {"NUM_GPUS": "gpus", "NUM_CPUS": "cpus", "MEMORY_GB": "memory_gb"}  # each setting's field of Resources
+
+
+def check_account(cluster: Cluster, account: str) -> None:
+    if account and cluster.accounts and cluster.enforces("associations") and account.lower() not in cluster.accounts:
+        raise UserError(f"SLURM_ACCOUNT={account} is not one of your accounts: {choices(account, cluster.accounts)}")
+
+
+def check_qos(cluster: Cluster, association: Association, qos: str) -> None:
+    if qos and association.qos and cluster.enforces("qos") and qos.lower() not in association.qos:
+        raise UserError(f"QOS={qos} is not open to you: {choices(qos, association.qos)}")
+
+
+def job_qos(association: Association | None, qos: str) -> str:
+    """The QOS that a job runs under."""
+    if qos or not association:
+        return qos.lower()
+    if association.default_qos:
+        return association.default_qos
+    return association.qos[0] if len(association.qos) == 1 else "normal"
+
+
+def partition_limit(cluster: Cluster, partition: str) -> Limit:
+    nodes = cluster.partitions[partition].get("MaxNodes", "")
+    caps = {"node": float(nodes)} if nodes.isdigit() else {}
+    return Limit(f"partition {partition}", cluster.max_seconds(partition), caps)
+
+
+def in_force(layers: list[Limit]) -> list[Limit]:
+    """Slurm takes each limit from the first layer that sets it."""
+    found: list[Limit] = []
+    for layer in layers:
+        seconds = None if any(earlier.seconds for earlier in found) else layer.seconds
+        taken = {name for earlier in found for name in earlier.caps}
+        caps = {name: cap for name, cap in layer.caps.items() if name not in taken}
+        found.append(Limit(layer.origin, seconds, caps))
+    return found
+
+
+def limits(cluster: Cluster, account: str, partition: str, qos: str) -> list[Limit]:
+    """Without a partition, the site's plugin chooses it, and may rename the QOS."""
+    found = [partition_limit(cluster, partition)] if partition else []
+    association = cluster.association(account, partition)
+    if partition and association:
+        check_qos(cluster, association, qos)
+    if not cluster.enforces("limits"):
+        return found
+    partitions_qos = cluster.partitions.get(partition, {}).get("QoS", "")
+    layers = [cluster.qos[name] for name in (partitions_qos, job_qos(association, qos)) if name in cluster.qos]
+    if association:
+        layers.append(association.limit)
+    return found + in_force(layers)
+
+
+def gpu_allowance(cluster: Cluster, settings: Settings, site: Site, partition: str, kind: str) -> int:
+    """The most GPUs that the limits allow one job there; 0 if they do not say."""
+    if partition not in cluster.partitions and "partition" not in site.forbid:
+        return 0
+    found = limits(cluster, settings["SLURM_ACCOUNT"], partition, settings["QOS"])
+    return min(filter(None, (limit.gpus(kind) for limit in found)), default=0)
+
+
+def with_features(nodes: list[Node], constraint: str) -> list[Node]:
+    """Only a plain `and` or a plain `or` is judged; sbatch judges the rest."""
+    operators = set(constraint) & set("[]()*&,|")
+    if constraint and operators <= set("&,"):
+        wanted = set(constraint.replace("&", ",").split(","))
+        return [node for node in nodes if wanted <= set(node.features)]
+    if operators == {"|"}:
+        wanted = set(constraint.split("|"))
+        return [node for node in nodes if wanted & set(node.features)]
+    return nodes
+
+
+def keep_within(plan: Plan, resources: Resources, setting: str, most: float, refusal: str) -> Resources:
+    """Make do with fewer CPUs or less memory, if the amount was only our default."""
+    if getattr(resources, AMOUNTS[setting]) <= most:
+        return resources
+    if not plan.settings[setting]:
+        if setting == "NUM_CPUS" and most >= 1:
+            return replace(resources, cpus=int(most))
+        if setting == "MEMORY_GB":
+            return replace(resources, memory_gb=math.floor(10 * USABLE_MEMORY * most) / 10)
+    fix = f"use {setting}={int(most)}" if most >= 1 else "use fewer nodes"
+    raise UserError(f"{refusal}: {fix}")
+
+
+def no_such_nodes(
+    cluster: Cluster, plan: Plan, resources: Resources, partition: str, suitable: list[Node]
+) -> UserError:
+    have_some = {node.partition for node in suitable}
+    others = [name for name in cluster.best_first(plan.settings["SLURM_ACCOUNT"]) if name in have_some]
+    if others:
+        fix = f"use PARTITION={others[0]}"
+    else:
+        types = sorted({kind for node in cluster.nodes for kind in node.gpus if kind})
+        fix = f"check CONSTRAINT, and GPU_TYPE (there are {', '.join(types) or 'none'})"
+    gpu = resources.gpu.name if resources.gpu else ""
+    wanted = f"{gpu} {resources.pool.constraint}".strip()
+    return UserError(f"partition {partition} has no {wanted} nodes: {fix}")
+
+
+def check_nodes(cluster: Cluster, plan: Plan, resources: Resources, partition: str) -> Resources:
+    kind = resources.gpu_request
+    suitable = with_features(cluster.nodes, resources.pool.constraint)
+    if resources.gpus:
+        suitable = [node for node in suitable if node.count(kind)]
+    by_name = {node.name: node for node in suitable if partition in ("", node.partition)}
+    nodes = list(by_name.values())
+    if not nodes and not partition:  # the site's plugin may know the GPUs by another name
+        return resources
+    if not nodes:
+        raise no_such_nodes(cluster, plan, resources, partition, suitable)
+
+    where = f"partition {partition}" if partition else "this cluster"
+    label = resources.gpu.name if resources.gpu else "such"
+    offers: dict[str, Callable[[Node], float]] = {
+        "NUM_GPUS": lambda node: node.count(kind),
+        "NUM_CPUS": lambda node: node.cpus,
+        "MEMORY_GB": lambda node: node.memory_gb,
+    }
+    for setting, offer in offers.items():
+        refusal = f"no {label} node in {where} has {setting}={getattr(resources, AMOUNTS[setting]):g}"
+        resources = keep_within(plan, resources, setting, max(map(offer, nodes)), refusal)
+        nodes = [node for node in nodes if offer(node) >= getattr(resources, AMOUNTS[setting])]
+    if resources.nodes > len(nodes):
+        fix = f"use NUM_NODES={len(nodes)}"
+        if resources.gpus:
+            fix += f" NUM_GPUS={resources.gpus}"
+        raise UserError(f"{where} has {plural(len(nodes), 'such node')}, not {resources.nodes}: {fix}")
+    return resources
+
+
+def check_limit(limit: Limit, plan: Plan, resources: Resources) -> Resources:
+    if limit.seconds and resources.seconds > limit.seconds:
+        if plan.settings["TIME"]:
+            raise too_long(plan.settings, limit.seconds, limit.origin)
+        resources = replace(resources, seconds=limit.seconds)
+    most_nodes = int(limit.caps.get("node", resources.nodes))
+    if resources.nodes > most_nodes:
+        raise UserError(f"{limit.origin} allows a job {plural(most_nodes, 'node')}: use NUM_NODES={most_nodes}")
+    most_gpus = limit.gpus(resources.gpu_request)
+    if most_gpus is not None and resources.total_gpus > most_gpus:
+        per_node = min(most_gpus, resources.gpus)
+        nodes = most_gpus // per_node if per_node else 1
+        raise UserError(
+            f"{limit.origin} allows a job {plural(most_gpus, 'GPU')}: use NUM_GPUS={per_node} NUM_NODES={nodes}"
+        )
+    for name, setting, unit in (("cpu", "NUM_CPUS", "CPUs"), ("mem", "MEMORY_GB", "GB")):
+        if name in limit.caps and name not in plan.site.forbid:
+            refusal = f"{limit.origin} allows a job {limit.caps[name]:g} {unit}"
+            resources = keep_within(plan, resources, setting, int(limit.caps[name] / resources.nodes), refusal)
+    return resources
+
+
+def candidate_partitions(cluster: Cluster, plan: Plan, resources: Resources) -> list[str]:
+    """Those that the job may land in; "" if the site chooses."""
+    if "partition" in plan.site.forbid:
+        return [""]
+    if resources.pool.partition:
+        names = resources.pool.partition.split(",")
+    else:
+        names = [name for name, facts in cluster.partitions.items() if facts.get("Default") == "YES"]
+    usable = cluster.best_first(plan.settings["SLURM_ACCOUNT"])
+    for name in names:
+        if name not in cluster.partitions:
+            raise UserError(f"there is no partition {name}: {choices(name, usable)}")
+        if name not in usable:
+            raise UserError(
+                f"partition {name} is closed, or not open to your account: set PARTITION to {' or '.join(usable)}"
+            )
+    return names
+
+
+def fit_partition(cluster: Cluster, plan: Plan, resources: Resources, partition: str) -> Resources:
+    resources = check_nodes(cluster, plan, resources, partition)
+    for limit in limits(cluster, plan.settings["SLURM_ACCOUNT"], partition, resources.pool.qos):
+        resources = check_limit(limit, plan, resources)
+    return resources
+
+
+def check(cluster: Cluster, plan: Plan, resources: Resources) -> Resources:
+    """The request, with defaults that exceed a limit lowered to it. What the user asked for is never changed."""
+    check_account(cluster, plan.settings["SLURM_ACCOUNT"])
+    refusals = []
+    for partition in candidate_partitions(cluster, plan, resources):  # one that can start it is enough
+        try:
+            return fit_partition(cluster, plan, resources, partition)
+        except UserError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+    return resources

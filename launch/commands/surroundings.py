@@ -1,0 +1,50 @@
+"""Answer planning's questions from the backend, the environment and the other runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..backends import backend
+from ..backends.slurm import preflight
+from ..backends.slurm.cluster import Cluster
+from ..config.settings import Settings
+from ..config.sites import Site
+from ..environment import places, programs
+from ..planning.draft import Environment, RunningPreparation
+from ..runs import preparations
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """planning/draft.py describes the methods."""
+
+    settings: Settings
+    site: Site
+    code: Path  # the playbook whose programs are asked
+
+    def scheduler(self) -> Cluster | None:
+        return backend(self.settings["BACKEND"]).scheduler(optional=self.settings.on("DRY_RUN"))
+
+    def gpu_allowance(self, partition: str, gpu_type: str) -> int:
+        cluster = self.scheduler()
+        return preflight.gpu_allowance(cluster, self.settings, self.site, partition, gpu_type) if cluster else 0
+
+    def environment(self) -> Environment:
+        settings = self.settings
+        is_needed = backend(settings["BACKEND"]).traits.shares_disk and not settings.on("DRY_RUN")
+        path = places.ready_location(settings) if is_needed else places.location(settings)
+        return Environment(path, places.modules_of(path), programs.caches(settings))
+
+    def ask(self, arguments: list[str], request: Any = None) -> Any:
+        return programs.ask(self.settings, arguments, request, self.code)
+
+    def preparation_of(self, data_dir: str) -> RunningPreparation | None:
+        found = preparations.being_prepared(self.settings, data_dir)
+        if not found:
+            return None
+        point, size = found
+        remote = point.run.record.remote
+        folder = Path(remote.folder) if remote else point.folder
+        return RunningPreparation(point.run.name, point.job, folder, point.has_own_job, size)

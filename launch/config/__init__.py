@@ -1,0 +1,1 @@
+"""What the user asks for: settings, site profiles, jobs and GPUs."""

@@ -1,0 +1,237 @@
+"""Make the environment. It is safe to interrupt and to run again: only a finished one is recorded as such."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+from ..config import gpus
+from ..config.settings import Settings
+from ..config.sites import Site
+from ..errors import UserError, choices
+from ..files import Json, read_json, read_toml, write_json
+from ..paths import IN_CHECKOUT, ROOT, SETUP
+from ..runtime import attempts
+from . import places, programs
+from .builds import choose_build
+
+IMPORTS = (
+    "import torch, numpy, tiktoken, datasets, wandb, jinja2, safetensors; print(torch.__version__, torch.version.cuda)"
+)
+
+
+def requirement_groups() -> dict[str, list[str]]:
+    """Each extra's requirements, and under "" the playbook's own."""
+    if IN_CHECKOUT:
+        project = read_toml(ROOT / "pyproject.toml")["project"]
+        return {"": project["dependencies"], **project["optional-dependencies"]}
+    groups: dict[str, list[str]] = {}
+    for line in importlib.metadata.requires("slowrun-playbook") or []:
+        requirement, _, marker = line.partition(";")
+        extra = re.search(r"extra == .(\w+)", marker)
+        groups.setdefault(extra[1] if extra else "", []).append(requirement.strip())
+    return groups
+
+
+def requirements(extras: list[str]) -> list[str]:
+    groups = requirement_groups()
+    for name in extras:
+        if name not in groups:
+            raise UserError(f"there is no extra {name}: {choices(name, filter(None, groups))}")
+    return [line for name in ("", *extras) for line in groups[name]]
+
+
+def answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(url, timeout=8).close()
+    except OSError:
+        return False
+    return True
+
+
+class Installer:
+    def __init__(self, settings: Settings, site: Site, path: Path, lock: int) -> None:
+        self.settings = settings
+        self.site = site
+        self.path = path
+        self.lock = lock  # every command holds it too: a pip that outlives a killed set-up still writes here
+        self.python = str(path / "bin/python3")
+        self.begun = path.with_name(f".{path.name}.creating")  # exists while the folder is ours, but no environment yet
+        found_by_the_shell = os.environ.get("SLOWRUN_PYTHON_MODULE", "").split()
+        self.modules = list(dict.fromkeys(site.modules + found_by_the_shell)) or places.modules_of(path)
+        cache = settings.path("CACHE_DIR")
+        self.env = {
+            "PIP_CACHE_DIR": str(cache / "pip"),
+            "CONDA_PKGS_DIRS": str(cache / "conda"),
+            "PYTHONNOUSERSITE": "1",
+            **os.environ,
+        }
+
+    @property
+    def uses_sites_wheels(self) -> bool:
+        return "--no-index" in self.site.pip_args
+
+    def run(self, what: str, *command: str) -> None:
+        print(f"==> {what}", flush=True)
+        words = programs.with_modules(self.modules, list(command))
+        if subprocess.run(words, env=self.env, pass_fds=[self.lock]).returncode:
+            raise UserError(f"{what} failed, for the reason above. Fix it, and run `{SETUP}` again")
+
+    def output(self, *command: str) -> str:
+        """Empty if the command fails."""
+        words = programs.with_modules(self.modules, list(command))
+        try:
+            result = subprocess.run(words, env=self.env, pass_fds=[self.lock], capture_output=True, text=True)
+        except OSError:
+            return ""
+        return "" if result.returncode else result.stdout.strip()
+
+    def pip(self, what: str, *words: str) -> None:
+        options = ["--quiet", "--disable-pip-version-check", *self.site.pip_args]
+        self.run(what, self.python, "-m", "pip", "install", *options, *words)
+
+    def create(self) -> None:
+        if self.output(self.python, "-c", "import pip, tomllib; print(1)"):
+            return
+        if self.path.exists() and any(self.path.iterdir()) and not self.begun.exists():
+            raise UserError(
+                f"{self.path} holds other things than a Python 3.11+ environment with pip: choose another ENV_PATH"
+            )
+        if self.modules and not self.output("echo", "loaded"):
+            raise UserError(
+                f"`module load {' '.join(self.modules)}` fails here: check SITE, and `modules` in {self.site.path}"
+            )
+        self.begun.touch()
+        shutil.rmtree(self.path, ignore_errors=True)  # only ever what an interrupted run of this left
+        if self.site.environment == "conda":
+            self.create_with_conda()
+        else:
+            self.create_venv()
+
+    def create_with_conda(self) -> None:
+        tools = [name for name in ("conda", "mamba", "micromamba") if self.output("sh", "-c", f"command -v {name}")]
+        command = [tools[0] if tools else "conda", "create", "-qy", "-p", str(self.path)]
+        self.run(f"creating {self.path}", *command, "--override-channels", "-c", "conda-forge", "python=3.12", "pip")
+
+    def create_venv(self) -> None:
+        """On the modules' Python, if they have one that will do."""
+        base = self.output("python3", "-c", "import sys, tomllib; print(sys.executable)") if self.modules else ""
+        self.run(f"creating {self.path}", base or sys.executable, "-m", "venv", str(self.path))
+
+    def torch_index(self, build: str) -> str:
+        """Empty for pip's own, which has the only build for macOS, and cu130 for Linux."""
+        if self.settings["TORCH_INDEX_URL"]:
+            return self.settings["TORCH_INDEX_URL"]
+        if build == "cu130" or sys.platform == "darwin" or self.uses_sites_wheels:
+            return ""
+        index = f"https://download.pytorch.org/whl/{build}"
+        if answers(f"{index}/torch/"):
+            return index
+        print(f"note: {index} does not answer, so torch comes from pip's own index", flush=True)
+        return ""
+
+    def install_torch(self, version: str, build: str, force: bool) -> None:
+        index = self.torch_index(build)
+        if force:
+            self.output(self.python, "-m", "pip", "uninstall", "-y", "torch")
+        wanted = f"torch=={version}"
+        if version == "any":
+            wanted = next(line for line in requirements([]) if line.startswith("torch"))
+        options = ["--index-url", index] if index else []
+        self.pip(f"installing {wanted} ({build}); this can take some minutes", wanted, *options)
+
+    def choose_torch(self, targets: list[gpus.Gpu], before: Json) -> tuple[str, str]:
+        driver = float(self.settings["DRIVER_CUDA"] or 0) or gpus.driver_cuda()
+        version, build = choose_build([gpu.capability for gpu in targets], driver)
+        if not targets and self.settings.number("NUM_GPUS") != 0:  # seeing no GPU is no reason to give up a CUDA build
+            version, build = before.get("torch", (version, build))
+        return self.settings["TORCH_VERSION"] or version, build
+
+    def imports_work(self) -> bool:
+        return bool(self.output(self.python, "-c", IMPORTS))
+
+    def install_packages(self, version: str, build: str, packages: list[str], replace_torch: bool) -> None:
+        self.install_torch(version, build, force=replace_torch)
+        self.pip("installing the other packages", *packages)
+        if self.imports_work():
+            return
+        # pip was interrupted within a package, which it now takes for installed.
+        self.install_torch(version, build, force=True)
+        others = [line for line in packages if not line.startswith("torch")]
+        self.pip("repairing the other packages", "--force-reinstall", *others)
+        self.run("checking the packages", self.python, "-c", IMPORTS)
+
+    def report(self, build: str) -> None:
+        installed, cuda = self.output(
+            self.python, "-c", "import torch; print(torch.__version__, torch.version.cuda)"
+        ).split()
+        print(f"==> {self.path} is ready, with torch {installed}", flush=True)
+        its_build = "cu" + cuda.replace(".", "")
+        if build not in ("cpu", its_build) and not self.uses_sites_wheels:
+            print(
+                f"warning: these GPUs call for the {build} build. "
+                "Set TORCH_INDEX_URL to a mirror of it, remove the environment, and run this again"
+            )
+
+    def install(self, targets: list[gpus.Gpu]) -> None:
+        record_path = self.path / places.RECORD
+        before = read_json(record_path)
+        version, build = self.choose_torch(targets, before)
+        extras = sorted({*before.get("extras", []), *filter(None, self.settings["EXTRAS"].split(","))})
+        packages = requirements(extras)
+        finished: Json = {
+            "schema_version": 1,
+            "modules": self.modules,
+            "torch": [version, build],
+            "extras": extras,
+            "requirements": packages,
+            "finished": True,
+        }
+        if before != finished or not self.imports_work():
+            self.create()
+            torch_before = before.get("torch", finished["torch"])  # it stays on record until it has been replaced
+            write_json(record_path, finished | {"torch": torch_before, "finished": False})
+            self.begun.unlink(missing_ok=True)
+            self.install_packages(version, build, packages, replace_torch=torch_before != finished["torch"])
+            write_json(record_path, finished)
+        self.report(build)
+
+
+def leave_link(path: Path) -> None:
+    """.env-python lets submit.sh start where the system's Python is too old."""
+    link = ROOT / ".env-python"
+    if IN_CHECKOUT and not link.exists():
+        with contextlib.suppress(OSError):
+            link.unlink(missing_ok=True)  # one whose environment is gone
+            link.symlink_to(path)
+
+
+def fetch_tokenizer(settings: Settings) -> None:
+    result = programs.call(settings, ["-m", "data_prep", "--fetch-tokenizer"], capture_output=True)
+    if result.returncode:
+        print(f"warning: {result.stderr.strip().removeprefix('error: ')}", flush=True)
+    else:
+        print("==> GPT-2's tokenizer is in the cache", flush=True)
+
+
+def make_environment(settings: Settings, site: Site, targets: list[gpus.Gpu]) -> None:
+    path = places.location(settings, for_setup=True)
+    cache = settings.path("CACHE_DIR")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    cache.mkdir(parents=True, exist_ok=True)
+    lock = attempts.lock(cache / f"setup-{path.name}.lock", patience=2)
+    if lock is None:
+        raise UserError(f"another set-up is working on {path}: wait for it")
+    with lock:
+        pip_has_done_it = not IN_CHECKOUT and path == Path(sys.prefix) and not settings["EXTRAS"]
+        if not pip_has_done_it:
+            Installer(settings, site, path, lock.fileno()).install(targets)
+    leave_link(path)
+    fetch_tokenizer(settings.with_chosen(ENV_PATH=str(path)))

@@ -1,0 +1,26 @@
+"""The ways in which a command ends early, without a traceback."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A fault that the user can fix. Its message names the cause and the fix."""
+
+
+class NothingToDo(Exception):
+    """What was asked for is already there. The command says so, and succeeds."""
+
+
+def choices(given: str, valid: Iterable[str]) -> str:
+    """The end of a refusal: the nearest valid name, if one is near, and all of them."""
+    import difflib
+
+    names = list(valid)
+    listing = f"Choose from {', '.join(names)}"
+    by_lower_case = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(given.lower(), by_lower_case, n=1)
+    if close:
+        return f"did you mean {by_lower_case[close[0]]}? {listing}"
+    return listing

@@ -1,0 +1,64 @@
+"""Reading and writing the launcher's small files."""
+
+from __future__ import annotations
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError
+
+Json = dict[str, Any]  # a JSON object or TOML table as another program or a person wrote it, so unchecked
+
+
+def read_toml(path: Path) -> Json:
+    raw = path.read_bytes()
+    is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")  # as PowerShell's `>` writes it
+    try:
+        return tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def read_json(path: Path) -> Json:
+    """Empty if the file is missing or damaged."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all. Without the fsync, a crash soon after the rename can leave it empty."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def existing_parent(path: Path) -> Path:
+    """The path itself if it exists, or else the nearest folder above it that does."""
+    return next(parent for parent in (path, *path.parents) if os.path.exists(parent))
+
+
+def can_write_in(path: Path) -> bool:
+    """Whether this folder can be written to, or made."""
+    parent = existing_parent(path)
+    return parent.is_dir() and os.access(parent, os.W_OK)

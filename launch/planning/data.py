@@ -1,0 +1,67 @@
+"""The data that a training job reads: it is there, or another run is preparing it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..errors import UserError
+from ..paths import COMMAND
+from ..plan import Point, Resources
+from . import trainer
+from .description import Description
+from .draft import Draft, RunningPreparation
+
+
+def find_preparation(draft: Draft, *places: str) -> RunningPreparation | None:
+    if draft.dry:
+        return None
+    for place in places:
+        if preparation := draft.surroundings.preparation_of(place):
+            return preparation
+    return None
+
+
+def wait_for(draft: Draft, preparation: RunningPreparation, data: str) -> list[Path]:
+    """Have the job wait for a preparation. Returns the folders that must be completed."""
+    if draft.traits.named_hosts or preparation.has_queue != draft.traits.has_queue:
+        raise UserError(f"the run {preparation.name} is still preparing the data: submit again when it has finished")
+    draft.after = [preparation.job]
+    draft.say("data", f"{data}, once job {preparation.job} has prepared it")
+    return [preparation.folder]
+
+
+def summarise(draft: Draft, run: Description) -> None:
+    line = f"{run.input_bin}: {run.train_tokens:,} training tokens ({run.tokenizer})"
+    if run.source:
+        line += f" from {run.source}"
+    draft.say("data", line)
+    if draft.settings.chosen.get("TOKENIZER", "") not in ("", run.tokenizer):
+        draft.say("warning", "TOKENIZER is for prepare_data; training takes the data as it is")
+
+
+def describe_with_data(
+    draft: Draft, hardware: Resources, program: str, points: list[Point]
+) -> tuple[list[Description], list[Path]]:
+    """The descriptions, and the folders to wait for if the data is not there yet."""
+    data_dir = draft.settings["DATA_DIR"]
+    given = trainer.last_value(draft.flags, "--input-bin") or data_dir
+    if "://" not in given:
+        given = os.path.abspath(os.path.expanduser(given))
+    preparation = find_preparation(draft, given, os.path.dirname(given))  # a flag may name one file of the folder
+    can_look = not draft.traits.has_volume or Path(draft.site.kubernetes.mount, "slowrun").exists()
+    expected = preparation.size if preparation else None
+    described = trainer.describe(draft, hardware, program, points, data_dir, expected, can_look)
+
+    first = described[0]
+    draft.data = first.data
+    if not first.missing:
+        summarise(draft, first)
+        return described, []
+    if preparation:
+        return described, wait_for(draft, preparation, first.input_bin)
+    if can_look and not draft.dry:
+        raise UserError(first.missing.replace("bash submit.sh", COMMAND))
+    draft.say("data", first.input_bin)
+    draft.say("warning", f"{first.missing}. The estimate assumes Slowrun's data")
+    return described, []

@@ -1,0 +1,71 @@
+"""What a run's own trainer says of the run: the answer of train/describe.py, which documents the request."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..files import Json
+from ..plan import TrainingData
+
+
+@dataclass(frozen=True)
+class Description:
+    """A key that only newer trainers send has a default, since a run keeps the trainer that it was started with."""
+
+    # The data.
+    input_bin: str
+    input_val_bin: str
+    missing: str  # why it cannot be read; the sizes are then assumed
+    train_tokens: int
+
+    # The model and its hardware.
+    recipe: Json
+    device: str
+    torch_cuda: str | None
+    precision: str
+    compile: bool
+    parameters: int
+
+    # The length.
+    steps: int
+    tokens: int
+    flops_per_token: list[float]  # at the first step and at the last
+    executed_flops_per_token: float
+    validations: int
+    validation_tokens: int
+    time_budget_minutes: float
+
+    # Memory and disk.
+    micro_batch: int
+    accumulation: int
+    recompute: bool
+    memory_bytes: float  # per rank
+    checkpoint_bytes: float
+    snapshots: int
+    disk_bytes: float
+
+    notes: list[str] = field(default_factory=list)
+
+    # These are sent only for data that could be read.
+    tokenizer: str = ""
+    source: str = ""
+    files: dict[str, list[str]] = field(default_factory=dict)  # by split
+    fingerprint: str = ""
+
+    @classmethod
+    def from_answer(cls, answer: Json) -> Description:
+        return cls(**{key: value for key, value in answer.items() if key in cls.__dataclass_fields__})
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def data(self) -> TrainingData:
+        return TrainingData(
+            input_bin=self.input_bin,
+            input_val_bin=self.input_val_bin,
+            train_files=self.files.get("train", []),
+            val_files=self.files.get("val", []),
+            fingerprint=self.fingerprint,
+        )

@@ -1,0 +1,115 @@
+"""A plan while it is being made, and what planning may ask of the world outside it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..config.settings import Settings
+from ..config.sites import CpuPool, GpuPool, Site
+from ..errors import UserError
+from ..plan import DataSize, Line, Preparation, Project, TrainingData
+from ..traits import Traits
+
+
+class Scheduler(Protocol):
+    """What a cluster offers this user."""
+
+    def gpu_pools(self, account: str, only: str = "") -> dict[str, GpuPool]: ...
+
+    def cpu_pool(self, account: str, only: str = "") -> CpuPool: ...
+
+    def array_limit(self) -> int:
+        """The most tasks in an array; 0 if it does not say."""
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The Python environment that a job on this machine's disk runs in."""
+
+    path: Path
+    modules: list[str]
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RunningPreparation:
+    """Another run that is making token files."""
+
+    name: str
+    job: str  # of its last stage
+    folder: Path  # that stage's, as the job sees it
+    has_queue: bool
+    size: DataSize
+
+
+class Surroundings(Protocol):
+    """commands/surroundings.py answers these, so that planning knows no backend, environment or other run."""
+
+    def scheduler(self) -> Scheduler | None:
+        """None if the backend has none, or if a dry run cannot reach it."""
+
+    def gpu_allowance(self, partition: str, gpu_type: str) -> int:
+        """The most GPUs that the scheduler's limits allow one job there; 0 if they do not say."""
+
+    def environment(self) -> Environment:
+        """It is refused if the job needs it and it is not ready."""
+
+    def ask(self, arguments: list[str], request: Any = None) -> Any:
+        """The JSON answer of one of the run's own programs."""
+
+    def preparation_of(self, data_dir: str) -> RunningPreparation | None: ...
+
+
+@dataclass
+class Draft:
+    """The planning of one job fills this in, and planner.finish turns it into a Plan, which explains the fields."""
+
+    job: str
+    kind: str
+    name: str
+    folder: Path
+    settings: Settings
+    site: Site
+    traits: Traits
+    flags: list[str]
+    code: Path
+    surroundings: Surroundings
+    submission: int = 1
+
+    container: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    project: Project | None = None
+    cwd: str = ""
+    data: TrainingData = TrainingData()
+    preparation: Preparation | None = None
+    on_cpu: bool = False
+    after: list[str] = field(default_factory=list)
+    summary: list[Line] = field(default_factory=list)
+
+    @property
+    def dry(self) -> bool:
+        return self.settings.on("DRY_RUN")
+
+    @property
+    def is_resume(self) -> bool:
+        return self.submission > 1
+
+    def script(self, name: str) -> str:
+        """Where the job will find one of the programs in train/."""
+        return str(self.folder / "code/train" / name)
+
+    def pin(self, **values: str) -> None:
+        """Record settings in a form that a resume can take, from any directory and with any config file."""
+        self.settings = self.settings.with_chosen(**values)
+
+    def say(self, label: str, text: str) -> None:
+        self.summary.append(Line(label, text))
+
+    def refuse_unless_dry(self, message: str) -> None:
+        """For a fault of this machine or account: a dry run may be meant for another, so it only warns."""
+        if not self.dry:
+            raise UserError(message)
+        self.say("warning", message)

@@ -1,0 +1,131 @@
+"""How long a run will take, from the trainer's description of it and the hardware's speed."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..files import read_json
+from ..formatting import HOUR, MINUTE, duration, plural, size
+from ..paths import COMMAND
+from ..plan import Line, Resources
+from .description import Description
+from .draft import Draft
+
+MFU_COMPILED = 0.40  # the records reach 41 to 42% on H100s
+MFU_EAGER = 0.25
+FP32_SLOWDOWN = 8  # on a GPU whose peak is that of its tensor cores
+CPU_FLOPS_PER_CORE = 15e9
+UNKNOWN_TFLOPS = 60
+MICRO_BATCH_SECONDS = 0.05  # what even a tiny one takes
+DISK_BYTES_PER_SECOND = 200e6
+START_SECONDS = 120
+COMPILE_SECONDS = 420
+
+
+@dataclass(frozen=True)
+class Speed:
+    flops: float  # per rank and second
+    assumption: str
+    micro_batch_seconds: float = MICRO_BATCH_SECONDS
+    write_bytes_per_second: float = DISK_BYTES_PER_SECOND
+
+
+@dataclass(frozen=True)
+class Estimate:
+    starting: float  # seconds, as are the next three
+    training: float
+    total: float
+    stopping: float
+    assumption: str
+
+    @property
+    def wall_time(self) -> float:
+        """What to ask for: the estimate, with half the training time to spare."""
+        return max(15 * MINUTE, self.total + 0.5 * self.training)
+
+
+def measured(runs_dir: Path, resources: Resources, run: Description) -> Speed | None:
+    """By the newest benchmark of this hardware and precision, with a model of about this size."""
+    hardware = resources.gpu.name if resources.gpu and not run.on_cpu else "cpu"
+    for path in sorted(runs_dir.glob("*/benchmark.json"), key=lambda path: -path.stat().st_mtime):
+        result = read_json(path)
+        record = read_json(path.with_name("run.json"))
+        its_hardware = "cpu" if result.get("device") == "cpu" else record.get("gpu_type")
+        similar_size = 0.1 < result.get("parameters", 0) / run.parameters < 10
+        if its_hardware != hardware or not similar_size or result["precision"] != run.precision:
+            continue
+        flops = result["flops_per_device"]
+        date = time.strftime("%F", time.localtime(path.stat().st_mtime))
+        return Speed(
+            flops,
+            f"the {flops / 1e12:.3g} TFLOP/s per device measured by {path.parent.name} of {date}",
+            micro_batch_seconds=0,  # it is part of what was measured
+            write_bytes_per_second=result.get("write_bytes_per_second", DISK_BYTES_PER_SECOND),
+        )
+    return None
+
+
+def assumed(resources: Resources, run: Description) -> Speed:
+    gpu = resources.gpu
+    if not gpu or run.on_cpu:
+        cores = resources.cpus / resources.processes
+        return Speed(CPU_FLOPS_PER_CORE * cores, f"{CPU_FLOPS_PER_CORE / 1e9:.0f} GFLOP/s per core")
+    mfu = MFU_COMPILED if run.compile else MFU_EAGER
+    tflops = gpu.tflops or UNKNOWN_TFLOPS
+    flops = 1e12 * tflops * mfu
+    if run.precision == "fp32" and gpu.capability >= 7:
+        flops /= FP32_SLOWDOWN
+    assumption = f"{mfu:.0%} of {tflops:g} TFLOP/s"
+    if not gpu.is_known:
+        assumption += " (a guess: the model is unknown)"
+    return Speed(flops, f"{assumption}; `{COMMAND} benchmark` measures it")
+
+
+def estimate(draft: Draft, resources: Resources, run: Description) -> Estimate:
+    speed = measured(draft.settings.path("RUNS_DIR"), resources, run) or assumed(resources, run)
+    per_token = run.executed_flops_per_token / (speed.flops * resources.ranks)
+    training = max(run.tokens * per_token, speed.micro_batch_seconds * run.steps * run.accumulation)
+    step = training / run.steps
+    if run.time_budget_minutes:
+        training = min(training, MINUTE * run.time_budget_minutes)
+    validation = run.validation_tokens * per_token / 2  # it has no backward pass
+    save = run.checkpoint_bytes / speed.write_bytes_per_second
+    starting = START_SECONDS + (COMPILE_SECONDS if run.compile else 0)
+    return Estimate(
+        starting=starting,
+        training=training,
+        total=starting + training + (run.validations + 2) * validation + 2 * save,
+        stopping=MINUTE + 3 * step + 1.5 * validation + 2 * save,
+        assumption=speed.assumption,
+    )
+
+
+def flops_text(flops: float) -> str:
+    return f"{flops:.6e}".replace("e+0", "e").replace("e+", "e")
+
+
+def summary(resources: Resources, run: Description, guess: Estimate, copies: int) -> list[Line]:
+    flops = " to ".join(dict.fromkeys(map(flops_text, run.flops_per_token)))
+    each = f", for each of {copies}" if copies > 1 else ""
+
+    unit = "GPU" if resources.gpus and not run.on_cpu else "process"
+    memory = (
+        f"about {size(run.memory_bytes)} per {unit} in {run.precision}: "
+        f"micro-batches of {run.micro_batch} rows, {plural(run.accumulation, 'accumulation step')}"
+    )
+    if run.recompute:
+        memory += ", activation checkpointing"
+
+    clock = f"{duration(guess.training)} of training, {duration(guess.total)} in all{each}"
+    if resources.gpus:
+        clock += f"; {copies * resources.total_gpus * guess.total / HOUR:,.1f} GPU-hours"
+
+    return [
+        Line("model", f"{run.parameters:,} parameters, {flops} FLOPs per token"),
+        Line("length", f"{run.steps:,} steps, {run.tokens:,} tokens{each}"),
+        Line("memory", memory),
+        Line("estimate", clock),
+        Line("assumes", guess.assumption),
+    ]

@@ -1,0 +1,20 @@
+"""The kinds of job. Each module has a function from a draft to its stages, and a job's file names one as `kind`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...plan import Stage
+from ..draft import Draft
+from . import benchmark, chains, check_node, demo, prepare, train
+
+KINDS: dict[str, Callable[[Draft], list[Stage]]] = {
+    "prepare": prepare.stages,
+    "train": train.stages,
+    "chains": chains.stages,
+    "benchmark": benchmark.stages,
+    "check_node": check_node.stages,
+    "demo": demo.stages,
+}
+# The program whose flags `JOB -- --help` lists, where that is not the trainer.
+PROGRAMS = {"prepare": ["-m", "data_prep"], "chains": ["train/chain.py"], "benchmark": ["train/benchmark.py"]}

@@ -1,0 +1,37 @@
+"""The unlimited track: an array of chains, then a job that mixes their snapshots."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...errors import UserError
+from ...plan import Point, Stage
+from .. import data, estimate, resources, trainer
+from ..description import Description
+from ..draft import Draft
+
+MOST_MEMBERS = 256
+SECONDS_TO_LOAD_A_MEMBER = 10
+
+
+def ensemble_stage(draft: Draft, chains: Stage, run: Description) -> Stage:
+    """Mixing scores each member twice, and takes no training step."""
+    members = len(chains.points) * run.snapshots
+    scoring = replace(run, tokens=0, steps=1, validations=2 * min(MOST_MEMBERS, members))
+    seconds = estimate.estimate(draft, chains.resources, scoring).wall_time + SECONDS_TO_LOAD_A_MEMBER * members
+    hardware = resources.with_time(draft, chains.resources, seconds)
+    program = [draft.script("ensemble.py"), *chains.program[1:]]
+    return Stage("ensemble", hardware, program, draft.folder, stop_seconds=chains.stop_seconds, trains=True)
+
+
+def stages(draft: Draft) -> list[Stage]:
+    count = draft.settings.number("CHAINS") or 1
+    limit = resources.array_limit(draft)
+    if count > limit:
+        raise UserError(f"an array here holds {limit} tasks: lower CHAINS")
+    points = [Point(f"chain_{index}", [f"--chain={index}"]) for index in range(count)]
+    hardware = resources.for_training(draft)
+    described, needs = data.describe_with_data(draft, hardware, "chain", points)
+    chains = trainer.trainer_stage(draft, hardware, "chain", points, described)
+    chains = replace(chains, name="chains", needs=needs, parallel=draft.settings.number("MAX_PARALLEL") or 0)
+    return [chains, ensemble_stage(draft, chains, described[0])]

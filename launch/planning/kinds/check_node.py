@@ -1,0 +1,15 @@
+"""The job of `doctor --node`."""
+
+from __future__ import annotations
+
+from ...plan import Stage
+from .. import resources, trainer
+from ..draft import Draft
+
+SECONDS = 300
+
+
+def stages(draft: Draft) -> list[Stage]:
+    hardware = resources.with_time(draft, resources.for_training(draft), SECONDS)
+    program = [draft.script("check_node.py"), *trainer.base_flags(draft, hardware), *draft.flags]
+    return [Stage("job", hardware, program, draft.folder, foreign=True)]

@@ -1,0 +1,114 @@
+"""TRAINER=: any torchrun program. It runs in a snapshot of its project, and its flags are not checked."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from ...errors import UserError
+from ...formatting import HOUR, shortlist
+from ...plan import Point, Resources, Stage
+from .. import data, resources, snapshot, trainer
+from ..draft import Draft
+
+DEFAULT_SECONDS = 4 * HOUR
+
+
+def module_program(draft: Draft, given: str) -> list[str]:
+    """A module in the current folder is run from a snapshot of that folder. Any other must be installed."""
+    module = given.removeprefix("-m").strip()
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise UserError(f'TRAINER="{given}" names no module: write it as "-m package.module", and its flags after --')
+    top = module.partition(".")[0]
+    if not draft.is_resume and (Path(top).is_dir() or Path(f"{top}.py").is_file()):
+        draft.project = snapshot.survey(Path.cwd(), draft)
+    return ["-m", module]
+
+
+def script_program(draft: Draft, given: str) -> list[str]:
+    if draft.is_resume:  # it already names the snapshot's copy
+        return [given]
+    script = Path(given).expanduser().absolute()
+    if not script.is_file():
+        if os.path.isabs(given) and draft.settings["CONTAINER_IMAGE"]:  # it is in the image
+            return [given]
+        raise UserError(f'TRAINER={given} is no file: give a script, or "-m package.module", and its flags after --')
+    script = script.parent.resolve() / script.name
+    project = snapshot.survey(snapshot.checkout_around(script.parent), draft)
+    name = str(script.relative_to(project.root))
+    if name not in project.copied:
+        project = replace(project, copied=[*project.copied, name])
+    draft.project = project
+    copy = str(draft.folder / "project" / name)
+    draft.pin(TRAINER=copy)
+    return [copy]
+
+
+def program(draft: Draft) -> list[str]:
+    """The words that name the program, having chosen what to take a snapshot of."""
+    given = draft.settings["TRAINER"]
+    words = module_program(draft, given) if given.startswith("-m") else script_program(draft, given)
+    if draft.project:
+        here = Path.cwd()
+        root = draft.project.root
+        within = here.relative_to(root) if here.is_relative_to(root) else ""
+        draft.cwd = str(Path("project", within))
+    return words
+
+
+def caveats(draft: Draft, points: list[Point]) -> list[str]:
+    notes = []
+    project = draft.project
+    if project and project.linked:
+        notes.append(f"linked, not copied, so that writing changes the originals: {shortlist(project.linked)}")
+    if project and project.left_out:
+        notes.append(f"large checkpoints are left out of the snapshot: {shortlist(project.left_out)}")
+    if project and project.secrets:
+        notes.append(f"files that may hold secrets are left out of the snapshot: {shortlist(project.secrets)}")
+    if len(points) > 1:
+        notes.append("the points share one working folder: have each write under $SLOWRUN_RUN_DIR")
+    if draft.traits.named_hosts:
+        notes.append("only the snapshot is copied to the hosts: other data must be there already")
+    return notes
+
+
+def set_variables(draft: Draft, hardware: Resources) -> None:
+    """A copy of train_gpt.py reads these in place of the flags that we do not know it to have."""
+    draft.env["SLOWRUN_INPUT_BIN"] = draft.settings["DATA_DIR"]
+    draft.env["SLOWRUN_DEVICE"] = "cuda" if hardware.gpus else "cpu"
+    if recipe := draft.settings["RECIPE"]:
+        draft.env["SLOWRUN_RECIPE"] = os.path.abspath(recipe) if os.path.isfile(recipe) else recipe
+
+
+def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
+    settings = draft.settings
+    if trainer.last_value(draft.flags, "--device") != "cpu":
+        resources.require_local_gpus(draft, hardware)
+    if not settings.on("TORCHRUN") and (hardware.ranks > 1 or draft.traits.uses_ray):
+        raise UserError("TORCHRUN=0 starts one process, and not on Ray: unset it, or use NUM_GPUS=1 NUM_NODES=1")
+    words = program(draft)
+    hardware = resources.with_time(draft, hardware, DEFAULT_SECONDS)
+    set_variables(draft, hardware)
+
+    shown = shlex.join([settings["TRAINER"], *draft.flags])
+    if draft.project:
+        shown += f", in a snapshot of {draft.project.root}"
+    draft.say("trainer", f"{shown}; its flags and its need of time are unchecked")
+    for note in caveats(draft, points):
+        draft.say("note", note)
+
+    preparation = data.find_preparation(draft, settings["DATA_DIR"])
+    needs = data.wait_for(draft, preparation, settings["DATA_DIR"]) if preparation else []
+    return Stage(
+        "job",
+        hardware,
+        [*words, *draft.flags],
+        cwd=draft.folder / draft.cwd,
+        foreign=True,
+        points=points,
+        needs=needs,
+        trains=True,
+        plain_python=not settings.on("TORCHRUN"),
+    )

@@ -1,0 +1,141 @@
+"""prepare_data: one job, after an array that shares the tokenizing if there is much of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ...config.settings import side_folder
+from ...config.sites import CpuPool
+from ...errors import NothingToDo, UserError
+from ...formatting import size
+from ...paths import COMMAND
+from ...plan import DataSize, Point, Preparation, Resources, Stage
+from .. import request, resources
+from ..draft import Draft
+
+FLAGS = {
+    "DATA_SOURCE": "source",
+    "TOKENIZER": "tokenizer",
+    "TRAIN_TOKENS": "train-tokens",
+    "VAL_TOKENS": "val-tokens",
+    "DATA_FORMAT": "format",
+}
+TOKENS_PER_PART = 10**9
+MOST_PARTS = 32
+PARALLEL_PARTS = 8
+START_SECONDS = 1500
+TOKENS_PER_SECOND = 300_000  # a slow day on the hub
+
+
+@dataclass(frozen=True)
+class Source:
+    """The answer of `python -m data_prep --describe`."""
+
+    source: str  # in a form that does not depend on the directory
+    out: str
+    format: str
+    done: bool
+    hub: bool
+    convert: bool  # the source is token files
+    units: int | None  # files, or other pieces that parts can share; None if that is not known yet
+    train_tokens: int | None  # None: all
+    val_tokens: int | None
+    vocab: int
+    notes: list[str]
+
+    @property
+    def size(self) -> DataSize:
+        return DataSize(self.train_tokens, self.val_tokens, self.vocab)
+
+    @property
+    def likely_tokens(self) -> int:
+        return (self.train_tokens or TOKENS_PER_PART) + (self.val_tokens or 0)
+
+
+def describe_mode(draft: Draft) -> str:
+    if draft.traits.has_volume:
+        return "elsewhere"
+    return "offline" if draft.dry else "check"
+
+
+def command(draft: Draft, out: str, flags: list[str]) -> tuple[list[str], Source]:
+    """The program's words, once it has checked them."""
+    settings = draft.settings
+    words = ["-m", "data_prep"]
+    words += [f"--{flag}={settings[name]}" for name, flag in FLAGS.items() if settings[name]]
+    words.append(f"--out={out}")
+    if out.startswith("s3://"):
+        work = "/tmp/prepare" if draft.traits.has_volume else side_folder(settings, out) / "work"
+        words.append(f"--work-dir={work}")
+    answer = draft.surroundings.ask([*words, *flags, f"--describe={describe_mode(draft)}"])
+    source = Source(**{key: value for key, value in answer.items() if key in Source.__dataclass_fields__})
+
+    # The job starts in another directory, so it is given the paths as they were resolved here.
+    if settings["DATA_SOURCE"].strip() or any(flag.startswith("--source") for flag in flags):
+        draft.pin(DATA_SOURCE=source.source)
+    words = [word for word in words if not word.startswith("--source=")]
+    words += [*flags, f"--source={source.source}"]
+    if source.out != out:
+        words.append(f"--out={source.out}")
+    return words, source
+
+
+def refuse_to_repeat(draft: Draft, source: Source) -> None:
+    if source.done:
+        raise NothingToDo(f"{source.out} is already prepared; nothing to do")
+    other = None if draft.is_resume else draft.surroundings.preparation_of(source.out)
+    if other:
+        raise UserError(f"the run {other.name} is already preparing {source.out}: see `{COMMAND} status`")
+
+
+def part_count(draft: Draft, source: Source) -> int:
+    if not draft.traits.has_queue or source.convert:
+        return 1
+    by_size = math.ceil(source.likely_tokens / TOKENS_PER_PART - 0.1)  # validation tokens do not add a part
+    usual = min(by_size, source.units or MOST_PARTS, MOST_PARTS)
+    return draft.settings.number("DATA_PARTS") or max(1, usual)
+
+
+def summarise(draft: Draft, source: Source) -> None:
+    train, val = (f"{count:,}" if count else "all" for count in (source.train_tokens, source.val_tokens))
+    draft.say("source", source.source.removeprefix("hf:"))
+    draft.say("data", f"{source.out}: {train} train and {val} val tokens, {source.format} format")
+    if source.train_tokens:
+        draft.say("disk", f"{size(2 * source.likely_tokens)}, and as much again while preparing")
+    for note in source.notes:
+        draft.say("note", note)
+    if not source.hub and source.out.endswith("/fineweb_data"):
+        draft.say("warning", "this is FineWeb's usual folder; DATA_DIR=... keeps other data apart")
+
+
+def has_internet(draft: Draft, hardware: Resources) -> bool:
+    return draft.site.internet or (isinstance(hardware.pool, CpuPool) and hardware.pool.internet)
+
+
+def stages(draft: Draft) -> list[Stage]:
+    settings = draft.settings
+    if not draft.traits.has_volume and "://" not in settings["DATA_DIR"]:
+        request.check_writable(draft, "DATA_DIR")
+    words, source = command(draft, settings["DATA_DIR"], draft.flags)
+    if not draft.dry:
+        refuse_to_repeat(draft, source)
+    parts = part_count(draft, source)
+    hardware = resources.on_cpus(draft, memory_gb=8)
+    hardware = resources.with_time(draft, hardware, START_SECONDS + source.likely_tokens / parts / TOKENS_PER_SECOND)
+
+    summarise(draft, source)
+    download = []
+    if source.hub and not has_internet(draft, hardware):
+        download = [*words, "--download"]
+        draft.say("note", "compute nodes have no internet, so the text is downloaded here first")
+    draft.preparation = Preparation(source.out, source.size, download)
+
+    if not any(word.startswith("--workers") for word in words):
+        words.append(f"--workers={hardware.cpus}")
+    writing = Stage("job", hardware, words, draft.folder / "code", torchrun=False)
+    if parts == 1:
+        return [writing]
+    points = [Point(f"part_{index}", [f"--part={index}", f"--parts={parts}"]) for index in range(parts)]
+    parallel = settings.number("MAX_PARALLEL") or PARALLEL_PARTS
+    return [replace(writing, name="parts", points=points, parallel=parallel), writing]

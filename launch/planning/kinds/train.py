@@ -1,0 +1,28 @@
+"""A training run, or a sweep of them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...errors import UserError
+from ...plan import Stage
+from .. import data, resources, sweep, trainer
+from ..draft import Draft
+from . import own_trainer
+
+PARALLEL_POINTS = 4
+
+
+def stages(draft: Draft) -> list[Stage]:
+    settings = draft.settings
+    if not (settings["RECIPE"] or settings["TRAINER"] or trainer.last_value(draft.flags, "--recipe")):
+        raise UserError(f"{draft.job} needs RECIPE=my.toml, a shipped one such as RECIPE=cpu, or TRAINER=my_script.py")
+    points = sweep.sweep_points(draft)
+    hardware = resources.for_training(draft)
+    if settings["TRAINER"]:
+        stage = own_trainer.stage(draft, hardware, points)
+    else:
+        described, needs = data.describe_with_data(draft, hardware, "train_gpt", points)
+        stage = trainer.trainer_stage(draft, hardware, "train_gpt", points, described)
+        stage = replace(stage, needs=needs)
+    return [replace(stage, parallel=settings.number("MAX_PARALLEL") or PARALLEL_POINTS)]

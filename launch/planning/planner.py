@@ -1,0 +1,90 @@
+"""From a request to one checked plan."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from ..config import settings
+from ..plan import Plan, Stage
+from ..runtime import attempts
+from . import containers, request, snapshot
+from .draft import Draft
+from .kinds import KINDS
+
+
+def make_plan(draft: Draft) -> Plan:
+    draft.container = containers.container_runtime(draft)
+    request.check_request(draft)
+    python, modules = enter_environment(draft)
+    containers.pin_image(draft)
+    stages = KINDS[draft.kind](draft)
+    return finish(draft, stages, python, modules)
+
+
+def enter_environment(draft: Draft) -> tuple[str, list[str]]:
+    """The Python and the modules that the job starts with. Its variables go into the draft."""
+    site = draft.site
+    environment = draft.surroundings.environment()
+    python = "python3"
+    modules: list[str] = []
+    if draft.traits.shares_disk:
+        python = str(environment.path / "bin/python3")
+        site_modules = site.modules if draft.traits.has_queue else []
+        modules = list(dict.fromkeys(site_modules + environment.modules))
+        draft.env |= environment.variables
+    draft.env |= site.env
+    if not site.internet:
+        draft.env["SLOWRUN_INTERNET"] = "0"
+
+    draft.pin(**{name: draft.settings[name] for name in (*settings.PLACES, "BACKEND")})
+    draft.pin(ENV_PATH=str(environment.path), SITE=site.name if site.is_shipped else str(site.path))
+    return python, modules
+
+
+def in_order(draft: Draft, stages: list[Stage]) -> list[Stage]:
+    """Have each stage need all of the one before."""
+    ordered = stages[:1]
+    for before, stage in itertools.pairwise(stages):
+        ordered.append(replace(stage, needs=[draft.folder / point.folder for point in before.points]))
+    return ordered
+
+
+def with_progress(draft: Draft, stage: Stage) -> Stage:
+    """Mark the points that an earlier submission has completed."""
+    points = []
+    for point in stage.points:
+        events = attempts.read(draft.folder / point.folder)
+        points.append(replace(point, done=attempts.completed(events)))
+    return replace(stage, points=points)
+
+
+def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -> Plan:
+    return Plan(
+        job=draft.job,
+        kind=draft.kind,
+        name=draft.name,
+        folder=draft.folder,
+        settings=draft.settings,
+        site=draft.site,
+        flags=draft.flags,
+        submission=draft.submission,
+        traits=draft.traits,
+        stages=[with_progress(draft, stage) for stage in in_order(draft, stages)],
+        after=draft.after,
+        data=draft.data,
+        preparation=draft.preparation,
+        on_cpu=draft.on_cpu,
+        python=python,
+        modules=modules,
+        env=draft.env,
+        container=draft.container,
+        image=containers.image_name(draft.settings["CONTAINER_IMAGE"], draft.container),
+        mounts=containers.mounts(draft),
+        code=draft.code,
+        snapshot=dict(snapshot.contents(draft)),
+        files=draft.files,
+        project=draft.project,
+        cwd=draft.cwd,
+        summary=draft.summary,
+    )

@@ -1,0 +1,60 @@
+"""Checks of a request that hold for every kind of job."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..config import settings
+from ..errors import UserError
+from ..files import can_write_in, existing_parent
+from .draft import Draft
+
+SECRET_FLAG = r"([\w.-]*(api[-_]?key|password|secret|(hf|access|auth)[-_]?token)|-*token)(=|$)"
+# A variable that is not a setting cannot be refused, but these are near enough to one to be meant as it.
+SLIPS = {
+    "NUM_GPU": "NUM_GPUS",
+    "NUM_NODE": "NUM_NODES",
+    "NUM_CPU": "NUM_CPUS",
+    "RUN_DIR": "RUNS_DIR",
+    "TRAIN_TOKEN": "TRAIN_TOKENS",
+    "VAL_TOKEN": "VAL_TOKENS",
+}
+
+
+def check_flags(flags: list[str]) -> None:
+    for flag in flags:
+        settings.check_text("a flag", flag)
+        is_option = flag.startswith("-") or "=" in flag
+        if is_option and re.match(SECRET_FLAG, flag, re.IGNORECASE):
+            name = flag.partition("=")[0]
+            raise UserError(f"{name} would be written into the job script: pass secrets in the environment")
+
+
+def check_settings(draft: Draft) -> None:
+    for slip, name in SLIPS.items():
+        if slip in os.environ and name not in os.environ:
+            draft.say("warning", f"{slip} is no setting: did you mean {name}?")
+    for name in ("SWEEP", "TRAINER"):
+        if draft.settings[name] and draft.kind not in ("train", "prepare"):
+            raise UserError(f"{draft.job} takes no {name}: unset it, or use the job `train`")
+    if draft.site.account_required and draft.traits.has_queue and not draft.settings["SLURM_ACCOUNT"]:
+        draft.refuse_unless_dry(
+            f"{draft.site.name} needs an account: export SLURM_ACCOUNT=... "
+            "(`sacctmgr show assoc user=$USER` lists yours)"
+        )
+
+
+def check_writable(draft: Draft, name: str) -> None:
+    path = draft.settings.path(name)
+    if not draft.dry and not can_write_in(path):
+        raise UserError(
+            f"{name} is {path}, but {existing_parent(path)} is no folder that you can write to: choose another"
+        )
+
+
+def check_request(draft: Draft) -> None:
+    check_flags(draft.flags)
+    check_settings(draft)
+    check_writable(draft, "RUNS_DIR")
+    check_writable(draft, "LOG_DIR")

@@ -1,0 +1,250 @@
+"""From settings and a site to nodes, GPUs, CPUs, memory and time."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import replace
+from typing import TypeVar
+
+from ..config import gpus
+from ..config.limits import too_long
+from ..config.sites import CpuPool, GpuPool, Pool
+from ..errors import UserError, choices
+from ..formatting import DAY, parse_time
+from ..plan import Resources
+from .draft import Draft, Scheduler
+
+SomePool = TypeVar("SomePool", bound=Pool)
+
+DEFAULT_MOST_GPUS = 8  # per node, where NUM_GPUS is not set
+TIME_STEP = 300  # an estimate is rounded up to this many seconds
+
+
+def cluster_of(draft: Draft) -> Scheduler | None:
+    return draft.surroundings.scheduler()
+
+
+def runs_here(draft: Draft) -> bool:
+    return draft.traits.runs_here
+
+
+def local_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def both(*constraints: str) -> str:
+    """The site's constraint may be what selects the GPU, so the user's is added to it."""
+    given = list(dict.fromkeys(filter(None, constraints)))
+    if len(given) == 1:
+        return given[0]
+    return "&".join(f"({text})" if "|" in text else text for text in given)
+
+
+def with_choices(draft: Draft, pool: SomePool) -> SomePool:
+    """The pool, with the user's partition and QOS in place of the site's."""
+    settings = draft.settings
+    site = draft.site
+    for name, option in (("PARTITION", "partition"), ("QOS", "qos"), ("SLURM_ACCOUNT", "account")):
+        if option in site.forbid and settings[name] and draft.traits.has_queue:
+            raise UserError(f"{site.name} takes no {option}: unset {name}")
+    partition = settings["PARTITION"] or pool.partition
+    qos = settings["QOS"] or pool.qos
+    same_limit = partition == pool.partition and qos == pool.qos
+    return replace(
+        pool,
+        partition=partition,
+        qos=qos,
+        constraint=both(pool.constraint, settings["CONSTRAINT"]),
+        max_time=pool.max_time if same_limit else "",
+        extra_args=[*site.extra_args, *pool.extra_args, *site.extra_args_for(draft.job)],
+    )
+
+
+def node_count(draft: Draft) -> int:
+    settings = draft.settings
+    asked = int(settings.chosen.get("NUM_NODES") or 0)  # a job's own default gives way to the hosts at hand
+    if draft.traits.named_hosts:
+        if not settings["HOSTS"]:
+            raise UserError("BACKEND=ssh needs HOSTS, as in HOSTS=spark1,spark2")
+        hosts = settings["HOSTS"].split(",")
+        if len(set(hosts)) != len(hosts) or asked not in (0, len(hosts)):
+            raise UserError("HOSTS must name each node once: fix it, or unset NUM_NODES")
+        return len(hosts)
+    if draft.traits.one_node and asked > 1:
+        raise UserError("this machine is one node: unset NUM_NODES, or set BACKEND=ssh and HOSTS")
+    if runs_here(draft):
+        return asked or 1
+    return settings.number("NUM_NODES") or 1
+
+
+def need_memory(draft: Draft, resources: Resources, gigabytes: float) -> Resources:
+    """Raise the request to what the work needs, as far as a node has it."""
+    pool = resources.pool
+    wanted = max(resources.memory_gb, math.ceil(gigabytes))
+    if isinstance(pool, GpuPool):
+        wanted = min(wanted, pool.per_node * pool.memory_per_gpu)
+    elif isinstance(pool, CpuPool) and pool.max_memory_gb:
+        wanted = min(wanted, pool.max_memory_gb)
+    return replace(resources, memory_gb=draft.settings.number("MEMORY_GB") or wanted)
+
+
+def with_time(draft: Draft, resources: Resources, estimate: float) -> Resources:
+    """The user's TIME, or the estimate rounded up, within the site's limit. A longer run continues in further jobs."""
+    given = parse_time(draft.settings["TIME"])
+    limit = parse_time(resources.pool.max_time) if draft.traits.has_queue else None
+    if given and limit and given > limit:
+        raise too_long(draft.settings, limit, resources.pool.partition or draft.site.name)
+    rounded = TIME_STEP * math.ceil(estimate / TIME_STEP)
+    return replace(resources, seconds=given or min(rounded, limit or 7 * DAY))
+
+
+def cpu_pool(draft: Draft) -> CpuPool:
+    if draft.site.cpu:
+        return draft.site.cpu
+    if scheduler := cluster_of(draft):
+        return scheduler.cpu_pool(draft.settings["SLURM_ACCOUNT"], draft.settings["PARTITION"])
+    return CpuPool()
+
+
+def on_cpus(draft: Draft, nodes: int = 1, memory_gb: float = 8) -> Resources:
+    pool = cpu_pool(draft)
+    usual = max(1, local_cores() // nodes) if runs_here(draft) else pool.cpus
+    cpus = draft.settings.number("NUM_CPUS") or usual
+    resources = Resources(with_choices(draft, pool), cpus, memory_gb=0, nodes=nodes)
+    return need_memory(draft, resources, memory_gb)
+
+
+def gpu_pools(draft: Draft) -> dict[str, GpuPool]:
+    """The GPU types to choose from, the default first: the profile's, the cluster's, or else all that are known."""
+    if draft.site.gpu:
+        return draft.site.gpu
+    if scheduler := cluster_of(draft):
+        account = draft.settings["SLURM_ACCOUNT"]
+        pools = scheduler.gpu_pools(account, draft.settings["PARTITION"])
+        anywhere = scheduler.gpu_pools(account)
+        if not anywhere:
+            raise UserError("this cluster has no GPUs that you may use: NUM_GPUS=0 trains on CPUs")
+        return pools | {name: pool for name, pool in anywhere.items() if name not in pools}
+    pools = {name: GpuPool(per_node=gpu.per_node) for name, gpu in gpus.catalogue().items()}
+    if wanted := draft.settings["GPU_TYPE"]:
+        if gpus.identify(wanted).is_known:
+            pools.setdefault(wanted, GpuPool())
+        return pools
+    if draft.traits.has_queue:  # a dry run, away from the cluster
+        return {"h100": pools["h100"]}
+    return {"gpu": GpuPool(default_count=1)}
+
+
+def choose_type(wanted: str, pools: dict[str, GpuPool]) -> str:
+    """A model's name, such as a100, also stands for the site's longer one, such as nvidia_a100_80gb."""
+    if not wanted:
+        return next(iter(pools))
+    if wanted in pools:
+        return wanted
+    if wanted in gpus.catalogue():
+        for name in pools:
+            if wanted in name.replace("-", "_").split("_") and not gpus.identify(name).is_slice:
+                return name
+    raise UserError(f"there is no GPU_TYPE {wanted} here: {choices(wanted, pools)}")
+
+
+def spread(total: int, per_node: int, name: str) -> int:
+    """The number of nodes that hold `total` GPUs evenly."""
+    fewest = math.ceil(total / per_node)
+    for nodes in range(fewest, 2 * fewest):
+        if total % nodes == 0:
+            return nodes
+    whole_nodes = total - total % per_node
+    raise UserError(f"{total} GPUs do not spread evenly over {name} nodes of {per_node}: use NUM_GPUS={whole_nodes}")
+
+
+def here(draft: Draft, nodes: int) -> Resources:
+    """This machine's own GPUs. Asking for more than there are is refused later, unless the device is the CPU."""
+    found = gpus.on_this_machine()
+    wanted = draft.settings["GPU_TYPE"]
+    if wanted and not any(wanted in gpu.name.lower() for gpu in found):
+        if not gpus.identify(wanted).is_known:
+            raise UserError(f"GPU_TYPE={wanted} is unknown: {choices(wanted, gpus.catalogue())}")
+        if found and not draft.dry:
+            raise UserError(f"GPU_TYPE={wanted}, but this machine has {found[0].name}: unset GPU_TYPE")
+    resources = on_cpus(draft, nodes)
+    count = draft.settings.number("NUM_GPUS") or len(found)
+    if not count and not wanted:
+        return replace(resources, note="this machine has no GPU")
+    imagined = not found or (draft.dry and wanted)
+    gpu = gpus.identify(wanted or "gpu") if imagined else found[0]
+    return replace(resources, gpus=count or 1, gpu=gpu)
+
+
+def default_count(pool: GpuPool, gpu: gpus.Gpu, nodes: int, limits: list[int]) -> int:
+    """GPUs per node: a node's worth, as far as the limits on a job allow. A limit of 0 is none."""
+    usual = pool.default_count or (1 if gpu.is_slice else pool.per_node)
+    allowed = min(filter(None, limits), default=DEFAULT_MOST_GPUS * nodes)
+    return max(1, min(usual, allowed // nodes))
+
+
+def on_gpus(draft: Draft, nodes: int) -> Resources:
+    settings = draft.settings
+    pools = gpu_pools(draft)
+    name = choose_type(settings["GPU_TYPE"], pools)
+    pool = with_choices(draft, pools[name])
+    gpu = gpus.identify(name)
+    request = name if pool.slurm_name == "=" else pool.slurm_name
+    per_user = pool.max_gpus if pool.partition == pools[name].partition else 0
+    per_job = draft.surroundings.gpu_allowance(pool.partition, request)
+    count = settings.number("NUM_GPUS") or default_count(pool, gpu, nodes, [per_user, per_job])
+
+    note = ""
+    if count > pool.per_node:
+        if settings.chosen.get("NUM_NODES") or draft.traits.named_hosts:
+            raise UserError(
+                f"NUM_GPUS is per node, and a node has {pool.per_node} {name}: use NUM_GPUS={pool.per_node}"
+            )
+        nodes = spread(count, pool.per_node, name)
+        note = f"{count} GPUs are spread over {nodes} nodes"
+        count //= nodes
+    if per_user and count * nodes > per_user:
+        raise UserError(
+            f"{draft.site.name} gives a user at most {per_user} {name} there: "
+            f"use NUM_GPUS={min(per_user, pool.per_node)} NUM_NODES=1"
+        )
+    return Resources(
+        pool,
+        cpus=settings.number("NUM_CPUS") or count * pool.cpus_per_gpu,
+        memory_gb=settings.number("MEMORY_GB") or count * pool.memory_per_gpu,
+        gpus=count,
+        gpu=replace(gpu, memory_gb=pool.vram_gb or gpu.memory_gb),
+        gpu_request=request,
+        nodes=nodes,
+        note=note,
+    )
+
+
+def for_training(draft: Draft) -> Resources:
+    nodes = node_count(draft)
+    if draft.settings.number("NUM_GPUS") == 0:
+        return on_cpus(draft, nodes)
+    if runs_here(draft):
+        return here(draft, nodes)
+    return on_gpus(draft, nodes)
+
+
+def require_local_gpus(draft: Draft, resources: Resources) -> None:
+    if not runs_here(draft) or draft.dry:
+        return
+    found = len(gpus.on_this_machine())
+    if resources.gpus > found:
+        raise UserError(
+            f"asked for {resources.gpus} GPU(s), but nvidia-smi shows {found} here: "
+            f"use NUM_GPUS={found}, or add -- --device cpu"
+        )
+
+
+def array_limit(draft: Draft) -> int:
+    slurms_default = 1001
+    scheduler = cluster_of(draft)
+    limits = [draft.site.max_array, scheduler.array_limit() if scheduler else 0]
+    return min(filter(None, limits), default=slurms_default)

@@ -1,0 +1,56 @@
+"""SWEEP="weight-decay=0.4,0.8 seed=1,2,3" as a grid of points."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+
+from ..errors import UserError
+from ..plan import Point
+from . import resources
+from .draft import Draft
+
+NOT_SWEPT = ("run-dir", "input-bin", "input-val-bin")
+
+
+def axes(text: str) -> dict[str, list[str]]:
+    """Each flag's values."""
+    grid: dict[str, list[str]] = {}
+    seen = set()
+    for item in re.sub(r"\s*([,=])\s*", r"\1", text).split():
+        name, _, listed = item.lstrip("-").partition("=")
+        values = listed.split(",")
+        flag = name.replace("_", "-")
+        if not re.fullmatch(r"[A-Za-z][\w.-]*", name) or not all(values):
+            raise UserError(f'SWEEP has {item!r}: write it as in SWEEP="weight-decay=0.4,0.8 seed=1,2,3"')
+        if flag in seen or len(set(values)) < len(values):
+            raise UserError(f"SWEEP repeats {name}, or one of its values: give each once")
+        names_recipe_files = flag == "recipe" and "." in listed
+        if flag in NOT_SWEPT or names_recipe_files:
+            raise UserError(f"SWEEP cannot vary a path, as {name} is: submit a run for each")
+        seen.add(flag)
+        grid[name] = values
+    return grid
+
+
+def points(text: str, limit: int) -> list[Point]:
+    grid = axes(text)
+    count = math.prod(len(values) for values in grid.values())
+    if count > limit:
+        raise UserError(f"SWEEP has {count:,} points, and an array here holds {limit:,}: split it into several sweeps")
+    by_folder: dict[str, Point] = {}
+    for index, values in enumerate(itertools.product(*grid.values())):
+        pairs = [f"{name}={value}" for name, value in zip(grid, values, strict=True)]
+        folder = re.sub(r"[^\w.=+-]", "-", "_".join(pairs), flags=re.ASCII)[:200]
+        if folder in by_folder:
+            folder += f"_{index}"
+        by_folder[folder] = Point(folder, [f"--{pair}" for pair in pairs])
+    return list(by_folder.values())
+
+
+def sweep_points(draft: Draft) -> list[Point]:
+    """A run without a sweep is one point."""
+    if not draft.settings["SWEEP"]:
+        return [Point()]
+    return points(draft.settings["SWEEP"], resources.array_limit(draft))

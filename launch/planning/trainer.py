@@ -1,0 +1,158 @@
+"""What the jobs that run our trainer share: have it describe the run, and size a stage by its answer."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import asdict
+
+from ..errors import UserError
+from ..files import existing_parent
+from ..formatting import duration, size, toml_value
+from ..paths import SETUP
+from ..plan import DataSize, Point, Resources, Stage
+from . import estimate, resources
+from .description import Description
+from .draft import Draft
+
+GIB = 2**30
+HOST_BYTES_PER_GPU_RANK = 2 * GIB
+
+
+def last_value(flags: list[str], name: str) -> str | None:
+    """The value that a flag ends up with, whether it is given as `--a=1`, `--a 1` or with underscores."""
+    words = []
+    for word in flags:
+        words += word.split("=", 1) if word.startswith("--") else [word]
+    value = None
+    for index, word in enumerate(words[:-1]):
+        if word.replace("_", "-") == name:
+            value = words[index + 1]
+    return value
+
+
+def base_flags(draft: Draft, hardware: Resources) -> list[str]:
+    """What the settings say to the trainer. The user's own flags follow, and so win."""
+    flags = []
+    if recipe := draft.settings["RECIPE"]:
+        flags.append(f"--recipe={recipe}")
+    flags.append("--device=cuda" if hardware.gpus else "--device=cpu")
+    return flags
+
+
+def describe(
+    draft: Draft,
+    hardware: Resources,
+    program: str,
+    points: list[Point],
+    data: str = "",
+    expected: DataSize | None = None,
+    look: bool = True,
+) -> list[Description]:
+    """Have the trainer check every point, and pin what its flags refer to so that later edits cannot reach the job."""
+    if last_value(draft.flags, "--run-dir") is not None:
+        raise UserError("--run-dir is set for you: choose the folder with RUNS_DIR and RUN_NAME")
+    flags = [*base_flags(draft, hardware), *draft.flags]
+    gpu = hardware.gpu
+    request = {
+        "program": program,
+        "variants": [[*flags, *point.flags, f"--run-dir={draft.folder / point.folder}"] for point in points],
+        "ranks": hardware.ranks,
+        "gpu": {"capability": gpu.capability, "memory_gb": gpu.memory_gb} if gpu else None,
+        "data": data,
+        "expected": asdict(expected) if expected else None,
+        "look": look,
+    }
+    answer = draft.surroundings.ask(["train/describe.py"], request)
+    described = [Description.from_answer(run) for run in answer["runs"]]
+    first = described[0]
+    if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones
+        pin_recipe(draft, last_value(flags, "--recipe"), first)
+    pin_data_flags(draft, first, data)
+    draft.on_cpu = first.on_cpu
+    if not first.on_cpu:
+        check_gpus(draft, hardware, first)
+    return described
+
+
+def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
+    """Write the user's own recipe into the run folder. A shipped one is in the snapshot."""
+    shipped = [path.stem for path in (draft.code / "train/recipes").glob("*.toml")]
+    pinned = str(draft.folder / "recipe.toml")
+    if not recipe or recipe in (*shipped, pinned):
+        return
+    lines = ["# The recipe as it was at submission, with all that it extends."]
+    lines += [f"{key} = {toml_value(value)}" for key, value in run.recipe.items()]
+    draft.files["recipe.toml"] = "\n".join(lines) + "\n"
+    draft.flags.append(f"--recipe={pinned}")
+
+
+def pin_data_flags(draft: Draft, run: Description, data: str) -> None:
+    """Data that a flag or a recipe names by a relative path gets its absolute one."""
+    for flag, path in (("--input-bin", run.input_bin), ("--input-val-bin", run.input_val_bin)):
+        if path not in ("", data, last_value(draft.flags, flag)):
+            draft.flags.append(f"{flag}={path}")
+
+
+def check_gpus(draft: Draft, hardware: Resources, run: Description) -> None:
+    resources.require_local_gpus(draft, hardware)
+    gpu = hardware.gpu
+    if not gpu:
+        return
+    if gpu.tflops:
+        draft.env["SLOWRUN_PEAK_TFLOPS"] = f"{gpu.tflops:g}"
+    uses_this_torch = draft.traits.shares_disk and not draft.container and not draft.traits.uses_ray
+    if not uses_this_torch or gpu.runs(run.torch_cuda):
+        return
+    fix = f"which cannot use {gpu.name}: GPU_TYPE={gpu.name} {SETUP}"
+    if run.torch_cuda:
+        draft.refuse_unless_dry(f"torch here is a CUDA {run.torch_cuda} build, {fix}")
+    else:  # a login node may see another torch than the nodes do
+        draft.say("warning", f"torch here is a CPU build, {fix}")
+
+
+def check_disk(draft: Draft, described: list[Description]) -> None:
+    need = sum(run.disk_bytes for run in described)
+    snapshots = sum(run.snapshots for run in described)
+    what = f"checkpoints and {snapshots} snapshots" if snapshots else "checkpoints"
+    draft.say("disk", f"up to {size(need)} for {what}")
+    if not draft.traits.shares_disk or draft.is_resume:
+        return
+    free = shutil.disk_usage(existing_parent(draft.folder)).free
+    if need > free:
+        draft.refuse_unless_dry(
+            f"the run needs up to {size(need)}, "
+            f"and {draft.folder.parent} has {size(free)} free: set RUNS_DIR to a larger disk"
+        )
+
+
+def host_gigabytes(hardware: Resources, run: Description) -> float:
+    """What a node's ranks take, beside any checkpoint."""
+    per_rank = run.memory_bytes if run.on_cpu else HOST_BYTES_PER_GPU_RANK
+    return hardware.processes * per_rank / GIB
+
+
+def trainer_stage(
+    draft: Draft, hardware: Resources, program: str, points: list[Point], described: list[Description]
+) -> Stage:
+    """The points share one request, which is sized for the longest of them."""
+    run = max(described, key=lambda run: estimate.estimate(draft, hardware, run).total)
+    guess = estimate.estimate(draft, hardware, run)
+    staging = 1.5 * run.checkpoint_bytes / GIB
+    hardware = resources.need_memory(draft, hardware, host_gigabytes(hardware, run) + staging + 1)
+    hardware = resources.with_time(draft, hardware, guess.wall_time)
+
+    draft.summary += estimate.summary(hardware, run, guess, len(points))
+    for note in run.notes:
+        draft.say("note", note)
+    overhead = guess.starting + guess.stopping
+    if draft.traits.has_queue and hardware.seconds < min(guess.total, overhead):
+        draft.say(
+            "warning", f"starting and stopping may take {duration(overhead)}, leaving none of TIME to train: raise it"
+        )
+    check_disk(draft, described)
+
+    words = [draft.script(f"{program}.py"), *base_flags(draft, hardware)]
+    if not last_value(draft.flags, "--input-bin"):
+        words.append(f"--input-bin={run.input_bin}")
+    words += draft.flags
+    return Stage("job", hardware, words, draft.folder, points=points, stop_seconds=round(guess.stopping), trains=True)

@@ -1,0 +1,169 @@
+"""How runs stand, from their files and one question to each backend."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..backends import backend
+from ..backends.base import Live, Question
+from ..files import Json
+from ..record import Run, StageRecord
+from ..runtime import attempts
+from ..runtime.attempts import Event
+
+
+@dataclass
+class PointState:
+    """One folder's work."""
+
+    run: Run
+    stage: StageRecord
+    folder: Path
+    index: int  # within the stage
+    state: str = "unknown"  # or pending, running, completed, failed, cancelled, stopped
+    live: Live | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.folder.relative_to(self.run.folder.parent))
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("pending", "running")
+
+    @property
+    def may_be_active(self) -> bool:
+        return self.active or self.state == "unknown"
+
+    @property
+    def has_own_job(self) -> bool:
+        """Otherwise one script runs all the points of the run in turn."""
+        return backend(self.run.backend).traits.has_queue
+
+    @property
+    def cancelled_here(self) -> bool:
+        return self.job in self.run.record.cancelled
+
+    @functools.cached_property
+    def all_events(self) -> list[Event]:
+        return attempts.read(self.folder)
+
+    @property
+    def is_completed(self) -> bool:
+        return attempts.completed(self.all_events)
+
+    @property
+    def events(self) -> list[Event]:
+        """Those of the latest submission that did anything here."""
+        if self.is_completed:
+            return self.all_events
+        return [event for event in self.all_events if event.get("submission") == self.run.record.submission]
+
+    @property
+    def last_event(self) -> Event | None:
+        events = self.events
+        return events[-1] if events else None
+
+    @functools.cached_property
+    def metrics(self) -> Json:
+        return attempts.metrics(self.folder)
+
+    @property
+    def job(self) -> str:
+        """The job that has the work now, or had it last."""
+        if not self.has_own_job:
+            return self.stage.job
+        if last := self.last_event:
+            return last.get("successor") or last["job"]
+        if self.stage.job and len(self.stage.points) > 1:
+            return f"{self.stage.job}_{self.index}"
+        return self.stage.job
+
+    @property
+    def logs(self) -> list[Path]:
+        """Every log of this work, the newest last."""
+        earlier = [event["job"] for event in self.all_events] if self.has_own_job else self.run.record.jobs
+        latest = self.job
+        jobs = [job for job in dict.fromkeys(earlier) if job != latest] + [latest]
+        return [self.run.log_of(job) for job in jobs if job]
+
+    def is_named(self, leaf: str | None) -> bool:
+        """Whether RUN/leaf means this point. RUN alone means all."""
+        return leaf in (None, self.folder.name)
+
+    def settle(self, live: Live | None) -> None:
+        self.live = live
+        self.state = self.bare_state() if self.run.record.bare else self.submitted_state()
+
+    def bare_state(self) -> str:
+        status = self.metrics.get("status")
+        if status == "completed" or self.is_completed:
+            return "completed"
+        if attempts.is_locked(self.folder / ".trainer.lock"):
+            return "running"
+        return "stopped" if status == "stopped" else "failed"
+
+    def submitted_state(self) -> str:
+        if self.is_completed:
+            return "completed"
+        live = self.live or Live("ended")
+        last = self.last_event
+        outcome = last.get("outcome") if last else None
+        if live.state == "running" and not self.has_own_job:
+            return self.state_within_a_script(outcome)
+        if live.state != "ended":
+            return live.state
+        if self.cancelled_here or outcome == "cancelled" or live.detail.startswith("CANCELLED"):
+            return "cancelled"
+        return "stopped" if outcome == "stopped" else "failed"
+
+    def state_within_a_script(self, outcome: str | None) -> str:
+        stages = self.run.record.stages
+        has_others = len(stages) > 1 or len(self.stage.points) > 1
+        if outcome == "failed" and has_others:  # the script has gone on to another point
+            return "failed"
+        is_first = self.stage is stages[0] and self.index == 0
+        return "running" if self.events or is_first else "pending"
+
+
+def points_of(run: Run) -> list[PointState]:
+    """With their states still unknown."""
+    return [
+        PointState(run, stage, run.folder / leaf, index)
+        for stage in run.record.stages
+        for index, leaf in enumerate(stage.points)
+    ]
+
+
+def ask_backend(name: str, points: list[PointState], patient: bool) -> None:
+    questions = [Question(point.run, point.job, point.last_event) for point in points]
+    answers = backend(name).live(questions, patient)
+    for point, question, live in zip(points, questions, answers, strict=True):
+        del point.all_events  # the job may have written its last word, or been fetched from, since they were read
+        has_handed_over = point.job != question.job
+        point.settle(Live("pending") if has_handed_over else live)
+
+
+def states(runs: list[Run], patient: bool = False) -> list[list[PointState]]:
+    """Each run's points, freshly read. The number of questions to Slurm does not grow with the number of runs."""
+    groups = [points_of(run) for run in runs]
+    unfinished: dict[str, list[PointState]] = {}
+    for run, points in zip(runs, groups, strict=True):
+        if all(point.is_completed for point in points):
+            for point in points:
+                point.settle(None)
+        else:
+            unfinished.setdefault(run.backend, []).extend(points)
+    for name, points in unfinished.items():
+        ask_backend(name, points, patient)
+    return groups
+
+
+def states_of(run: Run, patient: bool = False) -> list[PointState]:
+    return states([run], patient)[0]
+
+
+def chosen_points(run: Run, leaf: str | None) -> list[PointState]:
+    return [point for point in states_of(run) if point.is_named(leaf)]

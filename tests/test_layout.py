@@ -1,0 +1,120 @@
+"""The launcher's layout: the direction of its imports, and the module paths of the first release."""
+
+import ast
+import importlib
+import sys
+import tomllib
+
+import pytest
+from support import ROOT, run
+
+from launch.config.settings import BACKENDS
+
+LEAVES = {"errors", "files", "formatting", "paths", "plan", "record", "render", "traits", "runtime"}
+MAY_IMPORT = {
+    "config": LEAVES,
+    "planning": {*LEAVES, "config"},
+    "backends": {*LEAVES, "config"},
+    "environment": {*LEAVES, "config"},
+    "runs": {*LEAVES, "config", "backends"},
+    "commands": {*LEAVES, "config", "planning", "backends", "runs", "environment"},
+    "cli": {*LEAVES, "config", "commands"},
+    "runtime": set(),
+    "aliases": set(),
+    "__init__": {"aliases"},
+    "__main__": {"cli"},
+} | dict.fromkeys(LEAVES - {"runtime"}, LEAVES)
+SOURCES = sorted((ROOT / "launch").rglob("*.py"))
+
+
+def part_of(path):
+    return path.relative_to(ROOT / "launch").parts[0].removesuffix(".py")
+
+
+def imports(path):
+    """The full names of all that a file imports, also within functions and for annotations."""
+    package = path.relative_to(ROOT).parent.parts
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            module = node.module.split(".") if node.module else []
+            yield from ([*base, *module, alias.name] for alias in node.names)
+
+
+def test_imports_run_one_way():
+    wrong = []
+    for path in SOURCES:
+        allowed = MAY_IMPORT[part_of(path)] | {part_of(path)}
+        if path.name == "plan.py":  # only to name the types of its fields
+            allowed |= {"config"}
+        wrong += [(path.name, name) for name in imports(path) if name[0] == "launch" and name[1] not in allowed]
+    assert wrong == []
+
+
+def test_the_leaves_need_no_folder_to_be_imported():
+    code = f"import sys, launch.{', launch.'.join(LEAVES)}; print(*sys.modules)"
+    loaded = {name.split(".")[1] for name in run(sys.executable, "-c", code).stdout.split() if name[:7] == "launch."}
+    assert loaded == LEAVES | {"aliases"}
+
+
+def test_the_runtime_takes_only_the_standard_library_and_the_syntax_of_python_3_8():
+    for path in [*(ROOT / "launch/runtime").glob("*.py"), ROOT / "launch/__init__.py", ROOT / "launch/aliases.py"]:
+        ast.parse(path.read_text(), feature_version=(3, 8))
+        assert {name[0] for name in imports(path)} <= {"launch", *sys.stdlib_module_names}
+
+
+def test_the_launcher_never_imports_torch_or_its_siblings():
+    assert {name[0] for path in SOURCES for name in imports(path)}.isdisjoint(
+        {"torch", "numpy", "data_prep", "train_gpt"}
+    )
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = str([project["dependencies"], project["optional-dependencies"]]).replace("-", "_")
+    files = [path for folder in ("launch", "data_prep", "train") for path in (ROOT / folder).rglob("*.py")]
+    standard = {*sys.stdlib_module_names, "compression"}  # from Python 3.14
+    own = {"launch", "data_prep", *(path.stem for path in files)}
+    imported = {name[0] for path in files for name in imports(path)} - own - standard
+    comes_with = {"botocore": "boto3", "tiktoken_ext": "tiktoken", "triton": "torch", "yaml": "pyyaml"}
+    assert sorted(name for name in imported if comes_with.get(name, name) not in declared) == []
+
+
+def test_only_backends_compare_a_backends_name():
+    def texts(node):
+        return {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+
+    for path in SOURCES:
+        if part_of(path) != "backends":
+            comparisons = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare)]
+            about_backends = [node for node in comparisons if "backend" in ast.unparse(node).lower()]
+            assert [ast.unparse(node) for node in about_backends if texts(node) & set(BACKENDS)] == []
+    assert not [path.name for path in (ROOT / "slurm/templates").iterdir() if "plan.backend" in path.read_text()]
+
+
+def names_defined_in(path):
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                yield from (name.id for name in ast.walk(target) if isinstance(name, ast.Name))
+
+
+def test_every_name_of_the_first_release_imports_from_its_old_path(release):
+    lost = []
+    for path in (release / "launch").rglob("*.py"):
+        if not path.stem.startswith("__"):
+            module = importlib.import_module(".".join(path.relative_to(release).with_suffix("").parts))
+            lost += [f"{module.__name__}.{name}" for name in names_defined_in(path) if not hasattr(module, name)]
+    assert lost == []
+
+
+def test_an_old_path_gives_the_same_object_and_no_name_that_it_never_had():
+    from launch import common, errors, runs
+
+    assert common.UserError is errors.UserError and runs.backend("local").traits.attached
+    with pytest.raises(ImportError):
+        from launch.common import nothing  # noqa: F401
