@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from launch.settings import ALIASES, SETTINGS
 from support import RELEASE, ROOT, Box, documents, prepare, reference_folder
+
+from launch.config.settings import ALIASES, SETTINGS
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)

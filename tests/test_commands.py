@@ -7,7 +7,8 @@ import shutil
 import pytest
 from support import BRIEF, Box, train
 
-from launch import diagnose, runs
+from launch import record
+from launch.runs import diagnose, state
 
 
 @pytest.fixture(scope="module")
@@ -100,11 +101,11 @@ def test_status_asks_slurm_a_fixed_number_of_questions(box, original):
     for name in ("squeue", "sacct"):
         (box.folder / "bin" / name).write_text(f"#!/bin/sh\necho {name} >>{box.folder}/calls\n")
         (box.folder / "bin" / name).chmod(0o755)
-    record = json.loads((original / "run.json").read_text())
+    saved = json.loads((original / "run.json").read_text())
     for i in range(100):
         (box.runs / str(i)).mkdir(parents=True)
         (box.runs / f"{i}/run.json").write_text(
-            json.dumps(record | {"backend": "slurm", "stages": [record["stages"][0] | {"job": str(i + 1)}]})
+            json.dumps(saved | {"backend": "slurm", "stages": [saved["stages"][0] | {"job": str(i + 1)}]})
         )
     rows = json.loads(box("status", "--json", PATH=f"{box.folder}/bin:{os.environ['PATH']}").stdout)
     assert len(rows) == 100 and (box.folder / "calls").read_text().split() == ["squeue", "sacct"]
@@ -128,7 +129,7 @@ def test_status_asks_slurm_a_fixed_number_of_questions(box, original):
 def test_failures_that_need_a_gpu_are_recognised_by_their_words(box, folder, line, cause):
     (folder / "attempts.jsonl").unlink()
     edit(folder / "run.json", log_dir=str(box.folder))
-    (point,) = runs.states([runs.load(folder)])[0]
+    (point,) = state.states_of(record.load(folder))
     point.logs[-1].write_text(f"step 3/20\n{line}\nChildFailedError: \n")
     why, step = diagnose.explain(point)
     assert why == cause and "resume run" in step

@@ -12,7 +12,7 @@ from services.kube import Kube
 from support import BRIEF, ROOT, SMALL, Box, environ, history, metrics, run, until
 from test_render import rendered  # noqa: F401
 
-from launch import jobs
+from launch.config import jobs
 
 pytestmark = pytest.mark.slow
 

@@ -12,10 +12,15 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from launch.common import UserError
 from support import PROGRAMS, ROOT, need, run
 
-from launch import cluster, environment, jobs, planner, render, runs, sites
+from launch import render
+from launch.backends import backend
+from launch.backends.slurm import cluster
+from launch.commands import submit
+from launch.config import jobs, sites
+from launch.environment import programs
+from launch.errors import UserError
 
 GOLDEN = ROOT / "tests/golden"
 
@@ -23,7 +28,7 @@ GOLDEN = ROOT / "tests/golden"
 @pytest.fixture
 def rendered(monkeypatch, capsys):
     """The real planner and the real describe.py, in one process to spare a start of torch for each job."""
-    ask, answers = environment.ask, {}
+    ask, answers = programs.ask, {}
 
     def quick_ask(settings, arguments, request=None, code=ROOT):
         key = json.dumps([arguments, request])
@@ -50,11 +55,11 @@ def rendered(monkeypatch, capsys):
             patch.delenv("TIKTOKEN_CACHE_DIR")
             for name, value in (places | settings).items():
                 patch.setenv(name, str(value))
-            plan = planner.make(job, list(flags))
-        runs.backend(plan.backend).check(plan)
-        return runs.backend(plan.backend).render(plan)
+            plan = submit.make(job, list(flags))
+        plan = backend(plan.backend).check(plan)
+        return backend(plan.backend).render(plan)
 
-    monkeypatch.setattr(environment, "ask", quick_ask)
+    monkeypatch.setattr(programs, "ask", quick_ask)
     monkeypatch.setattr(cluster, "reach", lambda optional: None)
     return files
 
@@ -102,7 +107,7 @@ def test_every_profile_renders_every_job(rendered, tmp_path, site):
 
 
 @pytest.mark.parametrize(
-    ("backend", "runtime", "words"),
+    ("where", "runtime", "words"),
     [
         ("slurm", "apptainer", "apptainer exec --nv --pwd"),
         ("slurm", "pyxis", "--container-image='nvcr.io#nvidia/pytorch:25.09-py3'"),
@@ -110,9 +115,9 @@ def test_every_profile_renders_every_job(rendered, tmp_path, site):
         ("local", "apptainer", "docker://nvcr.io/nvidia/pytorch:25.09-py3"),
     ],
 )
-def test_containers(rendered, tmp_path, data, backend, runtime, words):
+def test_containers(rendered, tmp_path, data, where, runtime, words):
     (tmp_path / "site.toml").write_text(f'container = "{runtime}"')
-    settings = {"SITE": tmp_path / "site.toml", "BACKEND": backend, "GPU_TYPE": "h100", "DATA_DIR": data}
+    settings = {"SITE": tmp_path / "site.toml", "BACKEND": where, "GPU_TYPE": "h100", "DATA_DIR": data}
     files = rendered(
         "train_tiny", "--total-batch-size=2048", CONTAINER_IMAGE="nvcr.io/nvidia/pytorch:25.09-py3", **settings
     )

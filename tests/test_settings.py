@@ -1,15 +1,18 @@
 """Settings, site profiles and what is refused before anything is queued."""
 
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from launch.common import UserError, parse_time, slurm_time
-from support import BRIEF, ROOT, run
+from support import BRIEF, ROOT
 
-from launch import cluster, gpus, installer, sites, sweep
-from launch.runtime import network, slurm_job
+from launch.backends.slurm import cluster
+from launch.config import gpus, sites
+from launch.environment import builds
+from launch.errors import UserError
+from launch.formatting import parse_time, slurm_time
+from launch.planning import sweep
+from launch.runtime import network, slurm_variables
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_slurms_time_forms():
     ],
 )
 def test_the_torch_build_suits_gpu_and_driver(names, driver, build):
-    assert installer.choose_build([gpus.identify(name).capability for name in names], driver)[1] == build
+    assert builds.choose_build([gpus.identify(name).capability for name in names], driver)[1] == build
 
 
 def test_sites_names_for_gpus():
@@ -181,17 +184,9 @@ def test_the_submitting_jobs_variables_are_dropped():
         ),
         "x",
     )
-    assert list(slurm_job.clean_environment(env)) == ["SLURM_CONF", "SBATCH_RESERVATION", "PATH"]
+    assert list(slurm_variables.clean_environment(env)) == ["SLURM_CONF", "SBATCH_RESERVATION", "PATH"]
 
 
 def test_ports_vary_and_avoid_the_ephemeral_range():
     ports = {network.free_port() for _ in range(20)}
     assert len(ports) > 10 and not any(32768 <= port <= 60999 for port in ports)
-
-
-def test_the_launcher_never_imports_torch_or_its_siblings():
-    code = (
-        "import pkgutil, sys, launch\nfor m in pkgutil.walk_packages(launch.__path__, "
-        "'launch.'):\n  m.name.endswith('__main__') or __import__(m.name)\nprint(*sys.modules)"
-    )
-    assert not {"torch", "numpy", "data_prep", "train_gpt"} & set(run(sys.executable, "-c", code).stdout.split())

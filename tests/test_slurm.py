@@ -31,9 +31,10 @@ def test_prepare_and_train_back_to_back_in_awkward_folders(box, cluster, text):
     odd = box.folder / """a b'c"d $(touch ran) `touch ran` %j;#"""
     box.runs, box.logs = odd / "runs", odd / "logs"
     box.env |= {"RUNS_DIR": box.runs, "LOG_DIR": box.logs, "DATA_DIR": odd / "data"}
-    checkout = shutil.copytree(
-        ROOT, odd / "checkout", ignore=shutil.ignore_patterns(".*", "runs", "logs", "__pycache__")
-    )
+    checkout = odd / "checkout"
+    for name in ("launch", "data_prep", "train", "slurm"):
+        shutil.copytree(ROOT / name, checkout / name)
+    shutil.copy(ROOT / "submit.sh", checkout)
     blocker = cluster("sbatch", "--parsable", "-p", "cpu", "--exclusive", "--wrap=sleep 600").strip()
     first = box(
         "prepare_data",
