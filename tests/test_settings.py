@@ -1,6 +1,5 @@
 """Settings, site profiles and what is refused before anything is queued."""
 
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -39,7 +38,7 @@ from launch.runtime import network, slurm_variables
         (["train_tiny", "--", *BRIEF], {"SWEEP": "dropout=0.1,2"}, "--dropout must be"),
         (["train"], {}, "RECIPE=my.toml"),
         (["prepare_data"], {"DATA_SOURCE": "gone.jsonl", "DATA_DIR": "new"}, "there is no text at"),
-        (["prepare_data"], {"DATA_SOURCE": "demo", "TOKENIZER": "words"}, "gpt2 or bytes"),
+        (["prepare_data"], {"DATA_SOURCE": "demo", "TOKENIZER": "words", "DATA_DIR": "new"}, "words"),
         (["status", "nothing"], {}, "there are no runs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -57,7 +57,7 @@ SETTINGS = {
         r"\w[\w.=+-]{0,99}", "a name of letters, digits and . _ - = +", "default: the job and the time"
     ),
     "DATA_SOURCE": Setting(*TEXT, "what prepare_data reads; default: FineWeb"),
-    "TOKENIZER": Setting("gpt2|bytes", "gpt2 or bytes", "gpt2 or bytes"),
+    "TOKENIZER": Setting(*TEXT, "for prepare_data: gpt2, bytes, or another that its --help lists"),
     "TRAIN_TOKENS": Setting(*TOKENS, "default: 100M"),
     "VAL_TOKENS": Setting(*TOKENS, "default: 10M"),
     "DATA_FORMAT": Setting("slowrun|llmc|megatron", "slowrun, llmc or megatron", "slowrun, llmc or megatron"),
@@ -100,7 +100,7 @@ ALIASES = {
     "SBATCH_CONSTRAINT": "CONSTRAINT",
     "SBATCH_TIMELIMIT": "TIME",
 }
-LOWER_CASE = ("GPU_TYPE", "BACKEND", "TOKENIZER", "DATA_FORMAT", "KUBE_KIND")
+LOWER_CASE = ("GPU_TYPE", "BACKEND", "DATA_FORMAT", "KUBE_KIND")
 PLACES = ("ENV_PATH", "DATA_DIR", "RUNS_DIR", "LOG_DIR", "CACHE_DIR")
 
 
@@ -123,7 +123,8 @@ def checked(name: str, value: Any, origin: str = "") -> str:
     check_text(origin + name, text)
     if not text:
         return text
-    if name in LOWER_CASE:
+    is_built_in_tokenizer = name == "TOKENIZER" and text.lower() in ("gpt2", "bytes")  # any other may be a path
+    if name in LOWER_CASE or is_built_in_tokenizer:
         text = text.lower()
     setting = SETTINGS[name]
     if isinstance(value, list | dict) or not re.fullmatch(setting.pattern, text, re.ASCII):

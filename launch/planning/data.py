@@ -36,7 +36,8 @@ def summarise(draft: Draft, run: Description) -> None:
     if run.source:
         line += f" from {run.source}"
     draft.say("data", line)
-    if draft.settings.chosen.get("TOKENIZER", "") not in ("", run.tokenizer):
+    wanted = draft.settings.chosen.get("TOKENIZER", "")
+    if wanted in ("gpt2", "bytes") and wanted != run.tokenizer:  # others have another name once they are in the data
         draft.say("warning", "TOKENIZER is for prepare_data; training takes the data as it is")
 
 

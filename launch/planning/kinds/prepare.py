@@ -11,7 +11,7 @@ from ...errors import NothingToDo, UserError
 from ...formatting import size
 from ...paths import COMMAND
 from ...plan import DataSize, Point, Preparation, Resources, Stage
-from .. import request, resources
+from .. import request, resources, trainer
 from ..draft import Draft
 
 FLAGS = {
@@ -43,6 +43,7 @@ class Source:
     val_tokens: int | None
     vocab: int
     notes: list[str]
+    tokenizer_spec: str | None = None  # as `source` is; older releases do not send it
 
     @property
     def size(self) -> DataSize:
@@ -72,13 +73,19 @@ def command(draft: Draft, out: str, flags: list[str]) -> tuple[list[str], Source
     source = Source(**{key: value for key, value in answer.items() if key in Source.__dataclass_fields__})
 
     # The job starts in another directory, so it is given the paths as they were resolved here.
-    if settings["DATA_SOURCE"].strip() or any(flag.startswith("--source") for flag in flags):
+    resolved = {"--source": source.source}
+    if settings["DATA_SOURCE"].strip() or trainer.last_value(flags, "--source"):
         draft.pin(DATA_SOURCE=source.source)
-    words = [word for word in words if not word.startswith("--source=")]
-    words += [*flags, f"--source={source.source}"]
+    if source.tokenizer_spec and (settings["TOKENIZER"] or trainer.last_value(flags, "--tokenizer")):
+        draft.pin(TOKENIZER=source.tokenizer_spec)
+        resolved["--tokenizer"] = source.tokenizer_spec
     if source.out != out:
-        words.append(f"--out={source.out}")
-    return words, source
+        resolved["--out"] = source.out
+    pins = [f"{flag}={value}" for flag, value in resolved.items()]
+    # A resume takes the user's flags again, perhaps from another directory.
+    draft.flags += [pin for pin in pins if trainer.last_value(flags, pin.partition("=")[0]) and pin not in flags]
+    words = [word for word in words if word.partition("=")[0] not in resolved]
+    return [*words, *flags, *(pin for pin in pins if pin not in flags)], source
 
 
 def refuse_to_repeat(draft: Draft, source: Source) -> None:
@@ -117,7 +124,7 @@ def stages(draft: Draft) -> list[Stage]:
     settings = draft.settings
     if not draft.traits.has_volume and "://" not in settings["DATA_DIR"]:
         request.check_writable(draft, "DATA_DIR")
-    words, source = command(draft, settings["DATA_DIR"], draft.flags)
+    words, source = command(draft, settings["DATA_DIR"], list(draft.flags))
     if not draft.dry:
         refuse_to_repeat(draft, source)
     parts = part_count(draft, source)
