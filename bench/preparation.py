@@ -21,21 +21,32 @@ from pathlib import Path
 from measuring import measure, verdict
 
 TOKENS = 10**8
+ENDINGS = (".rst.txt", ".rst", ".rst.gz")
 
 
 def documents(folders: list[str]) -> list[str]:
     """Pieces of about a web page's length."""
+    paths = [path for folder in folders for path in Path(folder).rglob("*") if path.name.endswith(ENDINGS)]
     found = []
-    for path in sorted(
-        p for folder in folders for p in Path(folder).rglob("*") if p.name.endswith((".rst.txt", ".rst", ".rst.gz"))
-    ):
+    for path in sorted(paths):
         with contextlib.suppress(OSError, UnicodeError):
-            text = (gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()).decode()
+            content = path.read_bytes()
+            text = (gzip.decompress(content) if path.suffix == ".gz" else content).decode()
             found += [text[start : start + 3000] for start in range(0, len(text), 3000)]
     return found or sys.exit("no .rst files there: install Debian's python3-doc and linux-doc")
 
 
-def timed(method: str, corpus: str) -> None:
+def write_corpus(path: str, texts: list[str]) -> None:
+    from data_prep import tokenizer
+
+    sample = texts[::10]
+    tokens_per_text = len(tokenizer.load("gpt2").encode(sample)) / len(sample)
+    with open(path, "w") as file:
+        for text in itertools.islice(itertools.cycle(texts), round(1.1 * TOKENS / tokens_per_text)):
+            file.write(json.dumps({"text": text}) + "\n")
+
+
+def tokens_per_second(method: str, corpus: str) -> float:
     import tiktoken
     import torch  # noqa: F401
 
@@ -43,7 +54,7 @@ def timed(method: str, corpus: str) -> None:
     from data_prep.prepare import Preparation
 
     tokenizer.fetch_gpt2()
-    encoding, tokens, count = tiktoken.get_encoding("gpt2"), list[int](), 0
+    encoding = tiktoken.get_encoding("gpt2")
     with open(corpus) as lines:
         if method == "bare":  # the text is already in memory, in batches, and the tokens are thrown away
             texts = [json.loads(line)["text"] for line in lines]
@@ -51,55 +62,50 @@ def timed(method: str, corpus: str) -> None:
         start = time.perf_counter()
         if method == "bare":
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                count = sum(
-                    pool.map(lambda batch: len(encoding.encode_to_numpy(batch, allowed_special="all")), batches)
-                )
+                lengths = pool.map(lambda batch: len(encoding.encode_to_numpy(batch, allowed_special="all")), batches)
+                count = sum(lengths)
         elif method == "plain":
+            tokens = []
             for line in lines:
-                tokens.extend([encoding.eot_token, *encoding.encode_ordinary(json.loads(line)["text"])])
+                tokens += [encoding.eot_token, *encoding.encode_ordinary(json.loads(line)["text"])]
             count = len(tokens)
         else:
-            Preparation(
-                request.parse([f"--source={corpus}", f"--out={corpus}.out", "--train-tokens=100M", "--val-tokens=1M"])
-            ).run()
+            flags = [f"--source={corpus}", f"--out={corpus}.out", f"--train-tokens={TOKENS}", "--val-tokens=1M"]
+            Preparation(request.parse(flags)).run()
             count = TOKENS + 10**6
-    print(count / (time.perf_counter() - start))
+    return count / (time.perf_counter() - start)
 
 
-def main(folders: list[str]) -> None:
-    from data_prep import tokenizer
+def compare_speeds(corpus: str) -> None:
+    runs = {method: measure(__file__, "--time", method, corpus) for method in ("ours", "plain", "bare")}
+    ours, plain, bare = (float(run.output.split()[-1]) / 1e6 for run in runs.values())
+    figure = f"{ours:.1f} against {plain:.1f}M tokens/s, {ours / plain:.2f}x"
+    verdict("against a plain loop", figure, "2.5x", ours >= 2.5 * plain)
+    figure = f"{ours:.1f} against {bare:.1f}M tokens/s, {ours / bare:.0%}"
+    verdict("against bare tiktoken", figure, "85%", ours >= 0.85 * bare)
+    peak_mb = runs["ours"].peak_mb
+    verdict("peak memory, Slowrun's files", f"{peak_mb:.0f} MB", "under 1,500", peak_mb < 1500)
 
-    texts = documents(folders)
-    per_text = len(tokenizer.load("gpt2").encode(texts[::10])) / len(texts[::10])
+
+def compare_memory(corpus: str) -> None:
+    command = ["-m", "data_prep", f"--source={corpus}", "--format=llmc", "--val-tokens=1M"]
+    small = measure(*command, f"--out={corpus}.small", f"--train-tokens={TOKENS // 10}").peak_mb
+    large = measure(*command, f"--out={corpus}.large", f"--train-tokens={TOKENS}").peak_mb
+    verdict("peak memory, shards of 10M and 100M", f"{small:.0f} and {large:.0f} MB", "no growth", large < 1.15 * small)
+
+
+def main(words: list[str]) -> None:
+    if not words:
+        sys.exit(__doc__)
+    if words[0] == "--time":
+        print(tokens_per_second(*words[1:]))
+        return
     with tempfile.TemporaryDirectory() as scratch:
-        with open(corpus := f"{scratch}/corpus.jsonl", "w") as file:
-            for text in itertools.islice(itertools.cycle(texts), round(1.1 * TOKENS / per_text)):
-                file.write(json.dumps({"text": text}) + "\n")
-        runs = {method: measure(__file__, "--time", method, corpus) for method in ("ours", "plain", "bare")}
-        ours, plain, bare = (float(run.output.split()[-1]) / 1e6 for run in runs.values())
-        verdict(
-            "against a plain loop",
-            f"{ours:.1f} against {plain:.1f}M tokens/s, {ours / plain:.2f}x",
-            "2.5x",
-            ours >= 2.5 * plain,
-        )
-        verdict(
-            "against bare tiktoken",
-            f"{ours:.1f} against {bare:.1f}M tokens/s, {ours / bare:.0%}",
-            "85%",
-            ours >= 0.85 * bare,
-        )
-        verdict(
-            "peak memory, Slowrun's files", f"{runs['ours'].peak_mb:.0f} MB", "under 1,500", runs["ours"].peak_mb < 1500
-        )
-        shards = ["-m", "data_prep", f"--source={corpus}", "--format=llmc", "--val-tokens=1M"]
-        small, large = (
-            measure(*shards, f"--out={scratch}/{n}", f"--train-tokens={n}").peak_mb for n in (TOKENS // 10, TOKENS)
-        )
-        verdict(
-            "peak memory, shards of 10M and 100M", f"{small:.0f} and {large:.0f} MB", "no growth", large < 1.15 * small
-        )
+        corpus = f"{scratch}/corpus.jsonl"
+        write_corpus(corpus, documents(words))
+        compare_speeds(corpus)
+        compare_memory(corpus)
 
 
 if __name__ == "__main__":
-    timed(*sys.argv[2:]) if sys.argv[1:2] == ["--time"] else main(sys.argv[1:] or sys.exit(__doc__))
+    main(sys.argv[1:])

@@ -45,6 +45,7 @@ def exit_code(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a job's locale may be ASCII
     code = exit_code(sys.argv[1:])
     sys.stdout.flush()
     sys.stderr.flush()

@@ -12,7 +12,7 @@ SEPARATORS = {"blank-line": "\n\n", "line": "\n", "file": "\0"}  # a file with a
 LONGEST_TEXT = 100_000  # characters in a document cut from a text file
 LONGEST_MARKER = 4096
 WIKI_START = "<doc id="
-WIKI_TAGS = re.compile(r"<doc id=[^\n]*>\n|</doc>")  # what WikiExtractor puts around an article
+WIKI_TAGS = re.compile(r"<doc id=[^\n]*>[ \t]*\n|</doc>")  # what WikiExtractor puts around an article
 USUAL_MARKERS = re.compile(r"<\|(?:end|start|begin)_?of_?text\|>|</s>|<eos>|<eod>|<EOS>|<EOD>")
 
 

@@ -90,6 +90,8 @@ class Tokenizing:
         args = self.args
         if args.val_tokens == ALL:
             raise BadSource(NO_OWN_VALIDATION)
+        if self.val_spools:
+            self.source.notes["val"] = "no text in the source is marked for validation, so that is cut from training"
         tokens = self.fill(self.train_spools, with_spare(args.wanted))
         train_start = tokens.next_document(min(args.val_tokens, len(tokens)))
         train_stop = train_start + args.train_tokens

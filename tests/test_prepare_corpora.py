@@ -177,7 +177,9 @@ THREE = STORIES[:3]
 DOWNLOADS = {
     "wikiextractor": {"AA/wiki_00": wiki(THREE[:2]), "AB/wiki_00.bz2": bz2.compress(wiki(THREE[2:]).encode())},
     "wikiextractor --json": {"AA/wiki_00": jsonl(THREE), "log": "Finished"},
-    "articles joined on Windows": {"wiki.txt": wiki(THREE).replace("\n", "\r\n").encode("utf-16")},
+    "articles joined on Windows": {
+        "wiki.txt": wiki(THREE).replace(">\n", "> \n").replace("\n", "\r\n").encode("utf-16")
+    },
     "no endings": {f"news/{i}": text for i, text in enumerate(THREE)} | {"LICENSE": "MIT", "SHA256SUMS": "0"},
     "tar in .xz": {"urlsf_subset00-1_data.xz": tar({f"{i}.txt": text for i, text in enumerate(THREE)}, "xz")},
     "tars in a tar": {"a.tar": tar({f"{i}_data.xz": tar({"a.txt": text}, "xz") for i, text in enumerate(THREE)})},
