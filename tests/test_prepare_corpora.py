@@ -6,9 +6,11 @@ import io
 import json
 import lzma
 import os
+import struct
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -342,19 +344,31 @@ def test_archives_in_archives_have_a_limit(tmp_path):
         in_folder(put(tmp_path, {"a.tar": content}))
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["00000_tokens.ds", "00000_tokens.ds.index", "00000_tokens.ds.metadata"],
-        ["train/tokens.ds", "README.md", "tokenizer.json"],
-        ["books/part-0-00000.npy", "books/part-0-00000.csv.gz"],
-        ["train_redpajama_0000000000.bin"],
-        ["c_text_document.bin", "c_text_document.idx", "c_text_document_train_indexmap_9ns_64sl_1s_doc_idx.npy"],
-    ],
-    ids=["datatrove", "subfolders", "dolma", "packed", "neox"],
-)
-def test_other_programs_token_folders_are_converted_not_tokenized(tmp_path, names):
-    assert listing.holds_tokens(str(put(tmp_path, dict.fromkeys(names, "x"))))
+IDS = np.array([256, *b"a document"] * 200, "<u2")
+TOKEN_FOLDERS = {
+    "datatrove": {
+        "00000_tokens.ds": IDS.tobytes(),
+        "00000_tokens.ds.index": bytes(8),
+        "00000_tokens.ds.metadata": "gpt2|2",
+    },
+    "subfolders": {"train/tokens.ds": IDS.tobytes(), "README.md": "about"},
+    "dolma": {"part-0-00000.npy": IDS.tobytes(), "part-0-00000.csv.gz": gzip.compress(b"0,11,id")},
+    "packed": {"train_0000000000.bin": b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(IDS)) + IDS.tobytes()},
+    "neox": {"c_text_document.bin": IDS.tobytes(), "c_text_document_train_indexmap_9ns_64sl_1s_doc_idx.npy": bytes(64)},
+}
+
+
+@pytest.mark.parametrize("kind", TOKEN_FOLDERS)
+def test_other_programs_token_folders_are_not_taken_for_text(tmp_path, kind):
+    assert listing.holds_tokens(str(put(tmp_path / "deeper", TOKEN_FOLDERS[kind])))
+    assert listing.holds_tokens(str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", TOKEN_FOLDERS)
+def test_other_programs_token_folders_are_converted(tmp_path, kind):
+    out = made(put(tmp_path / "tokens", TOKEN_FOLDERS[kind]), tmp_path / "out", "--format=llmc")
+    assert texts_in(out, "train") + texts_in(out, "val") == ["a document"] * 200
 
 
 @pytest.mark.slow

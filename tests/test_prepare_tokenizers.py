@@ -11,6 +11,7 @@ import tiktoken
 import train_gpt as gpt
 from preparing import described, files_of, ids_in, jsonl, made, manifest_of, put
 from services.hub import NAME, Hub
+from services.s3 import S3
 from support import BRIEF, ROOT, Box, documents, environ, metrics, missing, prepare, refusal, run, train
 from tiktoken_ext import openai_public
 
@@ -235,6 +236,14 @@ def test_conversion_carries_the_tokenizer_along(wide, trained, tmp_path):
     assert files_of(made(trained, tmp_path / "same", "--format=llmc", "--tokenizer=bpe:1000")) == files_of(trained)
     with pytest.raises(BadSource, match="cannot become bpe:2000"):
         described(trained, tmp_path / "other", "--tokenizer=bpe:2000")
+
+
+@pytest.mark.slow
+def test_the_tokenizer_goes_to_s3_and_comes_back(corpus, trained, tmp_path):
+    with S3() as s3:
+        prepare(corpus, "s3://tokens/own", "--tokenizer=bpe:1000", *SHARDS, f"--work-dir={tmp_path}/work", **s3.env)
+        prepare("s3://tokens/own", tmp_path / "back", "--tokenizer=bpe:1000", "--format=llmc", **s3.env)
+    assert files_of(tmp_path / "back") == files_of(trained)
 
 
 @pytest.mark.parametrize("name", ["p50k_edit", "cl100k_base", "o200k_base"])
