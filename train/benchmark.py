@@ -2,17 +2,18 @@
 
     torchrun --standalone --nproc-per-node 8 train/benchmark.py --recipe tiny --run-dir runs/benchmark
 
-It takes the trainer's flags, trains on random tokens, and writes benchmark.json.
+It takes the trainer's flags, trains on random tokens, and writes benchmark.json and a report, benchmark.md.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,20 @@ from torch import Tensor
 
 NCCL_LOG = Path(tempfile.gettempdir(), f"slowrun-nccl-{os.getpid()}.log")
 
+# By track: the record's parameters, and its tokens per second on each of its eight H100s.
+RECORD_RATES = {
+    "tiny": (316_935_848, 220_800),
+    "slow": (1_443_722_775, 38_800),
+    "two_hour": (1_443_722_775, 39_000),
+}
+# The first pattern that fits a kernel's name gives its kind. FlexAttention's kernels are Triton templates.
+KERNEL_KINDS = {
+    "communication": r"nccl|gloo|c10d",
+    "attention": r"flash|fmha|flex|sdpa|attention|fa4|triton_tem",
+    "matrix products": r"gemm|nvjet|cutlass|xmma|mm$|_linear",
+    "the rest": r"",
+}
+
 
 @dataclass
 class BenchmarkConfig(gpt.Config):
@@ -29,25 +44,19 @@ class BenchmarkConfig(gpt.Config):
 
 
 def gradients(cfg: gpt.Config, kernels: gpt.Kernels, device: torch.device) -> tuple[float, list[Tensor]]:
-    """The loss of a small model whose weights are far from their quiet start, and its gradients.
-
-    Each matrix has its own, so that a wrong one is not lost among the others. The few scales are joined in one.
-    """
+    """The loss of a small model with scrambled weights, and its gradients."""
     model = gpt.GPT(cfg, 1000, kernels, device)
-    generator = torch.Generator().manual_seed(0)
-    for p in model.parameters():
-        p.data.copy_(torch.randn(p.shape, generator=generator) * (p.size(1) ** -0.5 if p.dim() == 2 else 0.5))
-    rows = torch.randint(1000, (2, cfg.seq_len + 1), generator=generator).to(device)
+    gpt.scramble(model)
+    rows = torch.randint(1000, (2, cfg.seq_len + 1), generator=torch.Generator().manual_seed(0)).to(device)
     phase = gpt.Phase(offsets=tuple(weight for weight, _, _ in cfg.mtp_offsets))
-    loss = model.loss(model(rows[:, :-1], phase), rows, torch.ones(2, device=device), phase)[0]
+    with model.autocast():
+        loss, _ = model.loss(model(rows[:, :-1], phase), rows, torch.ones(2, device=device), phase)
     loss.backward()
-    grads = [p.grad for p in model.parameters() if p.grad is not None]
-    scales = [grad.flatten() for grad in grads if grad.dim() < 2]
-    return loss.item(), [grad for grad in grads if grad.dim() == 2] + ([torch.cat(scales)] if scales else [])
+    return loss.item(), gpt.checked_gradients(model)
 
 
 def check_fast_paths(cfg: gpt.Config, kernels: gpt.Kernels, device: torch.device) -> Iterator[tuple[str, float, bool]]:
-    """Switch the paths on one after the other: each one's name, its worst gradient's error, and the verdict."""
+    """Switch the usual paths on one after the other: each one's name, its worst gradient's error, and the verdict."""
     small = replace(
         cfg, n_layer=2, n_embd=256, n_head=2, mlp_hidden=0, seq_len=256, dropout=0.0, windows=[[0, 0.5, 1.0]]
     )
@@ -55,16 +64,15 @@ def check_fast_paths(cfg: gpt.Config, kernels: gpt.Kernels, device: torch.device
     steps = {
         kernels.precision: gpt.Kernels(kernels.precision),
         "compile": gpt.Kernels(kernels.precision, compile=kernels.compile),
-        f"{kernels.windows} windows": replace(kernels, fp8=False, notes=()),
-        "fp8 head": replace(kernels, notes=()),
+        f"{kernels.windows} windows": gpt.Kernels(kernels.precision, kernels.windows, kernels.compile),
+        "fp8 head": gpt.Kernels(kernels.precision, kernels.windows, kernels.compile, kernels.fp8),
     }
     before = gpt.Kernels()
     for name, path in steps.items():
         if path != before:
             loss, grads = gradients(small, path, device)
-            error = torch.stack([(a - b).norm() / b.norm() for a, b in zip(grads, plain, strict=True)]).max().item()
-            allowed = 0.2 if path.fp8 else 1e-3 if path.precision == "fp32" else 0.08
-            yield name, error, error < allowed and abs(loss / plain_loss - 1) < 0.01
+            error = gpt.worst_error(grads, plain)
+            yield name, error, error < gpt.allowed_error(path) and abs(loss / plain_loss - 1) < 0.01
         before = path
 
 
@@ -84,67 +92,114 @@ def all_reduce_rate(world: gpt.World) -> float | None:
 def transport(world: gpt.World) -> str:
     if world.device.type != "cuda":
         return "gloo over TCP"
-    routes = re.findall(r" via ([A-Za-z0-9]+(?:/[A-Za-z_]+)?)", NCCL_LOG.read_text()) if NCCL_LOG.exists() else []
+    log = NCCL_LOG.read_text() if NCCL_LOG.exists() else ""
+    routes = re.findall(r" via ([A-Za-z0-9]+(?:/[A-Za-z_]+)?)", log)
     return "NCCL " + (", ".join(sorted(set(routes))) or "(set no NCCL_DEBUG to have the route found)")
 
 
 def write_rate(folder: Path) -> float:
-    x, start = torch.rand(2**26), time.perf_counter()
+    x = torch.rand(2**26)
+    start = time.perf_counter()
     gpt.write_tensors(folder / "probe.safetensors", {"x": x}, {})
     seconds = time.perf_counter() - start
     (folder / "probe.safetensors").unlink()
     return x.nbytes / seconds
 
 
+def time_by_kind(step: Callable[[], Any], device: torch.device) -> dict[str, float]:
+    """Each kind of kernel's share of one step's time on the device."""
+    with torch.profiler.profile() as profiler:
+        step()
+    times = dict.fromkeys(KERNEL_KINDS, 0.0)
+    for event in profiler.key_averages():
+        kind = next(kind for kind, pattern in KERNEL_KINDS.items() if re.search(pattern, event.key, re.IGNORECASE))
+        if device.type != "cuda":
+            times[kind] += event.self_cpu_time_total
+        elif event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
+            times[kind] += event.self_device_time_total
+    total = sum(times.values())
+    return {kind: time / total for kind, time in times.items() if time}
+
+
+def seconds_per_step(step: Callable[[], Any], seconds: float, world: gpt.World) -> float:
+    step()  # the first one compiles
+    times: list[float] = []
+    while not times or not world.agree(sum(times) >= seconds)[0]:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return sum(times) / len(times)
+
+
+def vocabulary(cfg: gpt.Config) -> int:
+    return cfg.vocab_size or gpt.TOKENIZERS["gpt2"][0]
+
+
 def time_recipe(cfg: BenchmarkConfig, kernels: gpt.Kernels, world: gpt.World) -> dict[str, Any]:
     """Tokens/s and FLOP/s over a whole run, from timing each of its phases."""
-    vocab = cfg.vocab_size or gpt.TOKENIZERS["gpt2"][0]
-    engine = gpt.Engine(cfg, vocab, kernels, world)
+    engine = gpt.Engine(replace(cfg), vocabulary(cfg), kernels, world)
     schedule = gpt.Schedule(cfg, gpt.epoch_rows(cfg, 10**8), gpt.count_parameters(engine.model))
-    phases: dict[Any, list[int]] = {}
+    total = cfg.batch_rows
+    if not kernels.compile and total > 2 * engine.micro * world.size:
+        # A slow device gets a part of the batch. That overstates the optimizer's share, which is small there.
+        total = 2 * engine.micro * world.size
+        engine.cfg.mg_groups = world.size
+    tokens = total * cfg.seq_len
+
+    def take_step(step: int) -> None:
+        phase = schedule.at(step)
+        rows = torch.randint(vocabulary(cfg), (len(engine.my_rows(total, phase)), cfg.seq_len + 1))
+        engine.step(rows, total, phase, step).tolist()
+
+    phases: dict[Any, list[int]] = {}  # a hundred evenly spaced steps, by what they cost
     for step in (schedule.steps * i // 100 for i in range(100)):
-        phases.setdefault((schedule.at(step).stage, schedule.at(step).reuse), []).append(step)
-    # A slow device gets a part of the batch. That overstates the optimizer's share, which is small there.
-    total = min(cfg.batch_rows, (8 if kernels.compile else 1) * engine.micro * world.size)
-    rows = torch.randint(vocab, (len(range(world.rank, total, world.size)), cfg.seq_len + 1))
+        phase = schedule.at(step)
+        phases.setdefault((phase.stage, phase.reuse, bool(phase.meta_step)), []).append(step)
     seconds = flops = 0.0
     for steps in phases.values():
-        times: list[float] = []
         label = f"phase        from step {steps[0]:,}"
-        world.say(f"{label}: {'compiling, then ' * kernels.compile}timing")
-        while not world.agree(len(times) > 1 and sum(times[1:]) >= cfg.seconds)[0]:
-            start = time.perf_counter()
-            engine.step(rows, total, schedule.at(steps[0]), steps[0]).tolist()
-            times.append(time.perf_counter() - start)
-        pace = sum(times[1:]) / len(times[1:])  # the first step compiles
-        world.say(f"{label}: {total * cfg.seq_len / pace:,.0f} tokens/s")
+        world.say(f"{label}: timing")
+        pace = seconds_per_step(functools.partial(take_step, steps[0]), cfg.seconds, world)
+        world.say(f"{label}: {tokens / pace:,.0f} tokens/s")
         seconds += len(steps) * pace
         flops += len(steps) * schedule.flops(engine.model, steps[0])[1]
-    tokens, memory = total * cfg.seq_len, gpt.telemetry(world.device)
+
+    memory = gpt.telemetry(world.device)
     return {
         "tokens_per_second": 100 * tokens / seconds,
         "flops_per_device": flops * tokens / seconds / world.size,
         "peak_memory_gb": memory.get("system/gpu_memory_gb", memory["system/host_memory_gb"]),
-        "micro_batch": engine.micro,
+        "micro_batch": engine.micro_size(total, schedule.at(0)),
         "parameters": gpt.count_parameters(engine.model),
+        "profile": time_by_kind(functools.partial(take_step, 0), world.device),
     }
 
 
-def main(cfg: BenchmarkConfig, world: gpt.World) -> None:
-    kernels, folder, checks = world.kernels(cfg), Path(cfg.run_dir), {}
-    folder.mkdir(parents=True, exist_ok=True)
-    for note in kernels.notes:
-        world.say(f"note: {note}")
+def check_usual_paths(cfg: gpt.Config, kernels: gpt.Kernels, world: gpt.World) -> dict[str, float]:
+    errors = {}
     for name, error, passed in check_fast_paths(cfg, kernels, world.device):
         world.say(f"check        {name}: gradients differ from the plain path's by at most {error:.2%}")
-        checks[name] = error
+        errors[name] = error
         if not passed:
             raise gpt.UserError(
                 f"{name} gives wrong results on {gpt.device_name(world.device)}. Train without it "
-                "(--no-fp8-head, --compile off or --precision fp32), and please report this"
+                "(--no-fp8-head, --attention mask, --compile off or --precision fp32), and please report this"
             )
-    if not checks:
+    if not errors:
         world.say("check        this hardware takes only the plain paths")
+    return errors
+
+
+def try_candidates(cfg: gpt.Config, usual: gpt.Kernels, world: gpt.World) -> tuple[gpt.Kernels, list[dict[str, Any]]]:
+    """The chosen path, and every trial. They are all run afresh, and later runs take their results."""
+    if not gpt.tunes(cfg, world.device.type == "cuda"):
+        return usual, []
+    tuner = gpt.Tuner(replace(cfg, tune="again"), vocabulary(cfg), usual, world)
+    chosen = tuner.choose()
+    return chosen, [{"path": gpt.describe_path(path), **asdict(trial)} for path, trial in tuner.results.items()]
+
+
+def measure_machine(kernels: gpt.Kernels, folder: Path, world: gpt.World) -> dict[str, Any]:
     result: dict[str, Any] = {"matrix_flops": gpt.matrix_rate(world.device, gpt.DTYPES[kernels.precision])}
     world.say(f"matrix       {result['matrix_flops'] / 1e12:.3g} TFLOP/s in {kernels.precision}")
     if bandwidth := all_reduce_rate(world):
@@ -153,17 +208,70 @@ def main(cfg: BenchmarkConfig, world: gpt.World) -> None:
     if world.rank == 0:
         result["write_bytes_per_second"] = write_rate(folder)
         world.say(f"checkpoints  {result['write_bytes_per_second'] / 1e6:.0f} MB/s")
+    return result
+
+
+def beside_the_record(cfg: gpt.Config, result: dict[str, Any]) -> str:
+    rate = result["tokens_per_second"] / result["world_size"]
+    parameters, record = RECORD_RATES.get(cfg.track, (0, 0))
+    if result["parameters"] != parameters or cfg.seq_len != 2048:
+        return f"{rate:,.0f}; no record has this model"
+    return f"{rate:,.0f}, which is {rate / record:.0%} of the record's {record:,} on an H100"
+
+
+def report(cfg: gpt.Config, result: dict[str, Any]) -> str:
+    """Markdown, to paste into an issue or a message."""
+    software = ", ".join(f"{name} {version}" for name, version in result["versions"].items() if version)
+    profile = ", ".join(f"{kind} {share:.0%}" for kind, share in result["profile"].items())
+    facts = {
+        "Hardware": f"{result['world_size']} x {result['device']}",
+        "Software": software,
+        "Model": f"{result['parameters']:,} parameters, micro-batches of {result['micro_batch']}",
+        "Path": result["path"],
+        "Tokens/s per device": beside_the_record(cfg, result),
+        "MFU": f"{result['mfu']:.1%}",
+        "Peak memory": f"{result['peak_memory_gb']:.1f} GB",
+        "Time by kind of kernel": profile or "the profiler saw none",
+    }
+    lines = ["| Benchmark | |", "|---|---|", *(f"| {name} | {text} |" for name, text in facts.items())]
+    if result["trials"]:
+        lines += ["", "| Candidate, on two layers | Result |", "|---|---|"]
+    for trial in result["trials"]:
+        summary = gpt.Trial(trial["error"], trial["seconds"], trial["problem"]).summary()
+        lines.append(f"| {trial['path']} | {summary.replace('|', '/')} |")
+    return "\n".join(lines) + "\n"
+
+
+def main(cfg: BenchmarkConfig, world: gpt.World) -> None:
+    folder = Path(cfg.run_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    usual = world.kernels(cfg)
+    kernels, trials = try_candidates(cfg, usual, world)
+    for note in kernels.notes:
+        world.say(f"note: {note}")
+    result: dict[str, Any] = {
+        "schema_version": gpt.FORMAT_VERSION,
+        "device": gpt.device_name(world.device),
+        "world_size": world.size,
+        "precision": kernels.precision,
+        "versions": gpt.versions(),
+        "path": gpt.describe_path(kernels),
+        "trials": trials,
+        "checks": check_usual_paths(cfg, kernels, world),
+    }
+    result |= measure_machine(kernels, folder, world)
     result |= time_recipe(cfg, kernels, world)
     result["mfu"] = result["flops_per_device"] / (1e12 * cfg.peak_tflops or result["matrix_flops"])
     world.say(
         f"recipe       {result['tokens_per_second']:,.0f} tokens/s, MFU {result['mfu']:.1%}, "
         f"peak memory {result['peak_memory_gb']:.1f} GB at {result['micro_batch']} rows per micro-batch"
     )
+    text = report(cfg, result)
+    world.say(f"\n{text}")
     if world.writes:
-        about = {"device": gpt.device_name(world.device), "world_size": world.size, "precision": kernels.precision}
-        gpt.write_json(
-            folder / "benchmark.json", {"schema_version": gpt.FORMAT_VERSION, **about, "checks": checks, **result}
-        )
+        gpt.write_json(folder / "benchmark.json", result)
+        with gpt.atomic(folder / "benchmark.md") as handle:
+            handle.write(text.encode())
     NCCL_LOG.unlink(missing_ok=True)
 
 

@@ -40,19 +40,11 @@ PROGRAMS: dict[str, tuple[type[gpt.Config], type[gpt.Schedule]]] = {
 }
 
 
-def shapes_only(cfg: gpt.Config, vocab: int, kernels: gpt.Kernels, on_gpu: bool) -> gpt.GPT:
-    """The model on the meta device, where it takes no memory."""
-    model = gpt.GPT(cfg, vocab, gpt.Kernels(kernels.precision), torch.device("meta"))
-    model.kernels = kernels
-    model.chunk_rows = gpt.loss_chunk_rows(vocab, on_gpu, kernels.compile)
-    return model
-
-
 def widest_that_fits(model: gpt.GPT, ranks: int, memory: float, extra: int) -> int | None:
     for width in range(model.cfg.n_embd // 128 * 128, 0, -128):
         narrower = replace(model.cfg, n_embd=width, n_head=width // 128)
         its_extra = extra * (width / model.cfg.n_embd) ** 2
-        if gpt.fit_memory(shapes_only(narrower, model.vocab, model.kernels, True), ranks, memory - its_extra):
+        if gpt.fit_memory(gpt.shapes_only(narrower, model.vocab, model.kernels, True), ranks, memory - its_extra):
             return width
     return None
 
@@ -168,7 +160,7 @@ def describe(flags: list[str], request: Json, opened: dict[Any, gpt.Data]) -> Js
     ranks = request.get("ranks", 1)
     gpu = None if cfg.device == "cpu" else request.get("gpu")
     kernels = gpt.choose_kernels(cfg, gpu["capability"] if gpu else 0)
-    model = shapes_only(cfg, data["vocab"], kernels, bool(gpu))
+    model = gpt.shapes_only(cfg, data["vocab"], kernels, bool(gpu))
     per_epoch = gpt.epoch_rows(cfg, data["train_tokens"])
     schedule = schedule_class(cfg, per_epoch, gpt.count_parameters(model))
 
@@ -188,6 +180,7 @@ def describe(flags: list[str], request: Json, opened: dict[Any, gpt.Data]) -> Js
         "torch_cuda": torch.version.cuda,
         "precision": kernels.precision,
         "compile": kernels.compile,
+        "trials": gpt.tunes(cfg, bool(gpu)),
         "parameters": gpt.count_parameters(model),
         "steps": schedule.steps,
         "tokens": rows * cfg.seq_len,

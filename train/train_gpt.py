@@ -18,8 +18,8 @@ Started again on the same --run-dir, with any number of processes, it resumes.
 #
 # Part 2, the harness, runs part 1 on any hardware. An ordinary edit to part 1 needs none there.
 #
-#     2.1 Flags   2.2 Token files   2.3 Batches   2.4 Kernels   2.5 Memory   2.6 Ranks
-#     2.7 Sharded optimizer   2.8 Engine   2.9 Checkpoints   2.10 Records   2.11 Trainer
+#     2.1 Flags   2.2 Token files   2.3 Batches   2.4 Kernels   2.5 Memory   2.6 Ranks   2.7 Sharded optimizer
+#     2.8 Engine   2.9 Trials of fast paths   2.10 Checkpoints   2.11 Records   2.12 Trainer
 #
 # To add    a flag        give Config a field, such as `z_loss: float = opt(0.0, "its help")`, and read cfg.z_loss
 #           a parameter   make it in an __init__, as in any PyTorch model; likewise a module or a buffer. It is
@@ -44,6 +44,7 @@ import fnmatch
 import functools
 import glob
 import hashlib
+import importlib.metadata
 import importlib.util
 import inspect
 import io
@@ -58,7 +59,9 @@ import resource
 import shutil
 import signal
 import socket
+import statistics
 import struct
+import subprocess
 import sys
 import sysconfig
 import textwrap
@@ -72,11 +75,16 @@ import urllib.request
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import Field, asdict, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar, overload
+
+if __name__ == "__main__":
+    # OpenMP's idle threads spin for milliseconds. On a busy CPU they take the core from the thread that they wait
+    # for. It reads this when torch loads it.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import numpy as np
 import torch
@@ -104,6 +112,9 @@ def opt(default: Any, help: str, low: float = 0, high: float = math.inf, **meta:
     """
     metadata = {"help": help, "low": low, "high": high, **meta}
     return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+
+
+SWITCH = ("auto", "on", "off")
 
 
 @dataclass
@@ -213,16 +224,26 @@ class Config:
     device_batch_size: int = opt(32, "most rows per micro-batch; fewer if memory demands", low=1, free=True)
     precision: str = opt("auto", "auto follows the hardware", choices=("auto", "bf16", "fp16", "fp32"), free=True)
     cpu_bf16: bool = opt(False, "let auto take bf16 on a CPU that has instructions for it", free=True)
-    compile: str = opt("auto", "torch.compile; auto where it works", choices=("auto", "on", "off"), free=True)
+    compile: str = opt("auto", "torch.compile; auto where it works", choices=SWITCH, free=True)
     fp8_head: bool = opt(True, "train the head in fp8, on Hopper and newer", free=True)
     activation_checkpointing: bool = opt(False, "recompute layers even where memory would do", free=True)
     peak_tflops: float = opt(0.0, "a device's peak rate, for MFU; 0 measures a matrix product", free=True)
+
+    # Fast paths. On a GPU, those left on auto are checked and timed before the run, and the fastest are taken.
+    tune: str = opt("auto", "try them; again forgets earlier trials", choices=(*SWITCH, "again"), free=True)
+    attention: str = opt("auto", "the kernel: mask, flex, flash, cudnn, fa3 or fa4", free=True)
+    joined_products: str = opt("auto", "one product for q, k and v, and one for w1 and w2", choices=SWITCH, free=True)
+    weight_copies: str = opt("auto", "cast the weights once, not for each micro-batch", choices=SWITCH, free=True)
+    compiler_tuning: str = opt("auto", "let torch.compile tune its kernels", choices=SWITCH, free=True)
+    trial_timeout: float = opt(420.0, "seconds after which a trial counts as hung", low=1, free=True)
+    fp8_layers: bool = opt(False, "train the layers' large products in fp8; this changes the results", free=True)
 
     # Saving and logging
     checkpoint_every: int = opt(0, "steps between checkpoints, beside the timer", free=True)
     checkpoint_minutes: float = opt(10.0, "minutes between checkpoints; 0 turns the timer off", free=True)
     hang_timeout: float = opt(600.0, "seconds without progress that end the run", low=1, free=True)
     mirror: bool = opt(False, "this node has its own disk, and keeps its own copy of the run folder", free=True)
+    profile: bool = opt(False, "write trace.json, a torch.profiler trace of this start's steps 3 and 4", free=True)
     wandb_project: str = opt("slowrun", "the wandb project; empty turns wandb off", free=True)
     wandb_group: str = opt("", "the run's group on wandb", free=True)
     run_name: str = opt("", "the name in metrics.json and on wandb; without --run-dir, also runs/NAME", free=True)
@@ -372,9 +393,10 @@ class Block(nn.Module):
     The block at index n_layer is the extra one of multi-token prediction.
     """
 
-    def __init__(self, cfg: Config, layer: int, dtype: torch.dtype) -> None:
+    def __init__(self, cfg: Config, layer: int, dtype: torch.dtype, kernels: Kernels | None = None) -> None:
         super().__init__()
         self.cfg = cfg
+        self.kernels = kernels or Kernels()
         self.dtype = dtype  # of the activations; parameters are always fp32
         self.init_mix(cfg, layer)
         self.init_attention(cfg, layer)
@@ -390,6 +412,14 @@ class Block(nn.Module):
         u = norm(x).to(self.dtype)
         x = x + F.dropout(self.feed_forward(u), self.mlp_dropout, self.training)
         return x
+
+    def linears(self, u: Tensor, *weights: Tensor) -> list[Tensor]:
+        """linear(u, weight) for each weight, by the fastest path. `u` must be normed."""
+        return fast_linears(u, weights, self.kernels, self.training, normed=True)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """linear(x, weight) for any x, by the fastest path."""
+        return fast_linears(x, [weight], self.kernels, self.training, normed=False)[0]
 
     # The mix
 
@@ -443,13 +473,15 @@ class Block(nn.Module):
 
     def project(self, u: Tensor, weight: Tensor, mix: Tensor | None = None) -> Tensor:
         """[B, T, D] to [B, T, H, E]."""
-        return linear(u, self.mix_heads(weight, mix)).unflatten(-1, (self.heads, -1))
+        (y,) = self.linears(u, self.mix_heads(weight, mix))
+        return y.unflatten(-1, (self.heads, -1))
 
     def attention(self, u: Tensor, embedded: Tensor, cos: Tensor, sin: Tensor, gain: Tensor, window: Any) -> Tensor:
         """u is the normed residual stream. It and the result are [B, T, D]."""
-        q = self.project(u, self.wq, self.mix_q)  # [B, T, H, E]
-        k = self.project(u, self.wk, self.mix_k)
-        v = self.project(u, self.wv, self.mix_v)
+        wq = self.mix_heads(self.wq, self.mix_q)
+        wk = self.mix_heads(self.wk, self.mix_k)
+        wv = self.mix_heads(self.wv, self.mix_v)
+        q, k, v = (y.unflatten(-1, (self.heads, -1)) for y in self.linears(u, wq, wk, wv))  # [B, T, H, E]
         if self.value_map is not None and self.value_gate is not None:
             share = 2 * linear(u[..., :32], self.value_gate).sigmoid()  # [B, T, H]
             v = v + share[..., None] * self.project(embedded.to(self.dtype), self.value_map)
@@ -473,7 +505,7 @@ class Block(nn.Module):
             out = gate * out - gate * own * v  # gated term by term, the backward pass need not keep the difference
         elif self.head_gate is not None:
             out = gate * out
-        return linear(out.flatten(2), self.wo)
+        return self.linear(out.flatten(2), self.wo)
 
     # The MLP
 
@@ -486,11 +518,13 @@ class Block(nn.Module):
     def feed_forward(self, u: Tensor) -> Tensor:
         """u is the normed residual stream. It and the result are [B, T, D]."""
         if self.w2 is None:  # squared ReLU (Primer, arXiv 2109.08668)
-            positive = F.relu(linear(u, self.w1))  # [B, T, hidden]
+            (up,) = self.linears(u, self.w1)  # [B, T, hidden]
+            positive = F.relu(up)
             hidden = positive * positive
         else:  # SwiGLU (arXiv 2002.05202)
-            hidden = F.silu(linear(u, self.w1)) * linear(u, self.w2)
-        return linear(hidden, self.w3)
+            gate, up = self.linears(u, self.w1, self.w2)
+            hidden = F.silu(gate) * up
+        return self.linear(hidden, self.w3)
 
 
 def layer_order(cfg: Config, reuse: bool) -> list[int]:
@@ -526,7 +560,7 @@ class GPT(nn.Module):
             self.head = normal(0.0 if cfg.init == "nanochat" else 0.001, stored_vocab, width)
             self.mtp_map = input_matrix(cfg, width, 2 * width) if cfg.mtp_block else None
             blocks = cfg.n_layer + 1 if cfg.mtp_block else cfg.n_layer
-            self.blocks: Any = nn.ModuleList(Block(cfg, layer, self.dtype) for layer in range(blocks))
+            self.blocks: Any = nn.ModuleList(Block(cfg, layer, self.dtype, kernels) for layer in range(blocks))
 
         # What the harness sets and uses. Compiling by the layer takes seconds, where the whole model takes minutes,
         # and layers can then be replayed or dropped with no new graph.
@@ -930,11 +964,12 @@ def accumulate(engine: Engine, rows: Tensor, total: int, phase: Phase, rng: np.r
     tokens = total * engine.cfg.seq_len
     sums = torch.zeros(2, device=engine.world.device)
     batches = list(engine.micro_batches(rows, total, phase))
-    for index, (part, real) in enumerate(batches):
-        h = engine.model(part[:, :-1], phase, draw_dropped_layers(engine.cfg, phase, rng))
-        objective, next_token = engine.objective(h, part, real, phase)
-        engine.backpropagate(objective, tokens, last=last and index == len(batches) - 1)
-        sums += torch.stack([objective, next_token]).detach()
+    with engine.weight_copies.in_place():
+        for index, (part, real) in enumerate(batches):
+            h = engine.model(part[:, :-1], phase, draw_dropped_layers(engine.cfg, phase, rng))
+            objective, next_token = engine.objective(h, part, real, phase)
+            engine.backpropagate(objective, tokens, last=last and index == len(batches) - 1)
+            sums += torch.stack([objective, next_token]).detach()
     return sums / tokens
 
 
@@ -2312,10 +2347,26 @@ class Kernels:
     """How this hardware runs the model. The defaults are the plain paths that the fast ones are checked against."""
 
     precision: str = "fp32"
-    windows: str = "mask"  # or fused: "flex" when compiling, else "flash"
+    windows: str = "mask"  # the attention kernel: a key of ATTENTION
     compile: bool = False
     fp8: bool = False  # the head
     notes: tuple[str, ...] = ()
+    joined_products: bool = False
+    weight_copies: bool = False
+    compiler_tuning: bool = False
+    fp8_layers: bool = False
+
+    def paths(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "notes"}
+
+    def switched_on(self) -> list[str]:
+        """In words."""
+        words = {"compile": "compiled", "fp8": "fp8 head"}
+        return [words.get(name, name.replace("_", " ")) for name, value in self.paths().items() if value is True]
+
+
+# The paths that change only the speed, and are on or off. Config has a field for each.
+SWITCHED_PATHS = ("joined_products", "weight_copies", "compiler_tuning")
 
 
 def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -2323,7 +2374,10 @@ def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[...
         return function
     torch._dynamo.config.recompile_limit = 64  # each kind of layer and shape of matrix is a graph of its own
     # The stock dropout kernel draws four numbers in the time that a generated one takes for one.
-    return torch.compile(function, fullgraph=True, dynamic=False, options={"fallback_random": True})
+    options: dict[str, Any] = {"fallback_random": True}
+    if kernels.compiler_tuning:
+        options["coordinate_descent_tuning"] = True
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def recomputed(function: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
@@ -2391,8 +2445,30 @@ def choose_precision(cfg: Config, capability: float) -> str:
     return "fp32"
 
 
+def impossible(path: Kernels, cfg: Config, capability: float) -> str:
+    """Why a path cannot exist for this run, whatever is installed; empty if it can."""
+    if path.windows not in ATTENTION:
+        return f"--attention must be auto or one of {', '.join(ATTENTION)}, not {path.windows!r}"
+    attention = ATTENTION[path.windows]
+    if capability < attention.oldest_gpu:
+        return f"--attention {path.windows} needs a GPU of compute capability {attention.oldest_gpu}: use auto"
+    if path.windows == "flex" and not path.compile:
+        return "--attention flex needs torch.compile: use auto for both"
+    if path.windows not in ("mask", "flex") and attention.oldest_gpu and path.precision == "fp32":
+        return f"--attention {path.windows} has no fp32: use auto"
+    if path.weight_copies and path.precision == "fp32":
+        return "--weight-copies on needs bf16 or fp16: use auto"
+    if path.compiler_tuning and not path.compile:
+        return "--compiler-tuning on needs torch.compile: use auto for both"
+    if path.fp8_layers and (path.precision != "bf16" or 0 < capability < 8.9):
+        return "--fp8-layers needs bf16, and a GPU of compute capability 8.9 or more: leave it out"
+    if path.fp8_layers and any(size % 16 for size in (cfg.n_embd, cfg.hidden, cfg.seq_len)):
+        return "--fp8-layers needs multiples of 16 for --n-embd, --mlp-hidden and --seq-len"
+    return ""
+
+
 def choose_kernels(cfg: Config, capability: float, obstacle: Callable[[Kernels], str] = lambda _: "") -> Kernels:
-    """The paths for a compute capability; 0 is a CPU."""
+    """The usual paths for a compute capability, 0 being a CPU, under those that flags force. Trials start here."""
     precision = choose_precision(cfg, capability)
     notes = []
 
@@ -2417,7 +2493,9 @@ def choose_kernels(cfg: Config, capability: float, obstacle: Callable[[Kernels],
 
     windows = "mask"
     fusable = capability >= 8 and cfg.head_size in range(16, 257, 8)
-    if fusable and compiled and works(Kernels(precision, "flex", compile=True), "FlexAttention"):
+    if cfg.attention != "auto":
+        windows = cfg.attention
+    elif fusable and compiled and works(Kernels(precision, "flex", compile=True), "FlexAttention"):
         windows = "flex"
     elif fusable and precision != "fp32" and flash_has_windows():
         windows = "flash"
@@ -2428,14 +2506,128 @@ def choose_kernels(cfg: Config, capability: float, obstacle: Callable[[Kernels],
     fp8_shapes = cfg.n_embd % 16 == 0 and cfg.seq_len % 16 == 0
     if cfg.fp8_head and capability >= 9 and compiled and precision == "bf16" and fp8_shapes:
         fp8 = works(Kernels(fp8=True), "fp8")
-    return Kernels(precision, windows, compiled, fp8, tuple(notes))
+
+    forced = {name: getattr(cfg, name) == "on" for name in SWITCHED_PATHS}
+    kernels = Kernels(precision, windows, compiled, fp8, tuple(notes), **forced, fp8_layers=cfg.fp8_layers)
+    if why_not := impossible(kernels, cfg, capability):
+        raise UserError(why_not)
+    return kernels
 
 
 # Attention
 
 
+def load_cudnn() -> Callable[..., Tensor]:
+    """From the package nvidia-cudnn-frontend. Importing it registers an operator that has a backward pass."""
+    importlib.import_module("cudnn.sdpa.fwd.torch_op")
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        left = window + 1 if window + 1 < q.size(1) else -1  # cuDNN counts the token itself; -1 is no limit
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out, _ = torch.ops.cudnn.sdpa_fwd(q, k, v, q.size(-1) ** -0.5, is_causal=True, window_left=left)
+        return out.transpose(1, 2)
+
+    return attention
+
+
+FA3_ON_THE_HUB = "kernels-community/flash-attn3"
+
+
+def load_fa3() -> Callable[..., Tensor]:
+    """FlashAttention 3, as the package `kernels` has it in the hub's cache. Set-up fetches it, and a job never does."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    flash_attn_func = importlib.import_module("kernels").get_kernel(FA3_ON_THE_HUB, version=1).flash_attn_func
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        out = flash_attn_func(q, k, v, causal=True, window_size=(window, 0))
+        return out[0] if isinstance(out, tuple) else out  # older builds add the log-sum-exp
+
+    return attention
+
+
+def load_fa4() -> Callable[..., Tensor]:
+    """FlashAttention 4, from the package flash-attn-4. torch.compile cannot trace it, so it becomes two operators."""
+    fa4 = importlib.import_module("flash_attn.cute.interface")
+
+    @torch.library.custom_op("slowrun::fa4_forward", mutates_args=())
+    def forward(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
+        band = {"causal": True, "window_size_left": window, "window_size_right": 0}
+        out, log_sum_exp, *_ = fa4._flash_attn_fwd(q, k, v, return_lse=True, **band)
+        return out.contiguous(), log_sum_exp.contiguous()
+
+    @torch.library.custom_op("slowrun::fa4_backward", mutates_args=())
+    def backward(
+        q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, log_sum_exp: Tensor, window: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        band = {"causal": True, "window_size_left": window, "window_size_right": 0}
+        q_grad, k_grad, v_grad = fa4._flash_attn_bwd(q, k, v, out, grad, log_sum_exp, **band)
+        return q_grad.contiguous(), k_grad.contiguous(), v_grad.contiguous()
+
+    def forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        rows, length, heads, _size = q.shape
+        return q.new_empty(q.shape), q.new_empty((rows, heads, length), dtype=torch.float32)
+
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        q, k, v, ctx.window = inputs
+        ctx.save_for_backward(q, k, v, *output)
+
+    def gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, log_sum_exp = ctx.saved_tensors
+        return *backward(q, k, v, out, grad, log_sum_exp, ctx.window), None
+
+    forward.register_fake(forward_shapes)
+    backward.register_fake(lambda q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+    forward.register_autograd(gradients, setup_context=keep)
+    return lambda q, k, v, window: forward(q, k, v, window)[0]
+
+
+class AttentionKernel(NamedTuple):
+    oldest_gpu: float = 0  # a compute capability
+    package: str = ""  # the distribution that it needs
+    load: Callable[[], Callable[..., Tensor]] | None = None  # gives attention(q, k, v, window) on [B, T, H, E]
+
+
+# PyTorch's own three serve the layers that have a window, and leave the others to scaled_dot_product_attention.
+ATTENTION = {
+    "mask": AttentionKernel(),
+    "flex": AttentionKernel(7.0),
+    "flash": AttentionKernel(8.0),
+    "cudnn": AttentionKernel(8.0, "nvidia-cudnn-frontend", load_cudnn),
+    "fa3": AttentionKernel(8.0, "kernels", load_fa3),
+    "fa4": AttentionKernel(9.0, "flash-attn-4", load_fa4),
+}
+
+
+def installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+@functools.cache
+def load_attention(kernel: str) -> Callable[..., Tensor]:
+    load = ATTENTION[kernel].load
+    assert load
+    try:
+        return load()
+    except Exception as error:
+        raise UserError(
+            f"the attention kernel {kernel} does not load ({first_line(error)}): EXTRAS={kernel} bash setup_env.sh"
+        ) from None
+
+
+class Window(NamedTuple):
+    """A window for a kernel from another package."""
+
+    attention: Callable[..., Tensor]
+    size: int
+
+
 def window_mask(size: int, length: int, kernel: str, device: torch.device) -> Any:
-    """A sliding window in the form that a kernel takes: its size, a BlockMask, or a [T, T] table of what is seen."""
+    """A sliding window in the form that a kernel takes: a Window, a size, a BlockMask, or a table of what is seen."""
+    if ATTENTION[kernel].load:
+        return Window(load_attention(kernel), size)
     if kernel == "flash":
         return size
     reach = torch.tensor(size, device=device)  # a tensor, so that another size compiles nothing
@@ -2455,7 +2647,7 @@ def stage_windows(cfg: Config, stage: int, kernels: Kernels, device: torch.devic
     """The short and the long window. One that always spans the context is None, which has a faster kernel."""
     windows: list[Any] = []
     for column, size in enumerate(window_sizes(cfg, stage), start=1):
-        if all(row[column] == 1 for row in cfg.windows):
+        if all(row[column] == 1 for row in cfg.windows) and not ATTENTION[kernels.windows].load:
             windows.append(None)
         else:
             windows.append(window_mask(size, cfg.seq_len, kernels.windows, device))
@@ -2502,6 +2694,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Any) -> Tensor:
     """Causal attention over [B, T, H, E]; `window` is None or comes from window_mask."""
     q = q.to(v.dtype)  # a gain in fp32 would have promoted them
     k = k.to(v.dtype)
+    if isinstance(window, Window):
+        return window.attention(q, k, v, window.size)
     if isinstance(window, int):
         return flash_attention(q, k, v, window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -2579,6 +2773,63 @@ def fp8_product(a: Tensor, b: Tensor, scale_a: float, scale_b: float) -> Tensor:
     b = to_fp8(b, scale_b)
     scales = [torch.full((), scale, dtype=torch.float32, device=a.device) for scale in (scale_a, scale_b)]
     return torch._scaled_mm(a.contiguous(), b.contiguous().T, scales[0], scales[1], out_dtype=torch.bfloat16)
+
+
+def fp8_scale(x: Tensor, dtype: torch.dtype, headroom: float) -> Tensor:
+    """From every 61st row, which spares a pass over the rest. A value beyond the headroom saturates."""
+    sample = x[::61] if len(x) >= 61 * 64 else x
+    return (sample.abs().amax().float() * (headroom / torch.finfo(dtype).max)).clamp_min(1e-25)
+
+
+def quantised(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return (x.float() / scale).clamp(-largest, largest).to(dtype)
+
+
+def scaled_product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """a @ b.T of two fp8 matrices."""
+    return torch._scaled_mm(a.contiguous(), b.contiguous().T, a_scale, b_scale, out_dtype=dtype)
+
+
+class Fp8Linear(torch.autograd.Function):
+    """[N, inputs] @ weight.T, with all three products in fp8. It keeps no state between steps."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, normed: bool) -> Tensor:
+        e4m3 = torch.float8_e4m3fn
+        largest = torch.finfo(e4m3).max
+        if normed:  # no value exceeds the root of the width, so the cast can fuse with the norm
+            x_scale = torch.full((), math.sqrt(x.size(1)) / largest, dtype=torch.float32, device=x.device)
+        else:
+            x_scale = fp8_scale(x, e4m3, headroom=4)
+        weight_scale = (weight.abs().amax().float() / largest).clamp_min(1e-25)
+        x8 = quantised(x, x_scale, e4m3)
+        weight8 = quantised(weight, weight_scale, e4m3)
+        ctx.save_for_backward(x8, x_scale, weight8, weight_scale)
+        return scaled_product(x8, x_scale, weight8, weight_scale, torch.bfloat16)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        x8, x_scale, weight8, weight_scale = ctx.saved_tensors
+        grad_scale = fp8_scale(upstream[0], torch.float8_e5m2, headroom=64)
+        grad8 = quantised(upstream[0], grad_scale, torch.float8_e5m2)
+        x_grad = scaled_product(grad8, grad_scale, weight8.T, weight_scale, torch.bfloat16)
+        weight_grad = scaled_product(grad8.T, grad_scale, x8.T, x_scale, torch.float32)
+        return x_grad, weight_grad, None
+
+
+def fast_linears(x: Tensor, weights: Sequence[Tensor], kernels: Kernels, training: bool, normed: bool) -> list[Tensor]:
+    """linear(x, weight) for each weight. Evaluation is never in fp8."""
+
+    def multiply(weight: Tensor) -> Tensor:
+        if kernels.fp8_layers and training and all(size % 16 == 0 for size in weight.shape):
+            return Fp8Linear.apply(x.flatten(0, -2), weight, normed).unflatten(0, x.shape[:-1])
+        return linear(x, weight)
+
+    if kernels.joined_products and len(weights) > 1:  # the backward pass then has no input gradients to add up
+        joined = torch.cat([weight.to(x.dtype) for weight in weights])
+        return list(multiply(joined).split([len(weight) for weight in weights], -1))
+    return [multiply(weight) for weight in weights]
 
 
 # The fused loss. N is the number of tokens in a chunk, and K the number of targets for each.
@@ -2862,6 +3113,10 @@ def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
         per_token = (calls + 1) * layer
         if itemsize < 4:
             cast_weights = calls * itemsize * count_parameters(model.blocks[-1])
+    if model.kernels.weight_copies:
+        copies = itemsize * count_parameters(model.blocks)
+        still_made = model.kernels.joined_products or cfg.iha  # about two thirds of a layer's matrices
+        cast_weights = copies + (2 * cast_weights // 3 if still_made else 0)
     return int(fixed + logits + cast_weights + tokens * per_token)
 
 
@@ -2878,6 +3133,25 @@ def fit_memory(model: GPT, ranks: int, memory: float) -> tuple[int, bool] | None
         if rows := bisect.bisect_right(range(1, most + 1), USABLE_MEMORY * memory, key=need):
             return rows, recompute
     return None
+
+
+def shapes_only(cfg: Config, vocab: int, kernels: Kernels, on_gpu: bool) -> GPT:
+    """The model for counting and estimating. On the meta device it takes no memory."""
+    try:
+        model = GPT(cfg, vocab, Kernels(kernels.precision), torch.device("meta"))
+    except RuntimeError:  # an edit reads a tensor's values while it builds the model
+        model = GPT(cfg, vocab, Kernels(kernels.precision), torch.device("cpu"))
+    model.kernels = kernels
+    model.chunk_rows = loss_chunk_rows(vocab, on_gpu, kernels.compile)
+    return model
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes of a GPU that this process has not taken yet; 0 for any other device."""
+    if device.type != "cuda":
+        return 0
+    _, capacity = torch.cuda.mem_get_info(device)
+    return capacity - torch.cuda.memory_allocated(device)
 
 
 def cpu_memory(model: GPT, ranks: int) -> float:
@@ -3182,6 +3456,7 @@ class Piece:
     flat_grad: Tensor
     owner: int = 0
     state: dict[str, Tensor] = field(default_factory=dict)
+    travels_rounded: bool = False  # after a step, the other ranks get its weights in bf16
 
     def stacked(self, flat: Tensor) -> Tensor:
         """[units in the span, *shape], without the padding."""
@@ -3229,6 +3504,7 @@ class Optimizer:
         self.unused: set[Piece] = set()  # the added pieces that have had none on any rank
         self.ready: set[int] | None = None  # during a step's last backward pass, the parameters that it has finished
         self.transfers: list[Any] = []
+        self.holds_rounded = False  # whether other ranks' weights are here only as far as bf16 has them
         for name, p in model.named_parameters():
             if name in self.rules:
                 p.register_post_accumulate_grad_hook(self.on_gradient)
@@ -3357,27 +3633,46 @@ class Optimizer:
         state = {key: piece.state[key].flatten(0, -3) for key in ("momentum", "variance")}
         self.muon(weights, grad, state, dials, self.cfg.muon == "polar", self.cfg.muon_row_norm, self.dtype)
 
+    def round_transfers(self, exact: set[int]) -> None:
+        """Send in bf16 the weights that are only ever used in bf16. Those with an id in `exact` are not."""
+        for piece in self.pieces:
+            multiplied = is_recipes_own(piece.bank) and (piece.bank == "head" or not piece.rule.betas)
+            piece.travels_rounded = multiplied and not any(id(p) in exact for p in piece.params)
+
     @torch.no_grad()
-    def each_piece(self, change: Callable[[Piece], Any]) -> None:
+    def each_piece(self, change: Callable[[Piece], Any], rounded: bool = False) -> None:
         """Let the owners change their pieces' weights, and broadcast the result."""
         owned = [[piece for piece in self.pieces if piece.owner == rank] for rank in range(self.world.size)]
         transfers = []
         for turn in itertools.zip_longest(*owned):  # all ranks work on one piece each, and send it while on the next
             if turn[self.world.rank]:
                 change(turn[self.world.rank])
-            if self.world.size > 1:
-                transfers += [dist.broadcast(piece.flat, piece.owner, async_op=True) for piece in turn if piece]
+            for piece in filter(None, turn) if self.world.size > 1 else ():
+                parcel = piece.flat
+                if rounded and piece.travels_rounded:
+                    parcel = torch.empty_like(piece.flat, dtype=torch.bfloat16)
+                    if piece.owner == self.world.rank:
+                        parcel.copy_(piece.flat)
+                transfers.append((piece, parcel, dist.broadcast(parcel, piece.owner, async_op=True)))
         self.world.tick()
-        for transfer in transfers:
+        for piece, parcel, transfer in transfers:
             transfer.wait()
+            if parcel is not piece.flat and piece.owner != self.world.rank:
+                piece.flat.copy_(parcel)
+        self.holds_rounded = any(parcel is not piece.flat for piece, parcel, _ in transfers)
 
     def broadcast_weights(self) -> None:
         """Give every rank the owners' weights."""
         self.each_piece(change=lambda piece: None)
 
+    def make_exact(self) -> None:
+        """Call this on every rank before the weights are read for anything but a step."""
+        if self.holds_rounded:
+            self.broadcast_weights()
+
     def step(self, phase: Phase, scale: Tensor | None = None) -> None:
         self.updates += 1
-        self.each_piece(lambda piece: self.update(piece, phase, scale))
+        self.each_piece(lambda piece: self.update(piece, phase, scale), rounded=True)
 
     def blend(self, key: str, share: float) -> None:
         """Move a running average toward the present weights."""
@@ -3493,6 +3788,46 @@ def plastic_parameters(model: GPT, rules: dict[str, Rule]) -> dict[str, Tensor]:
     return plastic
 
 
+class WeightCopies:
+    """The layers' large matrices in the activations' precision, to stand in for them over several micro-batches."""
+
+    ROLES = ("wq", "wk", "wv", "wo", "value_map", "w1", "w2", "w3")
+
+    def __init__(self, model: GPT, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.places: list[tuple[nn.Module, str, Tensor]] = []  # a block, a role, and the parameter that it has there
+        self.copies: dict[Tensor, nn.Parameter] = {}
+        if not model.kernels.weight_copies:
+            return
+        for block, role in itertools.product(model.blocks, self.ROLES):
+            p = getattr(block, role, None)
+            if isinstance(p, nn.Parameter) and p.requires_grad:
+                self.places.append((block, role, p))
+                self.copies[p] = nn.Parameter(torch.empty_like(p, dtype=model.dtype))
+                self.copies[p].register_post_accumulate_grad_hook(functools.partial(self.pass_gradient_on, p))
+
+    def pass_gradient_on(self, p: Any, its_copy: Tensor) -> None:
+        p.grad.add_(its_copy.grad)
+        its_copy.grad = None
+        self.optimizer.on_gradient(p)
+
+    def originals(self, ids: set[int]) -> set[int]:
+        return ids | {id(p) for p, its_copy in self.copies.items() if id(its_copy) in ids}
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """The copies are made afresh each time, so whatever changed the weights in between takes effect."""
+        try:
+            for block, role, p in self.places:
+                self.copies[p].data.copy_(p.detach())
+                self.copies[p].grad = None  # a pass that ran out of memory may have left one
+                setattr(block, role, self.copies[p])
+            yield
+        finally:
+            for block, role, p in self.places:
+                setattr(block, role, p)
+
+
 def model_notes(model: GPT, ranks: int) -> list[str]:
     """What a user should know of how this model is trained."""
     _, notes = assign_rules(model)
@@ -3509,10 +3844,7 @@ class Engine:
     def __init__(self, cfg: Config, vocab: int, kernels: Kernels, world: World) -> None:
         self.cfg = cfg
         self.world = world
-        memory = 0.0
-        if world.device.type == "cuda":
-            _, capacity = torch.cuda.mem_get_info(world.device)
-            memory = capacity - torch.cuda.memory_allocated(world.device)
+        memory = free_memory(world.device)
         torch.manual_seed(cfg.seed)
         self.model = GPT(cfg, vocab, kernels, world.device)
         fit = fit_memory(self.model, world.size, memory or cpu_memory(self.model, world.size))
@@ -3528,6 +3860,10 @@ class Engine:
         self.plastic: list[tuple[Any, Tensor]] = []
         for p in plastic.values():
             self.plastic.append((p, torch.empty_like(p, device="cpu" if self.model.spares_on_host else None)))
+        if kernels.precision == "bf16":
+            # A plastic matrix moves by less than bf16's steps, so rounding it first would undo most of the move.
+            self.optimizer.round_transfers(exact={id(p) for p in plastic.values()})
+        self.weight_copies = WeightCopies(self.model, self.optimizer)
         self.loss_scale = LARGEST_LOSS_SCALE if kernels.precision == "fp16" else 1.0
         self.clean_steps = 0  # since the loss scale last overflowed
 
@@ -3585,7 +3921,7 @@ class Engine:
     def backpropagate(self, objective: Tensor, tokens: int, last: bool) -> None:
         """Add the gradient of objective / tokens. In a step's last pass, finished gradients go to their owners."""
         if last and self.world.size > 1:
-            self.optimizer.expect_last_pass(parameters_behind(objective))
+            self.optimizer.expect_last_pass(self.weight_copies.originals(parameters_behind(objective)))
         (objective * (self.loss_scale / tokens)).backward()
         self.world.tick(meeting=False)
 
@@ -3711,7 +4047,337 @@ def evaluate(model: GPT, world: World, mine: Tensor, total: int, phase: Phase, m
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# 2.9 Checkpoints
+# 2.9 Trials of fast paths
+#
+# A trial trains two layers of this file's model, one with the short window and one with the long, at the run's own
+# width, context and micro-batch. It runs in a process of its own, so that a crash or a hang costs only that trial.
+
+TRIAL_VOCAB = 1024  # small, so that the layers take the time
+WORTHWHILE = 0.99  # a path replaces the best so far if it takes at most this part of its time
+
+
+@dataclass
+class Trial:
+    """What a path gave on one GPU, or the worst of what it gave on several."""
+
+    error: float | None = None  # of its worst gradient, relative to the plain path's
+    seconds: float | None = None
+    problem: str = ""  # why it cannot be used
+
+    def summary(self) -> str:
+        if self.problem:
+            return self.problem
+        return f"error {self.error:.2%}, {1000 * (self.seconds or 0):.2f} ms"
+
+
+def scramble(model: nn.Module) -> None:
+    """Weights far from the quiet start, where a wrong gradient could hide among zeros."""
+    generator = torch.Generator().manual_seed(0)
+    for p in model.parameters():
+        if p.is_floating_point():
+            spread = p.size(-1) ** -0.5 if p.dim() >= 2 else 0.5
+            p.data.copy_(torch.randn(p.shape, generator=generator) * spread)
+
+
+def checked_gradients(model: nn.Module) -> list[Tensor]:
+    """Each matrix's on its own, so that a wrong one is not lost among the others. The few scales are joined in one."""
+    grads = [p.grad for p in model.parameters() if p.grad is not None]
+    matrices = [grad.clone() for grad in grads if grad.dim() >= 2]
+    scales = [grad.flatten() for grad in grads if grad.dim() < 2]
+    return [*matrices, torch.cat(scales)] if scales else matrices
+
+
+def worst_error(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> float:
+    errors = [(a.float() - b).norm() / b.norm().clamp_min(1e-30) for a, b in zip(ours, plain, strict=True)]
+    return torch.stack(errors).max().item()
+
+
+def allowed_error(path: Kernels) -> float:
+    if path.fp8_layers:
+        return 0.4
+    if path.fp8:
+        return 0.2
+    return 1e-3 if path.precision == "fp32" else 0.08
+
+
+def attention_error(cfg: Config, path: Kernels, device: torch.device) -> float:
+    """Against the mask, at a window so small that one token more or less shows. At the real size it would not."""
+    length = min(cfg.seq_len, 256)
+    inputs = torch.randn(4, 2, length, cfg.n_head, cfg.head_size, device=device).to(DTYPES[path.precision])
+    results = []
+    for its_path in (path, Kernels()):
+        q, k, v, upstream = inputs.to(DTYPES[its_path.precision], copy=True).requires_grad_()
+        function = compile_with(its_path, attend) if its_path.windows == "flex" else attend
+        out = function(q, k, v, window_mask(3, length, its_path.windows, device))
+        results.append([out, *torch.autograd.grad(out, (q, k, v), upstream)])
+    return worst_error(*results)
+
+
+def seconds_per_call(call: Callable[[], Any]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 50 and sum(times) < 1):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def try_path(cfg: Config, path: Kernels, device: torch.device) -> Trial:
+    """Check a path's loss and gradients against the plain path's, then time it."""
+    world = World(device)
+    rows = torch.randint(TRIAL_VOCAB, (cfg.batch_rows, cfg.seq_len + 1), generator=torch.Generator().manual_seed(0))
+    phase = Phase(stage=len(cfg.windows) - 1)
+
+    def loss_and_gradients(engine: Engine) -> tuple[float, list[Tensor]]:
+        scramble(engine.model)
+        engine.loss_scale = min(engine.loss_scale, 2.0**12)  # fp16's first one is meant to overflow
+        loss = engine.gradients(rows, len(rows), phase, 0)[0].item()
+        return loss, [grad / engine.loss_scale for grad in checked_gradients(engine.model)]
+
+    if not (error := attention_error(cfg, path, device)) < 0.03:
+        return Trial(error, problem=f"its attention is wrong by {error:.0%}")
+    plain_loss, plain = loss_and_gradients(Engine(replace(cfg, device_batch_size=1), TRIAL_VOCAB, Kernels(), world))
+    engine = Engine(cfg, TRIAL_VOCAB, path, world)
+    loss, gradients = loss_and_gradients(engine)
+    error = worst_error(gradients, plain)
+    if not (error < allowed_error(path) and abs(loss / plain_loss - 1) < 0.01):
+        return Trial(error, problem=f"its loss is {loss:.4f} for {plain_loss:.4f}, and a gradient is {error:.0%} off")
+    return Trial(error, seconds_per_call(lambda: engine.gradients(rows, len(rows), phase, 0).tolist()))
+
+
+def serve_trial(request: dict[str, Any]) -> NoReturn:
+    """The trial's own process. Its last line is the answer."""
+    signal.alarm(math.ceil(request["timeout"]) + 5)  # should the trainer be gone, and not end it
+    device = torch.device(request["device"])
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        trial = try_path(Config(**request["config"]), Kernels(**request["path"]), device)
+    except Exception as error:
+        trial = Trial(problem=f"it failed ({first_line(error)[:200]})")
+    print("\n" + json.dumps(asdict(trial)))
+    leave(0)
+
+
+def run_trial(cfg: Config, path: Kernels, device: torch.device, timeout: float) -> Trial:
+    request = {"config": asdict(cfg), "path": path.paths(), "device": str(device), "timeout": timeout}
+    program = (
+        "import json, runpy, sys; request = json.load(sys.stdin); sys.path[:] = request['imports']; "
+        "runpy.run_path(sys.argv[1], run_name='train_gpt')['serve_trial'](request)"
+    )
+    command = [sys.executable, "-c", program, str(own_path())]
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, errors="replace", start_new_session=True) as process:
+        try:
+            output, errors = process.communicate(json.dumps(request | {"imports": sys.path}), timeout)
+        except subprocess.TimeoutExpired:
+            return Trial(problem=f"it did not finish in {timeout:.0f} s (--trial-timeout)")
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # with the compiler's workers
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        last_words = "".join(errors.strip().splitlines()[-1:])[:200]
+        return Trial(problem=f"it crashed with code {process.returncode} {last_words}".strip())
+    return Trial(**json.loads(output.splitlines()[-1]))
+
+
+def trial_config(cfg: Config, ranks: int, micro: int, recompute: bool) -> Config:
+    """Two layers, nothing random, and as many micro-batches as the run has between changes of the weights, up to 4."""
+    groups = meta_groups(cfg, cfg.batch_rows, ranks)
+    rows = micro_batch_rows(cfg.batch_rows, ranks, groups, micro)
+    between_changes = ceil_div(cfg.batch_rows, rows * (2 * groups or ranks))
+    own = {setting.name: getattr(cfg, setting.name) for setting in fields(Config)}  # a subclass's are left out
+    return replace(
+        Config(**own),
+        n_layer=min(cfg.n_layer, 2),
+        total_batch_size=min(between_changes, 4) * rows * cfg.seq_len,
+        device_batch_size=rows,
+        activation_checkpointing=recompute,
+        dropout=0.0,
+        stoch_depth=0.0,
+        mtp_block=0.0,
+        mg_every=0,
+    )
+
+
+class TrialMemory:
+    """Earlier trials, as files in the cache folder. Two are kept of each.
+
+    A time holds for the card, the versions and the shapes, so it serves every copy of this file. A verdict holds only
+    for the code that was checked.
+    """
+
+    SHAPES = (
+        *("n_layer", "n_embd", "n_head", "seq_len", "mlp", "mlp_hidden", "windows", "total_batch_size"),
+        *("extras", "key_shift", "xsa", "iha", "device_batch_size", "activation_checkpointing"),
+    )
+
+    def __init__(self, cfg: Config, device: torch.device) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slowrun-playbook")
+        self.folder = Path(os.environ.get("SLOWRUN_CACHE_DIR") or default, "trials")
+        packages = ["triton", *filter(None, (kernel.package for kernel in ATTENTION.values()))]
+        self.circumstances = [
+            device_name(device),
+            versions(),
+            {package: installed_version(package) for package in packages},
+            {name: getattr(cfg, name) for name in self.SHAPES},
+        ]
+        # A flag may switch code on or off, so it counts as part of the code. Rates and seeds do not.
+        switches = {}
+        for setting in fields(cfg):
+            value = getattr(cfg, setting.name)
+            if not is_free(setting):
+                switches[setting.name] = value if isinstance(value, str) else bool(value)
+        self.code = [own_digest(), switches]
+
+    def file(self, path: Kernels, this_code: bool) -> Path:
+        key = json.dumps([self.circumstances, path.paths(), self.code if this_code else None])
+        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+    def read(self, path: Kernels, this_code: bool) -> Trial | None:
+        try:
+            return Trial(**json.loads(self.file(path, this_code).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def recall(self, path: Kernels, must_be_checked: bool) -> Trial | None:
+        verdict = self.read(path, this_code=True)
+        timing = self.read(path, this_code=False)
+        if verdict and timing and not verdict.problem:  # the time that the others' were taken beside
+            return replace(verdict, seconds=timing.seconds)
+        return verdict if verdict or must_be_checked else timing
+
+    def note(self, path: Kernels, trial: Trial, replace_time: bool) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache only means trying again next time
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self.file(path, this_code=True), asdict(trial))
+            if not trial.problem and (replace_time or not self.read(path, this_code=False)):
+                write_json(self.file(path, this_code=False), asdict(trial))
+
+
+class Tuner:
+    """Finds the fastest path that is right on every rank. All ranks run it in step, and so reach the same choice."""
+
+    def __init__(self, cfg: Config, vocab: int, usual: Kernels, world: World) -> None:
+        self.cfg = cfg
+        self.vocab = vocab
+        self.usual = usual
+        self.world = world
+        self.capability = min(world.gather(capability_of(world.device)))
+        self.capacity = min(world.gather(free_memory(world.device)))
+        self.fit = self.fit_of(usual)
+        self.trial_cfg = trial_config(cfg, world.size, *self.fit or (1, True))
+        self.memory = TrialMemory(self.trial_cfg, world.device)
+
+        # One rank tries each kind of card on each node.
+        places = world.gather([node_name(), device_name(world.device)])
+        self.tries = places.index(places[world.rank]) == world.rank
+        self.results: dict[Kernels, Trial] = {}
+        self.checked: set[Kernels] = set()  # with this very code
+
+    def fit_of(self, path: Kernels) -> tuple[int, bool] | None:
+        model = shapes_only(self.cfg, self.vocab, path, on_gpu=self.capability > 0)
+        return fit_memory(model, self.world.size, self.capacity or cpu_memory(model, self.world.size))
+
+    def try_here(self, path: Kernels, must_be_checked: bool) -> Trial:
+        package = ATTENTION[path.windows].package
+        if package and not installed_version(package):
+            return Trial(problem=f"not installed (EXTRAS={path.windows} bash setup_env.sh)")
+        path = replace(path, fp8=False)  # the head is not on trial
+        afresh = self.cfg.tune == "again"
+        if not afresh and (earlier := self.memory.recall(path, must_be_checked)):
+            return earlier
+        timeout = min(self.cfg.trial_timeout, 0.8 * self.world.longest_wait)  # the other ranks are waiting
+        trial = run_trial(self.trial_cfg, path, self.world.device, timeout)
+        self.memory.note(path, trial, replace_time=afresh)
+        return self.memory.recall(path, must_be_checked=True) or trial
+
+    def result(self, path: Kernels, must_be_checked: bool = False) -> Trial:
+        if path in self.results and (path in self.checked or not must_be_checked):
+            return self.results[path]
+        mine = asdict(self.try_here(path, must_be_checked)) if self.tries else None
+        trials = [Trial(**found) for found in self.world.gather(mine) if found]
+        failed = [trial for trial in trials if trial.problem]
+        worst = failed[0] if failed else max(trials, key=lambda trial: trial.seconds or 0)
+        if worst.problem or path not in self.results:
+            self.world.say(f"trial: {describe_path(path)}: {worst.summary()}")
+        self.results[path] = worst
+        if must_be_checked or self.cfg.tune == "again":
+            self.checked.add(path)
+        return worst
+
+    def fastest(self, paths: Iterable[Kernels]) -> Kernels | None:
+        """An earlier one wins a close race. A path may not cost a smaller micro-batch."""
+        best = None
+        best_seconds = math.inf
+        for path in dict.fromkeys(paths):
+            if impossible(path, self.cfg, self.capability):
+                continue
+            if path.weight_copies != self.usual.weight_copies and self.fit_of(path) != self.fit:
+                continue
+            trial = self.result(path)
+            if not trial.problem and trial.seconds and trial.seconds < WORTHWHILE * best_seconds:
+                best = path
+                best_seconds = trial.seconds
+        return best
+
+    def search(self, start: Kernels) -> Kernels | None:
+        """The attention kernel first, then each switch in turn."""
+        names = [start.windows, *ATTENTION] if self.cfg.attention == "auto" else [start.windows]
+        if all(short == 1 for _, short, _ in self.cfg.windows):  # without windows, PyTorch's three are one
+            names = [name for name in names if name == start.windows or ATTENTION[name].load]
+        best = self.fastest(replace(start, windows=name) for name in names)
+        for switch in SWITCHED_PATHS:
+            if best and getattr(self.cfg, switch) == "auto":
+                changed: dict[str, Any] = {switch: True}
+                best = self.fastest([best, replace(best, **changed)])
+        return best
+
+    def best_from(self, start: Kernels) -> Kernels | None:
+        """The search may go by the times of another copy of this file, but its winner is checked with this one."""
+        while best := self.search(start):
+            if not self.result(best, must_be_checked=True).problem:
+                break
+        return best
+
+    def choose(self) -> Kernels:
+        cfg = self.cfg
+        usual = self.usual
+        if best := self.best_from(usual):
+            return best
+        why = self.result(usual).problem
+        if cfg.attention != "auto" or cfg.fp8_layers or any(getattr(usual, switch) for switch in SWITCHED_PATHS):
+            raise UserError(
+                f"the path that flags force, {describe_path(usual)}, fails its trial: {why}. "
+                "Leave those flags out, or take it unchecked with --tune off"
+            )
+        if usual.compile and cfg.compile == "auto":  # an edit may be more than the compiler can follow
+            uncompiled = Kernels(usual.precision, notes=(*usual.notes, f"not compiling, which is much slower: {why}"))
+            if best := self.best_from(uncompiled):
+                return best
+        note = f"no path passed its trial, so the usual one runs unchecked: {why}"
+        return replace(usual, notes=(*usual.notes, note))
+
+
+def describe_path(path: Kernels) -> str:
+    return ", ".join([path.precision, f"{path.windows} attention", *path.switched_on()])
+
+
+def tunes(cfg: Config, on_gpu: bool) -> bool:
+    """A CPU is left out by default: its runs are meant to give the same bits each time."""
+    return cfg.tune in ("on", "again") or (cfg.tune == "auto" and on_gpu)
+
+
+def tuned_kernels(cfg: Config, vocab: int, world: World) -> Kernels:
+    usual = world.kernels(cfg)
+    if not tunes(cfg, world.device.type == "cuda"):
+        return usual
+    world.say("trying the fast paths; what is found is remembered for this hardware")
+    return Tuner(cfg, vocab, usual, world).choose()
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# 2.10 Checkpoints
 
 SAFETENSORS_DTYPES = {
     torch.float64: "F64",
@@ -3926,10 +4592,15 @@ class Checkpoints:
         return bool(self.writes)
 
 
+def own_path() -> Path:
+    """Where this code is. __file__ says only where its recipes are looked for."""
+    return Path(own_path.__code__.co_filename).absolute()
+
+
 @functools.cache
 def own_source() -> bytes:
     """This file. It is read once, at the start, so that editing it while a run goes on changes no record."""
-    return Path(own_source.__wrapped__.__code__.co_filename).read_bytes()
+    return own_path().read_bytes()
 
 
 def own_digest() -> str:
@@ -4122,7 +4793,7 @@ def refuse_changes(cfg: Config, data: Data) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# 2.10 Records
+# 2.11 Records
 
 TRACK_RULES = {"tiny": (15, 8), "slow": (60, 8), "two_hour": (120, 8), "unlimited": (7 * 24 * 60, 64)}  # minutes, H100s
 
@@ -4324,7 +4995,7 @@ def track_result(track: str, official: bool, hardware: list[list[Any]], seconds:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# 2.11 Trainer
+# 2.12 Trainer
 
 
 @dataclass
@@ -4343,6 +5014,7 @@ class Progress:
     finished_by: str = ""
     trainers: list[str] = field(default_factory=list)  # the SHA-256 of each trainer that has taken its steps
     mg_groups: list[int] = field(default_factory=list)  # each number of groups that its steps have formed
+    paths: list[dict[str, Any]] = field(default_factory=list)  # each set of Kernels that it has run on
 
 
 def add_once(seen: list[Any], item: Any) -> None:
@@ -4496,6 +5168,7 @@ class Trainer(Resumable):
         self.progress = Progress()
         self.kept: dict[str, Tensor] = {}  # tensors beside the model's and optimizer's that checkpoints must hold
         self.staging: dict[str, Tensor] = {}
+        self.profiler: Any = None
         self.pace = 0.0  # a running mean of the seconds per step
         self.counted_until = time.monotonic()  # for device_seconds
 
@@ -4542,7 +5215,8 @@ class Trainer(Resumable):
         if not self.progress.finished_by:
             self.note_circumstances()
         self.record = Record(self.cfg, self.data, self.world, self.progress.step)
-        self.loop()
+        with self.profiling():
+            self.loop()
         if self.progress.finished_by:
             self.finish()
         else:
@@ -4555,7 +5229,7 @@ class Trainer(Resumable):
 
     def set_up(self) -> None:
         cfg = self.cfg
-        kernels = self.world.kernels(cfg)
+        kernels = tuned_kernels(cfg, self.data.vocab, self.world)
         self.loader = self.make_loader()
         self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
         self.model = self.engine.model
@@ -4569,6 +5243,10 @@ class Trainer(Resumable):
                 self.kept[key] = torch.zeros(len(self.val_rows), cfg.seq_len, device=self.world.device)
         self.introduce()
 
+    def paths_taken(self) -> Kernels:
+        kernels = self.model.kernels
+        return replace(kernels, fp8=kernels.fp8 and has_fused_loss(self.model))
+
     def note_circumstances(self) -> None:
         """A run may be resumed on other hardware or with other code. Its record lists all that it has had."""
         progress = self.progress
@@ -4576,6 +5254,7 @@ class Trainer(Resumable):
             self.world.say("warning: the trainer has changed since the last checkpoint, and the run goes on with it")
         add_once(progress.hardware, [device_name(self.world.device), self.world.size])
         add_once(progress.trainers, own_digest())
+        add_once(progress.paths, self.paths_taken().paths() | {"fused_loss": has_fused_loss(self.model)})
         add_once(progress.mg_groups, meta_groups(self.cfg, self.cfg.batch_rows, self.world.size))
 
     def introduce(self) -> None:
@@ -4590,14 +5269,9 @@ class Trainer(Resumable):
         )
         hardware = [
             f"{self.world.size} x {device_name(self.world.device)}",
-            kernels.precision,
-            f"{kernels.windows} windows",
+            describe_path(self.paths_taken()),
             f"micro-batches of up to {micro_batch_plan(cfg, self.world.size, self.engine.micro)[0]}",
         ]
-        if kernels.compile:
-            hardware.append("compiled")
-        if kernels.fp8 and has_fused_loss(self.model):
-            hardware.append("fp8 head")
         if self.model.recompute:
             hardware.append("recomputed layers")
         peak = f"{self.peak / 1e12:.3g} TFLOP/s"
@@ -4638,6 +5312,20 @@ class Trainer(Resumable):
 
     # Stepping and scoring
 
+    @contextlib.contextmanager
+    def profiling(self) -> Iterator[None]:
+        if not self.cfg.profile or self.world.rank:
+            yield
+            return
+
+        def write(profiler: Any) -> None:
+            profiler.export_chrome_trace(str(self.folder / "trace.json"))
+            self.world.say(f"wrote {self.folder / 'trace.json'}: open it at ui.perfetto.dev")
+
+        steps = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=1)
+        with torch.profiler.profile(schedule=steps, on_trace_ready=write) as self.profiler:
+            yield
+
     def time_step(self, seconds: float, tokens: int, loss: float) -> dict[str, float]:
         """Put a step on the clocks, and print it. Returns what that adds to its row of history.jsonl."""
         progress = self.progress
@@ -4657,6 +5345,8 @@ class Trainer(Resumable):
             f"step {progress.step}/{steps} ({progress.step / steps:.0%})  "
             f"loss {loss:.4f}  {speed:,.0f} tokens/s  MFU {mfu:.1%}  ETA {timedelta(seconds=left)}"
         )
+        if self.profiler:
+            self.profiler.step()
         row = {"train/tokens_per_second": speed, "train/mfu": mfu, "train/eta_seconds": left}
         return row | telemetry(self.world.device)
 
@@ -4680,6 +5370,7 @@ class Trainer(Resumable):
     def score(self, count: int | None = None) -> tuple[Tensor, float | None]:
         """The loss of each validation target, and bits per byte."""
         world = self.world
+        self.optimizer.make_exact()
         rows = self.val_rows[:count]
         mine = self.loader.plain_rows(self.data.val, rows[world.rank :: world.size].tolist())
         losses = evaluate(self.model, world, mine, len(rows), self.last_phase(), self.engine.micro)
@@ -4721,6 +5412,7 @@ class Trainer(Resumable):
     def save(self) -> None:
         """Copy the state to the host, and leave the disk to a thread."""
         self.checkpoints.busy(wait=True)
+        self.optimizer.make_exact()
         for name, piece, x in self.optimizer.state_parts():
             self.world.share(x, piece.owner)
             if self.world.writes:
