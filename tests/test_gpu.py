@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import benchmark
 import pytest
@@ -23,7 +24,7 @@ from support import (
 pytestmark = pytest.mark.gpu
 GPU = gpt.World(torch.device("cuda", 0))
 WIDE = ["--n-embd=128", "--seq-len=128", "--total-batch-size=2048"]
-EXACT = ["--dropout=0", "--max-train-steps=6", "--compile=off"]
+EXACT = ["--dropout=0", "--max-train-steps=6", "--compile=off", "--tune=off"]
 
 
 def engine_for(*flags):
@@ -41,9 +42,30 @@ def test_the_fast_paths_agree_with_the_plain_ones(recipe, compile):
     assert all(passed for *_, passed in results), results
 
 
+@pytest.mark.parametrize("name", gpt.ATTENTION)
+def test_each_installed_attention_kernel_passes_its_trial(name):
+    cfg = gpt.parse_config([])[0]
+    path = replace(GPU.kernels(cfg), windows=name, fp8=False, joined_products=True, weight_copies=True)
+    package = gpt.ATTENTION[name].package
+    if why_not := gpt.impossible(path, cfg, gpt.capability_of(GPU.device)):
+        pytest.skip(why_not)
+    if package and not gpt.installed_version(package):
+        pytest.skip(f"needs EXTRAS={name}")
+    assert not gpt.run_trial(gpt.trial_config(cfg, 8, 2, False), path, GPU.device, 600).problem
+
+
+@pytest.mark.parametrize("flag", ["--fp8-layers", "--doc-attention", "--copy-pointer"])
+def test_an_option_passes_its_trial(flag):
+    if flag == "--fp8-layers" and gpt.capability_of(GPU.device) < 8.9:
+        pytest.skip("needs a GPU with fp8")
+    cfg = gpt.parse_config([flag])[0]
+    path = replace(GPU.kernels(cfg), fp8=False)
+    assert not gpt.run_trial(gpt.trial_config(cfg, 8, 2, False), path, GPU.device, 600).problem
+
+
 def test_a_step_never_waits_for_the_gpu():
     engine, rows = engine_for(*SMALL, *WIDE, "--grad-clip=1", "--device-batch-size=8"), torch.randint(257, (16, 129))
-    phase = gpt.Phase(offsets=(0.5, 0.25))
+    phase = gpt.Phase(offsets=(0.5, 0.25), meta_step=0.5)
     engine.step(rows, 16, phase, 0)
     torch.cuda.set_sync_debug_mode("default" if engine.model.kernels.precision == "fp16" else "error")
     try:
@@ -79,7 +101,7 @@ def test_a_run_moves_from_a_cpu_to_the_precisions_of_older_gpus(data, tmp_path, 
 
 def test_two_ranks_over_nccl_train_and_resume_as_one_does(data, tmp_path):
     """Told that they are on different hosts, two ranks can share a GPU."""
-    flags = [*EXACT, "--device=cuda", "--precision=fp32", "--device-batch-size=3", "--hang-timeout=60"]
+    flags = [*EXACT, "--device=cuda", "--precision=fp32", "--mg-groups=2", "--device-batch-size=3", "--hang-timeout=60"]
     train(data, tmp_path / "one", *flags)
     for _ in range(2):
         env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "NCCL_SOCKET_IFNAME": "lo"}
@@ -99,12 +121,14 @@ def test_a_job_trains_and_is_verified_and_sampled(box):
     box("train_tiny", "--", *SMALL, *WIDE, "--num-epochs=8", "--checkpoint-every=50", NUM_GPUS=1, RUN_NAME="run")
     final = metrics(box.runs / "run")
     assert final["val_loss"] < final["initial_val_loss"] - 2
+    assert "trial: " in box.log() and "unchecked" not in box.log()
+    assert final["paths"][0]["fp8"] == (gpt.capability_of(GPU.device) >= 9)
     box("verify", "--require-cuda")
     assert len(box("sample").stdout) > 100
 
 
 def test_an_ensemble_is_trained_and_scored(box):
-    box("train_unlimited", "--", *SMALL, "--num-epochs=4", "--compile=off", NUM_GPUS=1, CHAINS=2, RUN_NAME="run")
+    box("train_unlimited", "--", *SMALL, "--num-epochs=4", *EXACT[2:], NUM_GPUS=1, CHAINS=2, RUN_NAME="run")
     final = metrics(box.runs / "run")
     assert final["device"] == "cuda" and final["val_loss"] < final["initial_val_loss"] - 1
 

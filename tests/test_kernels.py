@@ -155,13 +155,13 @@ def test_a_full_size_step_on_the_meta_device(recipe, ranks, monkeypatch):
     monkeypatch.setattr(gpt, "cpu_memory", lambda *_: 2**40)
     dist.init_process_group("fake", rank=3, world_size=ranks, store=FakeStore())
     try:
-        engine = engine_class(
-            cfg, 50257, gpt.Kernels("bf16", fp8=cfg.fp8_head), gpt.World(torch.device("meta"), 3, ranks)
-        )
+        kernels = gpt.Kernels("bf16", fp8=cfg.fp8_head, weight_copies=True)
+        engine = engine_class(cfg, 50257, kernels, gpt.World(torch.device("meta"), 3, ranks))
         count = gpt.count_parameters(engine.model)
         schedule, engine.micro, engine.model.chunk_rows = schedule_class(cfg, 48640, count), 256 // ranks, 2**15
         last, total = schedule.steps - 1, len(schedule.rows(schedule.steps - 1))
-        results = engine.step(torch.zeros(total // ranks, 2049, dtype=torch.int64), total, schedule.at(last), last)
+        rows = torch.zeros(len(engine.my_rows(total, schedule.at(last))), 2049, dtype=torch.int64)
+        results = engine.step(rows, total, schedule.at(last), last)
     finally:
         dist.destroy_process_group()
     assert results.shape == (3,) and engine.optimizer.updates == 1

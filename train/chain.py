@@ -26,7 +26,7 @@ class ChainConfig(Config):
     IDLE_FLAGS: ClassVar[dict[str, str]] = {
         "warmup_ratio|swa_last_epochs": "--cycle-lr-fall",
         "wd_(phase.*|mid|end)": "--cycle-wd-start",
-        "logit_avg.*|eval_logit_avg": "the ensemble, which mixes every snapshot",
+        "logit_avg.*|eval_logit_avg|mixture_rows": "the ensemble, which mixes every snapshot",
     }
 
     chain: int = opt(0, "which chain this is; it is added to the seed")
@@ -166,6 +166,7 @@ class Chain(Trainer):
 
     def set_up(self) -> None:
         super().set_up()
+        self.engine.teacher.bos = self.data.bos
         self.kept |= {f"teacher.{name}": x for name, x in self.engine.teacher.state_dict().items()}
 
     def after_validation(self, losses: Tensor) -> None:

@@ -76,8 +76,8 @@ def absolute(spec: str) -> str:
 
 def open_data(cfg: gpt.Config, opened: dict[Any, gpt.Data]) -> gpt.Data:
     """Opening reads every token, so the variants of a sweep share what they can."""
-    held_out = (cfg.seq_len, cfg.heldout_tokens) if isinstance(cfg, chain.ChainConfig) else None
-    key = (cfg.input_bin, cfg.input_val_bin, cfg.vocab_size, cfg.eval_tokens, held_out)
+    held_out = (getattr(cfg, "heldout_tokens", 0), getattr(cfg, "mixture_rows", 0))
+    key = (cfg.input_bin, cfg.input_val_bin, cfg.vocab_size, cfg.eval_tokens, held_out, any(held_out) and cfg.seq_len)
     if key not in opened:
         opened[key] = gpt.Data(cfg)
         if isinstance(cfg, chain.ChainConfig):

@@ -120,6 +120,7 @@ class Ensemble(Resumable):
         self.chains = found["chains"]
         self.steps = len(self.members) + min(len(self.members), SIZES[-1])
         self.model = GPT(cfg, self.data.vocab, world.kernels(cfg), world.device).requires_grad_(False)
+        self.model.bos = self.data.bos
 
         held = hold_out(cfg, self.data)
         loader = Loader(cfg, self.data)

@@ -219,6 +219,11 @@ class Config:
     mg_step_norm: float = opt(0.5, "how far they move, as one L2 norm over all of them")
     mg_step_schedule: str = opt("const", "lr: that distance follows the learning rate", choices=("const", "lr"))
 
+    # Ideas that no record has
+    doc_attention: bool = opt(False, "a token attends only within its own document")
+    copy_pointer: bool = opt(False, "a head that copies earlier tokens of the document")
+    mixture_rows: int = opt(0, "training rows held out to weight a mixture of the last checkpoints and the averages")
+
     # Hardware
     device: str = opt("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"), free=True)
     device_batch_size: int = opt(32, "most rows per micro-batch; fewer if memory demands", low=1, free=True)
@@ -527,6 +532,49 @@ class Block(nn.Module):
         return self.linear(hidden, self.w3)
 
 
+class CopyPointer(nn.Module):
+    """One attention head on the final hidden states, which predicts that a token that it attends to comes next.
+
+    It is from modded-nanogpt's pull request 379. The head gives it some probability through a spare row, and it gives
+    back what falls on its sink.
+    """
+
+    SIZE = 128
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.cap = cfg.logit_cap
+        self.wq = input_matrix(cfg, self.SIZE, cfg.n_embd)
+        self.wk = input_matrix(cfg, self.SIZE, cfg.n_embd)
+        self.gain = constant(1)
+        self.sink = normal(1.0, self.SIZE)
+        self.spare_row = normal(0.001, cfg.n_embd)
+
+    def forward(self, h: Tensor, documents: Tensor) -> tuple[Tensor, Tensor]:
+        """Each position's attention on the earlier ones of its document, [B, T, T], and on the sink, [B, T, 1]."""
+        q = norm(linear(h, self.wq)) * (self.gain * self.SIZE**-0.5)  # [B, T, SIZE]
+        k = norm(linear(h, self.wk))
+        positions = torch.arange(h.size(1), device=h.device)
+        visible = (positions[:, None] > positions) & (documents[:, :, None] == documents[:, None, :])
+        on_tokens = (q @ k.mT).float().masked_fill(~visible, -math.inf)
+        on_sink = linear(q, norm(self.sink)[None]).float()
+        attention = torch.cat([on_tokens, on_sink], -1).softmax(-1)
+        return attention[..., :-1], attention[..., -1:]
+
+    def on_next_tokens(self, h: Tensor, rows: Tensor, documents: Tensor) -> Tensor:
+        """[B, T, 2]: its attention on the tokens that equal the next one, and on the sink."""
+        attention, sink = self(h, documents)
+        is_next = rows[:, None, :-1] == rows[:, 1:, None]  # [B, T, T]
+        return torch.cat([(attention * is_next).sum(-1, keepdim=True), sink], -1)
+
+    def mix(self, h: Tensor, logits: Tensor, log_p: Tensor, copied: Tensor, sink: Tensor) -> Tensor:
+        """The log-probabilities of some tokens, from the head's own (log_p) and the attention on them (copied)."""
+        spare = self.cap * torch.tanh(linear(h, self.spare_row[None]).float() / self.cap)
+        share = (spare - logits.logsumexp(-1, keepdim=True)).sigmoid()  # the spare row's part of the softmax
+        mixed = log_p.exp() * (1 - share + share * sink) + share * copied
+        return mixed.clamp_min(1e-30).log()
+
+
 def layer_order(cfg: Config, reuse: bool) -> list[int]:
     """The layers of one pass through the stack. With replay, a range of them runs several times in a row."""
     layers = list(range(cfg.n_layer))
@@ -549,6 +597,7 @@ class GPT(nn.Module):
         super().__init__()
         self.cfg = cfg
         self.vocab = vocab
+        self.bos = vocab - 1  # the token that starts a document; the harness sets the data's
         self.kernels = kernels
         self.device = device
         self.dtype = DTYPES[kernels.precision]  # of the activations
@@ -561,6 +610,7 @@ class GPT(nn.Module):
             self.mtp_map = input_matrix(cfg, width, 2 * width) if cfg.mtp_block else None
             blocks = cfg.n_layer + 1 if cfg.mtp_block else cfg.n_layer
             self.blocks: Any = nn.ModuleList(Block(cfg, layer, self.dtype, kernels) for layer in range(blocks))
+            self.pointer = CopyPointer(cfg) if cfg.copy_pointer else None
 
         # What the harness sets and uses. Compiling by the layer takes seconds, where the whole model takes minutes,
         # and layers can then be replayed or dropped with no new graph.
@@ -573,6 +623,7 @@ class GPT(nn.Module):
         self.norm = self.compiled(lambda x, dtype: norm(x).to(dtype))
         self.head_forward = self.compiled(head_forward)
         self.head_backward = self.compiled(head_backward)
+        self.run_pointer = self.compiled(CopyPointer.on_next_tokens)
         self.run_chunk = self.compiled(lambda model, *inputs, **shared: model.chunk_loss(*inputs, **shared))
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -595,6 +646,18 @@ class GPT(nn.Module):
             self.stages[index] = make_stage(self.cfg, index, self.kernels, self.device)
         return self.stages[index]
 
+    def documents(self, tokens: Tensor) -> Tensor:
+        """[B, T]: which of its row's documents each token belongs to."""
+        return (tokens == self.bos).cumsum(1)
+
+    def stage_for(self, tokens: Tensor, phase: Phase) -> Stage:
+        """The phase's stage, fitted to these rows."""
+        stage = shortened(self.stage(phase.stage), tokens.size(1))
+        if not self.cfg.doc_attention:
+            return stage
+        short, long = (document_window(self, tokens, size) for size in window_sizes(self.cfg, phase.stage))
+        return stage._replace(short=short, long=long)
+
     def embed(self, tokens: Tensor) -> Tensor:
         """[B, T] to [B, T, D]: the start of the residual stream, which would overflow in fp16."""
         dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
@@ -607,9 +670,11 @@ class GPT(nn.Module):
             return recomputed(self.run_block, *inputs)
         return self.run_block(*inputs)
 
-    def stack(self, x: Tensor, embedded: Tensor, phase: Phase, dropped: Sequence[bool]) -> Tensor:
+    def stack(
+        self, x: Tensor, embedded: Tensor, phase: Phase, dropped: Sequence[bool], stage: Stage | None = None
+    ) -> Tensor:
         """One pass through the layers."""
-        stage = shortened(self.stage(phase.stage), x.size(1))
+        stage = stage or self.stage(phase.stage)
         first_half: dict[int, Tensor] = {}  # those layers' outputs, for the skips
         for call, index in enumerate(layer_order(self.cfg, phase.reuse)):
             block = self.blocks[index]
@@ -625,12 +690,13 @@ class GPT(nn.Module):
     def forward(self, tokens: Tensor, phase: Phase, dropped: Sequence[bool] = ()) -> Tensor:
         """[B, T] to the final hidden states, [B, T, D]. `dropped` says which layer calls stochastic depth omits."""
         with self.autocast():
+            stage = self.stage_for(tokens, phase)
             embedded = self.embed(tokens)
             x = embedded
             for _ in range(count_passes(self.cfg, phase.reuse) - 1):
                 with torch.no_grad():  # only the last pass is trained
-                    x = self.stack(x, embedded, phase, dropped)
-            return self.stack(x, embedded, phase, dropped).to(self.dtype)
+                    x = self.stack(x, embedded, phase, dropped, stage)
+            return self.stack(x, embedded, phase, dropped, stage).to(self.dtype)
 
     # -----------------------------------------------------------------------------------------------------------------
     # 1.3 Loss
@@ -644,15 +710,21 @@ class GPT(nn.Module):
         cap = self.cfg.logit_cap
         return cap * torch.tanh(z / cap)
 
-    def chunk_loss(self, h: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def chunk_loss(
+        self, h: Tensor, targets: Tensor, weights: Tensor, pointed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The training objective and the first targets' loss, each summed over N tokens.
 
         h        [N, D]  the final hidden states
         targets  [N, K]  the tokens that each one is scored on
         weights  [N, K]  their weights in the objective; 0 for padding
+        pointed  [N, 2]  with a copy pointer, its attention on the first target and on its sink
         """
         logits = self.head_logits(h)  # [N, V]
         losses = -logits.log_softmax(-1).gather(1, targets)  # [N, K]
+        if self.pointer is not None and pointed is not None:
+            log_p = self.pointer.mix(h, logits, -losses[:, :1], pointed[:, :1], pointed[:, 1:])
+            losses = torch.cat([-log_p, losses[:, 1:]], 1)
         objective = (losses * weights).sum()
         first = (losses[:, 0] * weights[:, 0]).sum()
         return objective, first.detach()
@@ -668,7 +740,10 @@ class GPT(nn.Module):
             weights.append(real[:, None] * (positions + ahead <= length) * weight)
         flat_targets = torch.stack(targets, -1).flatten(0, 1)  # [B * T, len(weight_at)]
         flat_weights = torch.stack(weights, -1).flatten(0, 1)
-        return loss_in_chunks(self, h.flatten(0, 1), flat_targets, flat_weights)
+        if self.pointer is None or 1 not in weight_at:
+            return loss_in_chunks(self, h.flatten(0, 1), flat_targets, flat_weights)
+        pointed = recomputed(self.run_pointer, self.pointer, h, rows, self.documents(rows[:, :-1]))
+        return loss_in_chunks(self, h.flatten(0, 1), flat_targets, flat_weights, pointed.flatten(0, 1))
 
     def loss(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> tuple[Tensor, Tensor]:
         """The training objective and the next-token loss, each summed over tokens.
@@ -684,10 +759,10 @@ class GPT(nn.Module):
             # One more block sees the next token, and predicts the one after it (DeepSeek-V3, arXiv 2412.19437).
             following = self.embed(rows[:, 1:])
             x = linear(torch.cat([h, following.to(self.dtype)], -1), self.mtp_map).to(following.dtype)
-            full_attention = self.stage(phase.stage)._replace(long=None)
-            x = self.layer(self.cfg.n_layer, x, following, None, full_attention)
-            after_next, _ = self.score_ahead(norm(x).to(self.dtype), rows, real, {2: 1.0})
             length = h.size(1)
+            no_window = document_window(self, rows[:, :-1], length) if self.cfg.doc_attention else None
+            x = self.layer(self.cfg.n_layer, x, following, None, self.stage(phase.stage)._replace(long=no_window))
+            after_next, _ = self.score_ahead(norm(x).to(self.dtype), rows, real, {2: 1.0})
             mean_over_fewer = length / (length - 1)  # the last position has no token after next
             objective = objective + self.cfg.mtp_block * mean_over_fewer * after_next
         return objective, next_token
@@ -695,7 +770,12 @@ class GPT(nn.Module):
     def logits_from(self, h: Tensor, tokens: Tensor) -> Tensor:
         """The model's prediction, [B, T, V], from the final hidden states of these tokens."""
         with self.autocast():
-            return self.head_logits(h)
+            logits = self.head_logits(h)
+            if self.pointer is None:
+                return logits
+            attention, sink = self.pointer(h, self.documents(tokens))
+            copied = torch.zeros_like(logits).scatter_add(-1, tokens[:, None, :].expand_as(attention), attention)
+            return self.pointer.mix(h, logits, logits.log_softmax(-1), copied, sink)
 
     def logits(self, tokens: Tensor, phase: Phase | None = None) -> Tensor:
         """[B, T] to the logits of each next token, [B, T, V], for any T up to the context."""
@@ -799,6 +879,8 @@ class Schedule:
 
     def snapshots(self) -> int:
         """How many files of weights the run keeps beside its checkpoints."""
+        if self.cfg.mixture_rows:  # the averages and the last weights are members too
+            return len(self.averaged) + 3
         return len(self.averaged) if self.cfg.average == "probabilities" else 0
 
     def flops(self, model: GPT, step: int) -> tuple[float, float]:
@@ -848,6 +930,9 @@ def update_rules(cfg: Config) -> dict[str, Rule]:
         "w2": muon,
         "w3": muon,
         "mtp_map": muon,
+        "pointer.gain": Rule(scale * cfg.scalar_lr / 10),
+        "pointer.sink": Rule(scale * cfg.scalar_lr / 10),
+        "pointer.spare_row": Rule(table_scale * cfg.head_lr),
     }
 
 
@@ -1113,6 +1198,30 @@ def validate_model(trainer: Trainer) -> dict[str, Any]:
 MIXTURES = {"weighted": ["recent"], "equal": ["equal"], "both": ["recent", "equal"]}
 
 
+def member_probabilities(trainer: Trainer, val_losses: Tensor) -> Tensor:
+    """The present weights' probability of each target: [held-out rows, then validation rows, T]."""
+    return (-torch.cat([trainer.score_held_out(), val_losses])).exp()
+
+
+def fit_mixture(probabilities: Tensor) -> Tensor:
+    """The weights that give [members, targets] the highest likelihood, by expectation maximisation."""
+    weights = probabilities.new_full((len(probabilities),), 1 / len(probabilities))
+    for _ in range(300):
+        joint = weights[:, None] * probabilities
+        weights = (joint / joint.sum(0).clamp_min(1e-30)).mean(1)
+    return weights / weights.sum()
+
+
+def score_mixture(trainer: Trainer, members: dict[str, Tensor]) -> float:
+    """Weight the members on the held-out training rows alone, and score that mixture on validation."""
+    held = trainer.cfg.mixture_rows
+    stacked = torch.stack(list(members.values()))  # [members, held-out rows + validation rows, T]
+    weights = fit_mixture(stacked[:, :held].flatten(1).double())
+    trainer.mixture = dict(zip(members, weights.tolist(), strict=True))
+    mixture = weights.float() @ stacked[:, held:].flatten(1)
+    return -mixture.double().log().mean().item()
+
+
 def update_averages(trainer: Trainer, losses: Tensor) -> None:
     """Add the model that was just validated to the average of the last checkpoints."""
     progress = trainer.progress
@@ -1126,6 +1235,9 @@ def update_averages(trainer: Trainer, losses: Tensor) -> None:
         probabilities = (-losses).exp()
         trainer.kept["recent"].lerp_(probabilities, share)
         trainer.kept["equal"].lerp_(probabilities, 1 / progress.averaged)
+    if trainer.cfg.mixture_rows:
+        trainer.kept["members"][progress.averaged - 1] = member_probabilities(trainer, losses)
+    if trainer.schedule.snapshots():
         trainer.snapshot()
 
 
@@ -1146,6 +1258,14 @@ def finish_run(trainer: Trainer) -> None:
     scores = {"last": progress.validations[-1][1]}
     best = FinalWeights("last", progress.bits_per_byte, trainer.host_weights())
 
+    members = {}  # of the fitted mixture, by the names of their snapshots
+    if cfg.mixture_rows:
+        steps = trainer.schedule.averaged[: progress.averaged]
+        members = {f"step_{step:09d}": trainer.kept["members"][index] for index, step in enumerate(steps)}
+        if progress.step not in steps:
+            members["last"] = member_probabilities(trainer, trainer.score()[0])
+            trainer.snapshot("last")
+
     averages = []
     if progress.ema_mass > 0:
         averages.append("ema")
@@ -1157,11 +1277,16 @@ def finish_run(trainer: Trainer) -> None:
         scores[name] = losses.double().mean().item()
         if scores[name] < scores[best.name]:
             best = FinalWeights(name, bits, trainer.host_weights())
+        if cfg.mixture_rows:
+            members[name] = member_probabilities(trainer, losses)
+            trainer.snapshot(name)
         trainer.optimizer.swap(name)
 
     if progress.averaged > 1 and cfg.average == "probabilities":
         for name in MIXTURES[cfg.logit_avg_mode]:
             scores[f"{name}_mixture"] = -trainer.kept[name].double().log().mean().item()
+    if cfg.mixture_rows:
+        scores["fitted_mixture"] = score_mixture(trainer, members)
 
     scores["best_epoch"] = best_epoch(trainer)
     trainer.complete(scores, best)
@@ -1337,14 +1462,22 @@ def has_old_recipes(run_dir: str) -> bool:
     return saved.get("schema_version") == 1 or saved.get("old_recipes", False)
 
 
+def shipped_recipes() -> dict[str, Path]:
+    """Those beside this file, or under it if it is a copy at the top of a checkout."""
+    here = Path(__file__).parent
+    return {path.stem: path for path in sorted([*here.glob("train/recipes/*.toml"), *here.glob("recipes/*.toml")])}
+
+
 def load_recipe(
     kind: type[Config], name: str, beside: Path = Path(), seen: tuple[Path, ...] = (), old: bool = False
 ) -> Layer:
     """A shipped recipe or a TOML file, over the one that it extends."""
-    shipped = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+    shipped = shipped_recipes()
     if old and OLD_RECIPES.get(name) in shipped:
         name = OLD_RECIPES[name]
     path = shipped.get(name, beside / os.path.expanduser(name)).resolve()
+    if seen and not path.is_file():  # a shipped recipe that was given by its path extends its neighbours by name
+        path = path.with_name(f"{path.name}.toml")
     if not path.is_file():
         if name == "tiny":  # a copy of this file needs nothing beside it
             return {}
@@ -2009,11 +2142,14 @@ class Data:
         self.identify(cfg, surveys)
         if not self.files["val"]:
             self.hold_out_validation(cfg)
+        official = self.official()
+        if cfg.mixture_rows:
+            self.hold_out_for_mixture(cfg)
         self.warnings = list(self.find_filler())
         self.facts: dict[str, Any] = {
             "surveys": surveys,
             "manifest": self.manifest,
-            "official": self.official(),
+            "official": official,
             "warnings": self.warnings,
         }
 
@@ -2074,6 +2210,19 @@ class Data:
         self.train = whole.part(0, cut)
         self.val = whole.part(cut, whole.length)
         self.notes.append(f"no validation files: the last {self.val.length:,} tokens are held out")
+
+    def hold_out_for_mixture(self, cfg: Config) -> None:
+        """The last training tokens. The document that the cut would divide is not trained on either."""
+        whole = self.train
+        size = cfg.mixture_rows * (cfg.seq_len + 1)
+        if size > whole.length // 4:
+            most = whole.length // 4 // (cfg.seq_len + 1)
+            raise UserError(f"--mixture-rows {cfg.mixture_rows} is over a quarter of the data: use at most {most}")
+        cut = whole.length - size
+        reach = min(cut, 3 * size, 2**21)
+        starts = np.flatnonzero(whole.read(cut - reach, cut + 1) == self.bos)
+        self.held = whole.part(cut, whole.length)
+        self.train = whole.part(0, cut - reach + int(starts[-1]) if len(starts) else cut)
 
     def read_json(self, name: str) -> Any:
         """The content of a file beside the tokens; None if there is no such file."""
@@ -2452,6 +2601,8 @@ def impossible(path: Kernels, cfg: Config, capability: float) -> str:
     attention = ATTENTION[path.windows]
     if capability < attention.oldest_gpu:
         return f"--attention {path.windows} needs a GPU of compute capability {attention.oldest_gpu}: use auto"
+    if cfg.doc_attention and path.windows not in ("mask", "flex"):
+        return f"--attention {path.windows} cannot keep to documents: use auto"
     if path.windows == "flex" and not path.compile:
         return "--attention flex needs torch.compile: use auto for both"
     if path.windows not in ("mask", "flex") and attention.oldest_gpu and path.precision == "fp32":
@@ -2497,7 +2648,7 @@ def choose_kernels(cfg: Config, capability: float, obstacle: Callable[[Kernels],
         windows = cfg.attention
     elif fusable and compiled and works(Kernels(precision, "flex", compile=True), "FlexAttention"):
         windows = "flex"
-    elif fusable and precision != "fp32" and flash_has_windows():
+    elif fusable and precision != "fp32" and not cfg.doc_attention and flash_has_windows():
         windows = "flash"
     elif capability:
         notes.append("sliding windows use a mask: there is no fused kernel for this GPU, head size and torch")
@@ -2643,6 +2794,24 @@ def window_mask(size: int, length: int, kernel: str, device: torch.device) -> An
     return visible(0, 0, positions[:, None], positions)
 
 
+def document_window(model: GPT, tokens: Tensor, size: int) -> Any:
+    """A sliding window that ends at its document's start, as a BlockMask or as a table of [B, 1, T, T]."""
+    rows, length = tokens.shape
+    documents = model.documents(tokens)
+    reach = torch.full((), size, device=tokens.device)
+
+    def visible(row: Tensor, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        return (query >= key) & (query - key <= reach) & (documents[row, query] == documents[row, key])
+
+    if model.kernels.windows == "flex" and length == model.cfg.seq_len:
+        from torch.nn.attention.flex_attention import create_block_mask
+
+        return create_block_mask(visible, rows, None, length, length, device=tokens.device)
+    positions = torch.arange(length, device=tokens.device)
+    each_row = torch.arange(rows, device=tokens.device)[:, None, None, None]
+    return visible(each_row, 0, positions[:, None], positions)
+
+
 def stage_windows(cfg: Config, stage: int, kernels: Kernels, device: torch.device) -> list[Any]:
     """The short and the long window. One that always spans the context is None, which has a faster kernel."""
     windows: list[Any] = []
@@ -2700,7 +2869,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Any) -> Tensor:
         return flash_attention(q, k, v, window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out: Any
-    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and q.size(2) <= 256:
+    one_for_all_rows = window is None or (isinstance(window, Tensor) and window.dim() == 2)
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and q.size(2) <= 256 and one_for_all_rows:
         out = unfused_attention(q, k, v, window)
     elif window is None or isinstance(window, Tensor):
         out = F.scaled_dot_product_attention(q, k, v, attn_mask=window, is_causal=window is None)
@@ -2953,8 +3123,8 @@ def loss_chunk_rows(vocab: int, on_gpu: bool, compiled: bool) -> int:
 # unless you have changed head_forward and head_backward to match it too.
 FUSED_CODE = {
     "head_logits": "c4f233c6748aad51",
-    "chunk_loss": "d550689dfc6bff71",
-    "logits_from": "b5fa88cd0e532436",
+    "chunk_loss": "163b84a088d78d6f",
+    "logits_from": "261d958ff421c6c6",
 }
 
 
@@ -2984,7 +3154,7 @@ def is_fusable(model: GPT, *methods: str) -> bool:
 
 
 def has_fused_loss(model: GPT) -> bool:
-    return is_fusable(model, "head_logits", "chunk_loss")
+    return model.pointer is None and is_fusable(model, "head_logits", "chunk_loss")
 
 
 def loss_in_chunks(
@@ -3009,7 +3179,7 @@ def loss_in_chunks(
 def next_token_losses(model: GPT, h: Tensor, rows: Tensor) -> Tensor:
     """[B, T] losses of the hidden states [B, T, D], in chunks and never in fp8."""
     losses = []
-    if is_fusable(model, "head_logits", "logits_from"):
+    if model.pointer is None and is_fusable(model, "head_logits", "logits_from"):
         head = model.head.to(model.dtype)
         states = h.flatten(0, 1).split(model.chunk_rows)
         targets = rows[:, 1:].reshape(-1, 1).split(model.chunk_rows)
@@ -3117,6 +3287,8 @@ def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
         copies = itemsize * count_parameters(model.blocks)
         still_made = model.kernels.joined_products or cfg.iha  # about two thirds of a layer's matrices
         cast_weights = copies + (2 * cast_weights // 3 if still_made else 0)
+    if cfg.copy_pointer:  # a few copies of its attention, in fp32
+        per_token += 16 * cfg.seq_len
     return int(fixed + logits + cast_weights + tokens * per_token)
 
 
@@ -3373,7 +3545,7 @@ class World:
 # The names that the recipes' own parameters have. A step updates these even if it does not use them, as when
 # stochastic depth omits their layer. Any other parameter is then left alone, as torch.optim would leave it.
 RECIPE_PARAMETER = (
-    r"embedding|head|mtp_map|"
+    r"embedding|head|mtp_map|pointer\.(wq|wk|gain|sink|spare_row)|"
     r"blocks\.\d+\.(skip|keep|blend|w[qkvo123]|mix_[qkv]|value_map|value_gate|xsa|head_gate)"
 )
 
@@ -3832,7 +4004,8 @@ def model_notes(model: GPT, ranks: int) -> list[str]:
     """What a user should know of how this model is trained."""
     _, notes = assign_rules(model)
     if not has_fused_loss(model):
-        notes.append("the loss is edited, so it runs as it is written: not as the fused kernel, and not in fp8")
+        cause = "the loss is edited" if model.pointer is None else "the copy pointer is part of the loss"
+        notes.append(f"{cause}, so it runs as it is written: not as the fused kernel, and not in fp8")
     if model.spares_on_host and model.cfg.mg_every:
         notes.append("the meta-gradient step's copies of the weights fit only in host memory, which is much slower")
     return notes + meta_gradient_notes(model.cfg, ranks)
@@ -4075,8 +4248,9 @@ def scramble(model: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     for p in model.parameters():
         if p.is_floating_point():
-            spread = p.size(-1) ** -0.5 if p.dim() >= 2 else 0.5
-            p.data.copy_(torch.randn(p.shape, generator=generator) * spread)
+            noise = torch.randn(p.shape, generator=generator)
+            # Scales near 0 would shrink the residual stream, and the norms would magnify its rounding.
+            p.data.copy_(noise * p.size(-1) ** -0.5 if p.dim() >= 2 else 1 + noise / 4)
 
 
 def checked_gradients(model: nn.Module) -> list[Tensor]:
@@ -4088,13 +4262,21 @@ def checked_gradients(model: nn.Module) -> list[Tensor]:
 
 
 def worst_error(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> float:
-    errors = [(a.float() - b).norm() / b.norm().clamp_min(1e-30) for a, b in zip(ours, plain, strict=True)]
+    """Relative, in the L2 norm. A scale's gradient is a sum that mostly cancels, so its error counts a fifth."""
+    typical = torch.stack([b.norm() for b in plain]).median()
+    errors = []
+    for a, b in zip(ours, plain, strict=True):
+        if b.norm() < 1e-4 * typical:  # it is 0 but for rounding, as a gain's is just before a norm
+            error = a.float().norm() / typical
+        else:
+            error = (a.float() - b).norm() / b.norm().clamp_min(1e-30)
+        errors.append(error if b.dim() >= 2 else error / 5)
     return torch.stack(errors).max().item()
 
 
 def allowed_error(path: Kernels) -> float:
     if path.fp8_layers:
-        return 0.4
+        return 0.3
     if path.fp8:
         return 0.2
     return 1e-3 if path.precision == "fp32" else 0.08
@@ -4209,7 +4391,7 @@ class TrialMemory:
 
     SHAPES = (
         *("n_layer", "n_embd", "n_head", "seq_len", "mlp", "mlp_hidden", "windows", "total_batch_size"),
-        *("extras", "key_shift", "xsa", "iha", "device_batch_size", "activation_checkpointing"),
+        *("extras", "key_shift", "xsa", "iha", "doc_attention", "device_batch_size", "activation_checkpointing"),
     )
 
     def __init__(self, cfg: Config, device: torch.device) -> None:
@@ -4324,7 +4506,8 @@ class Tuner:
     def search(self, start: Kernels) -> Kernels | None:
         """The attention kernel first, then each switch in turn."""
         names = [start.windows, *ATTENTION] if self.cfg.attention == "auto" else [start.windows]
-        if all(short == 1 for _, short, _ in self.cfg.windows):  # without windows, PyTorch's three are one
+        unmasked = all(short == 1 for _, short, _ in self.cfg.windows) and not self.cfg.doc_attention
+        if unmasked:  # PyTorch's three kernels are then one
             names = [name for name in names if name == start.windows or ATTENTION[name].load]
         best = self.fastest(replace(start, windows=name) for name in names)
         for switch in SWITCHED_PATHS:
@@ -4734,6 +4917,7 @@ def load_model(
         raise UserError(f"{weights} does not fit this trainer's model ({problem}): load it with the one that wrote it")
     for name, x in named_state(model).items():
         x.detach().copy_(tensors[name])
+    model.bos = about["bos"]
     model.phase = Phase(**about["phase"])
     return model, model.phase, about
 
@@ -5168,6 +5352,7 @@ class Trainer(Resumable):
         self.progress = Progress()
         self.kept: dict[str, Tensor] = {}  # tensors beside the model's and optimizer's that checkpoints must hold
         self.staging: dict[str, Tensor] = {}
+        self.mixture: dict[str, float] = {}  # the fitted mixture's weights, by the names of its members' snapshots
         self.profiler: Any = None
         self.pace = 0.0  # a running mean of the seconds per step
         self.counted_until = time.monotonic()  # for device_seconds
@@ -5233,6 +5418,7 @@ class Trainer(Resumable):
         self.loader = self.make_loader()
         self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
         self.model = self.engine.model
+        self.model.bos = self.data.bos
         self.optimizer = self.engine.optimizer
         self.schedule = self.schedule_class(cfg, self.loader.per_epoch, count_parameters(self.model))
         self.val_rows = validation_rows(cfg, self.data.val.length)
@@ -5241,6 +5427,10 @@ class Trainer(Resumable):
         if cfg.average == "probabilities":
             for key in ("recent", "equal"):
                 self.kept[key] = torch.zeros(len(self.val_rows), cfg.seq_len, device=self.world.device)
+        if cfg.mixture_rows:
+            rows = cfg.mixture_rows + len(self.val_rows)
+            shape = (len(self.schedule.averaged), rows, cfg.seq_len)
+            self.kept["members"] = torch.zeros(shape, device=self.world.device)
         self.introduce()
 
     def paths_taken(self) -> Kernels:
@@ -5381,6 +5571,13 @@ class Trainer(Resumable):
         nats, size = world.sum(torch.stack([my_nats, lengths.sum()]).double()).tolist()
         return losses, nats / math.log(2) / max(size, 1)
 
+    def score_held_out(self) -> Tensor:
+        """The loss of each target in the rows that --mixture-rows holds out."""
+        world = self.world
+        count = self.cfg.mixture_rows
+        mine = self.loader.plain_rows(self.data.held, range(world.rank, count, world.size))
+        return evaluate(self.model, world, mine, count, self.last_phase(), self.engine.micro)
+
     # Saving and resuming
 
     def replicated(self) -> dict[str, Tensor]:
@@ -5465,13 +5662,16 @@ class Trainer(Resumable):
             self.engine.clean_steps = clean_steps
         world.say(f"resumed from step {self.progress.step}")
 
-    def snapshot(self) -> None:
-        """Keep the weights that were just validated, in bf16."""
+    def snapshot(self, name: str = "") -> None:
+        """Keep the present weights in bf16. Without a name, they are those that were just validated."""
         if not self.world.writes:
             return
         snapshot_folder(self.cfg).mkdir(parents=True, exist_ok=True)
-        path = snapshot_folder(self.cfg) / f"step_{self.progress.step:09d}.safetensors"
-        about = self.about() | {"val_loss": self.progress.validations[-1][1]}
+        about = self.about()
+        if not name:
+            name = f"step_{self.progress.step:09d}"
+            about["val_loss"] = self.progress.validations[-1][1]
+        path = snapshot_folder(self.cfg) / f"{name}.safetensors"
         self.checkpoints.later(write_tensors, path, copy_weights(self.model, torch.bfloat16), about)
 
     # Reporting
@@ -5495,6 +5695,7 @@ class Trainer(Resumable):
             bits_per_byte=best.bits_per_byte,
             scores=scores,
             saved_weights=best.name,
+            mixture=self.mixture,
             track=track,
         )
 

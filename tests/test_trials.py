@@ -1,0 +1,313 @@
+"""How a run chooses among the fast paths, and the paths themselves as far as a CPU can run them."""
+
+import ast
+import inspect
+import os
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import train_gpt as gpt
+from support import SMALL, losses, metrics, missing, processes_naming, refusal, run, train
+from trainers import CPU, config, edited, engine_for, some_rows, write_copy
+
+slow = pytest.mark.slow
+ONLY_ATTENTION = [
+    "--tune=on",
+    "--joined-products=off",
+    "--max-train-steps=2",
+    "--eval-tokens=64",
+]
+CANDIDATES = """
+def candidate(pause=0.0, extra=0, fault=lambda: None, in_backward=1.0):
+    def attention(q, k, v, window):
+        fault()
+        time.sleep(pause)
+        out = attend(q, k, v, torch.ones(q.size(1), q.size(1), dtype=torch.bool).tril().triu(-window - extra))
+        return in_backward * out + (1 - in_backward) * out.detach()
+
+    return AttentionKernel(load=lambda: attention)
+
+
+ATTENTION["mask"] = candidate(pause=0.03)
+ATTENTION["slower"] = candidate(pause=0.06)
+ATTENTION["one_too_many"] = candidate(extra=1)
+ATTENTION["wrong_backward"] = candidate(in_backward=0.5)
+ATTENTION["crashes"] = candidate(fault=os.abort)
+ATTENTION["absent"] = AttentionKernel(package="no-such-package")
+ATTENTION["good"] = candidate()
+"""
+
+
+def with_candidates(path, text, *edits):
+    return write_copy(path, ("def installed_version(", f"{text}\n\ndef installed_version("), *edits)
+
+
+def trials_in(log):
+    return dict(line.split(": ", 2)[1:] for line in log.splitlines() if line.startswith("trial: "))
+
+
+@slow
+def test_the_fastest_right_candidate_is_chosen_recorded_and_remembered(data, tmp_path):
+    copy, env = with_candidates(tmp_path / "my.py", CANDIDATES), {"SLOWRUN_CACHE_DIR": tmp_path / "cache"}
+    found = trials_in(train(data, tmp_path / "first", *ONLY_ATTENTION, ranks=2, program=copy, **env).stdout)
+    verdicts = {"mask": "error", "slower": "error", "good": "error", "crashes": "it crashed", "absent": "not installed"}
+    verdicts |= dict.fromkeys(("one_too_many", "wrong_backward"), "its attention is wrong")
+    assert len(found) == 7 and all(found[f"fp32, {k} attention"].startswith(v) for k, v in verdicts.items()), found
+    assert [path["windows"] for path in metrics(tmp_path / "first")["paths"]] == ["good"]
+
+    noted = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/trials/*")}
+    assert trials_in(train(data, tmp_path / "again", *ONLY_ATTENTION, "--seed=1", program=copy, **env).stdout) == found
+    assert noted == {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/trials/*")}
+
+    forced = [*ONLY_ATTENTION, "--attention=one_too_many"]
+    assert "fails its trial" in refusal(train(data, tmp_path / "forced", *forced, program=copy, ok=False, **env))
+    train(data, tmp_path / "forced", *ONLY_ATTENTION, "--attention=slower", program=copy, **env)
+    assert metrics(tmp_path / "forced")["paths"][0]["windows"] == "slower"
+
+
+@slow
+def test_a_remembered_winner_is_checked_again_after_an_edit(data, tmp_path):
+    two = CANDIDATES.split('ATTENTION["slower"]')[0] + 'ATTENTION["good"] = candidate()'
+    env = {"SLOWRUN_CACHE_DIR": tmp_path / "cache"}
+    for name, text in (("good", two), ("mask", two.replace("= candidate()", "= candidate(extra=1)"))):
+        train(data, tmp_path / name, *ONLY_ATTENTION, program=with_candidates(tmp_path / "my.py", text), **env)
+        assert metrics(tmp_path / name)["paths"][0]["windows"] == name
+
+
+def test_a_candidate_that_hangs_is_ended(tmp_path):
+    text = CANDIDATES + 'ATTENTION["hangs"] = candidate(pause=600)'
+    module = gpt.import_trainer(with_candidates(tmp_path / "my.py", text))
+    cfg = module.trial_config(config(module=module), 1, 4, False)
+    assert "did not finish in 5 s" in module.run_trial(cfg, module.Kernels(windows="hangs"), CPU, 5).problem
+    assert not processes_naming(tmp_path)
+
+
+@pytest.fixture
+def tuner_with(monkeypatch, tmp_path):
+    """A tuner that seems to have an H100, and whose trials give what a function of the path says."""
+    monkeypatch.setenv("SLOWRUN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(gpt, "capability_of", lambda _: 9.0)
+    monkeypatch.setattr(gpt, "installed_version", lambda _: "1")
+
+    def make(verdict, *flags):
+        monkeypatch.setattr(gpt, "run_trial", lambda cfg, path, *_: verdict(path))
+        cfg = gpt.parse_config(flags)[0]
+        return gpt.Tuner(cfg, 50257, gpt.choose_kernels(cfg, 9.0), gpt.World(CPU))
+
+    return make
+
+
+def test_switches_must_pay_and_fp8_layers_are_never_tried(tuner_with):
+    def verdict(path):
+        assert not path.fp8_layers
+        seconds = {"fa3": 0.8, "fa4": 0.799}.get(path.windows, 1.0)
+        return gpt.Trial(0.01, seconds - 0.1 * path.joined_products - 0.001 * path.compiler_tuning)
+
+    assert tuner_with(verdict).choose() == gpt.Kernels("bf16", "fa3", True, True, joined_products=True)
+
+
+def test_when_nothing_compiled_passes_the_run_goes_on_and_says_so(tuner_with):
+    chosen = tuner_with(lambda path: gpt.Trial(problem="a graph break") if path.compile else gpt.Trial(0, 1)).choose()
+    assert not chosen.compile and chosen.notes == ("not compiling, which is much slower: a graph break",)
+    chosen = tuner_with(lambda path: gpt.Trial(problem="the GPU is exclusive"), "--tune=again").choose()
+    assert (chosen.windows, chosen.compile) == ("flex", True) and "unchecked" in chosen.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "capability", "advice"),
+    [
+        ("--attention=fa2", 9.0, "one of mask, flex"),
+        ("--attention=fa4", 8.0, "compute capability 9.0"),
+        ("--attention=cudnn --doc-attention", 9.0, "cannot keep to documents"),
+        ("--fp8-layers", 8.0, "8.9 or more"),
+        ("--weight-copies=on", 0, "needs bf16 or fp16"),
+    ],
+)
+def test_a_forced_path_that_cannot_exist_is_refused(flags, capability, advice):
+    with pytest.raises(gpt.UserError, match=advice):
+        gpt.choose_kernels(config(*flags.split()), capability)
+
+
+@pytest.mark.parametrize(("path", "precision"), [("joined_products", "fp32"), ("weight_copies", "bf16")])
+def test_a_fast_path_trains_an_edited_model_as_the_plain_one_does(path, precision, tmp_path):
+    module, results = edited(tmp_path / "my.py", ("F.silu(", "torch.cos(")), []
+    flags = ["--iha", "--n-head=2", "--dropout=0", "--mg-groups=2", "--device-batch-size=2"]
+    for fast in (False, True):
+        engine = engine_for(*flags, module=module, precision=precision, **{path: fast})
+        engine.model.recompute = fast
+        for factor in (1, 0.5):  # copies must follow
+            engine.model.blocks[0].w1.data *= factor
+            engine.gradients(some_rows(), 16, module.Phase(meta_step=0.5, reuse=True), 0)
+        results.append(module.checked_gradients(engine.model))
+        assert {p.dtype for p in engine.model.parameters()} == {torch.float32}
+    assert gpt.worst_error(*results) < 1e-3
+
+
+def test_fp8_layers_pass_their_trial_and_leave_evaluation_in_bf16(monkeypatch):
+    monkeypatch.setattr(gpt, "seconds_per_call", lambda _: 1.0)
+    cfg = gpt.trial_config(config("--n-embd=64", "--total-batch-size=4096"), 1, 8, False)
+    trial = gpt.try_path(cfg, gpt.Kernels("bf16", joined_products=True, fp8_layers=True), CPU)
+    assert not trial.problem and trial.error > 0.05
+    with_it, without = (engine_for(precision="bf16", fp8_layers=on).model.eval() for on in (True, False))
+    assert torch.equal(with_it.token_losses(some_rows(), gpt.Phase()), without.token_losses(some_rows(), gpt.Phase()))
+
+
+def test_fp8_saturates_beyond_its_sample():
+    x = torch.ones(61 * 64, 16)
+    x[1] = 1000
+    scale = gpt.fp8_scale(x, torch.float8_e4m3fn, headroom=4)
+    assert (gpt.quantised(x, scale, torch.float8_e4m3fn).float() * scale)[:2, 0].tolist() == pytest.approx([1, 4])
+
+
+@slow
+def test_a_small_run_in_fp8_follows_the_curve_of_bf16(data, tmp_path):
+    flags = ["--n-embd=64", "--precision=bf16", "--max-train-steps=100", "--mg-groups=1"]
+    for name in ("--fp8-layers", "--no-fp8-layers"):
+        train(data, tmp_path / name, *flags, name)
+    fp8, bf16 = (metrics(tmp_path / name) for name in ("--fp8-layers", "--no-fp8-layers"))
+    assert fp8["paths"][0]["fp8_layers"] and 0 < abs(fp8["val_loss"] - bf16["val_loss"]) < 0.02
+
+
+def test_weights_that_travel_in_bf16_change_nothing(data, tmp_path):
+    exact = write_copy(tmp_path / "exact.py", ("scale), rounded=True)", "scale))"))
+    flags = ["--precision=bf16", "--weight-copies=on", "--iha", "--max-train-steps=11", "--stoch-depth=0.5"]
+    train(data, tmp_path / "rounded", *flags, ranks=2)
+    train(data, tmp_path / "exact", *flags, ranks=2, program=exact)
+    assert losses(tmp_path / "rounded") == losses(tmp_path / "exact")
+    saved = [gpt.read_tensors(gpt.weights_of(tmp_path / name))[0] for name in ("rounded", "exact")]
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("flags", ["--stoch-depth=0.99 --mg-every=0", "--mg-groups=2"])
+def test_gradients_leave_during_the_last_backward_pass_even_past_a_dropped_layer(flags):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        engine = gpt.Engine(config(*flags.split()), 257, gpt.Kernels("bf16"), gpt.World(CPU, 0, 2))
+        sent, optimizer = [], engine.optimizer
+        engine.model.embedding.register_hook(lambda _: sent.append(len(optimizer.transfers)))
+        engine.gradients(some_rows(8), 16, gpt.Phase(meta_step=0.5 * engine.cfg.mg_every), 0)
+    finally:
+        dist.destroy_process_group()
+    before_the_embedding = [piece for piece in optimizer.pieces if piece.bank != "embedding"]
+    assert sent == [0] * engine.cfg.mg_every + [len(before_the_embedding)]
+    rounded = {piece.bank for piece in optimizer.pieces if piece.travels_rounded}
+    assert "blocks.0.wq" in rounded and ("blocks.0.w1" in rounded) == (not engine.cfg.mg_every)
+
+
+def test_a_profile_is_written(data, tmp_path):
+    train(data, tmp_path, "--max-train-steps=5", "--profile")
+    assert "aten::mm" in (tmp_path / "trace.json").read_text()
+
+
+# The other packages' kernels need a GPU. Their interfaces do not.
+
+
+@pytest.fixture(scope="module")
+def packages():
+    if "SLOWRUN_TEST_ATTENTION" not in os.environ:
+        missing("set SLOWRUN_TEST_ATTENTION to a folder with the attention packages, as .ci/run does")
+    return Path(os.environ["SLOWRUN_TEST_ATTENTION"])
+
+
+def like_the_real(source, name, body):
+    """A function that refuses what the package's own would, and hands the rest to `body` by name."""
+    (definition,) = [node for node in ast.parse(source.read_text()).body if getattr(node, "name", "") == name]
+    definition.body, definition.decorator_list, scope = [ast.Pass()], [], {}
+    exec("from __future__ import annotations\n" + ast.unparse(definition), scope)
+    return lambda *values, **named: body(**inspect.signature(scope[name]).bind(*values, **named).arguments)
+
+
+def banded(q, k, v, left):
+    return gpt.attend(q, k, v, gpt.window_mask(left, q.size(1), "mask", CPU))
+
+
+def on_the_meta_device(kernel):
+    """A full-size layer, compiled."""
+    torch._dynamo.reset()
+    cfg = gpt.parse_config(["--n-layer=2"])[0]
+    model = gpt.GPT(cfg, 1024, gpt.Kernels("bf16", kernel), torch.device("meta"))
+    model.run_block = torch.compile(gpt.Block.forward, backend="aot_eager", fullgraph=True)
+    model(torch.zeros(16, 2048, dtype=torch.int64, device="meta"), gpt.Phase()).sum().backward()
+    return model.blocks[0].wq.grad.shape == (1024, 1024)
+
+
+CUDNN = """
+import torch, train_gpt as gpt, test_trials
+assert test_trials.on_the_meta_device("cudnn")
+calls, x = [], torch.empty(1, 8, 2, 16, device="meta")
+class Watch(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, values=(), named={}):
+        calls.append(named.get("window_left"))
+        return function(*values, **named)
+with Watch():
+    for window in (3, 7):
+        assert gpt.load_attention("cudnn")(x, x, x, window).shape == x.shape
+assert [left for left in calls if left] == [4, -1]
+"""
+
+
+@slow
+def test_cudnn_takes_our_call(packages):
+    here = Path(__file__).parent
+    run(sys.executable, "-c", CUDNN, PYTHONPATH=f"{packages}:{here}:{here.parent}/train")
+
+
+@pytest.fixture
+def fresh_kernels(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    yield
+    gpt.load_attention.cache_clear()
+
+
+@slow
+def test_flash_attention_4_takes_our_call(packages, fresh_kernels, monkeypatch):
+    def forward(q, k, v, causal, window_size_left, window_size_right, return_lse):
+        assert causal and return_lse and window_size_right == 0
+        return banded(q, k, v, window_size_left), q.new_zeros(len(q), q.size(2), q.size(1)), None, None, None
+
+    def backward(q, k, v, out, dout, lse, causal, window_size_left, window_size_right):
+        assert torch.equal(out, banded(q, k, v, window_size_left)) and lse.dim() == 3
+        scores = torch.einsum("bqhe,bkhe->bhqk", q, k) * q.size(3) ** -0.5
+        p = scores.masked_fill(~gpt.window_mask(window_size_left, q.size(1), "mask", CPU), -torch.inf).softmax(-1)
+        through = torch.einsum("bqhe,bkhe->bhqk", dout, v)
+        ds = p * (through - (p * through).sum(-1, keepdim=True)) * q.size(3) ** -0.5
+        to_keys = "bhqk,bqhe->bkhe"
+        return torch.einsum("bhqk,bkhe->bqhe", ds, k), torch.einsum(to_keys, ds, q), torch.einsum(to_keys, p, dout)
+
+    source = packages / "flash_attn/cute/interface.py"
+    interface = types.SimpleNamespace(
+        _flash_attn_fwd=like_the_real(source, "_flash_attn_fwd", forward),
+        _flash_attn_bwd=like_the_real(source, "_flash_attn_bwd", backward),
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", interface)
+    assert gpt.attention_error(config(), gpt.Kernels(windows="fa4"), CPU) < 1e-5
+    assert on_the_meta_device("fa4")
+
+
+def test_flash_attention_3_is_asked_of_the_cache_alone(packages, fresh_kernels, monkeypatch):
+    def flash_attn_func(q, k, v, causal, window_size):
+        assert causal and window_size[1] == 0
+        return banded(q, k, v, window_size[0])
+
+    def get_kernel(repo_id, version):
+        assert os.environ["HF_HUB_OFFLINE"] == "1" and (repo_id, version) == ("kernels-community/flash-attn3", 1)
+        return types.SimpleNamespace(flash_attn_func=flash_attn_func)
+
+    real = like_the_real(packages / "kernels/_internals/load.py", "get_kernel", get_kernel)
+    monkeypatch.setitem(sys.modules, "kernels", types.SimpleNamespace(get_kernel=real))
+    assert gpt.attention_error(config(), gpt.Kernels(windows="fa3"), CPU) < 1e-5
+
+
+@slow
+def test_the_benchmark_reports_its_trials(tmp_path):
+    flags = [*SMALL, "--device=cpu", "--vocab-size=300", "--tune=on", "--seconds=0.1", f"--run-dir={tmp_path}"]
+    log = run(sys.executable, "train/benchmark.py", *flags, SLOWRUN_CACHE_DIR=tmp_path).stdout
+    report = (tmp_path / "benchmark.md").read_text()
+    assert report in log and "| fp32, mask attention, joined products | error 0.00%" in report
+    assert "matrix products" in report and "no record has this model" in report
