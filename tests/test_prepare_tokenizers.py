@@ -335,7 +335,8 @@ def test_the_releases_trainer_reads_new_data(release, corpus, gpt2, tmp_path):
 @pytest.mark.slow
 def test_a_tokenizer_is_trained_and_used_through_submit(corpus, trained, tmp_path):
     user = Box(tmp_path, DATA_SOURCE=corpus, TRAIN_TOKENS="all", VAL_TOKENS=1000, DATA_FORMAT="llmc")
-    user("prepare_data", "--", "--tokenizer=bpe:1000", DATA_DIR="first")
-    assert files_of(tmp_path / "first") == files_of(trained)
+    user("prepare_data", TOKENIZER="bpe:1000", DATA_DIR="first")
+    user("prepare_data", TOKENIZER="first/tokenizer.json", DATA_DIR="second")  # the job runs in another directory
+    assert files_of(tmp_path / "first") == files_of(tmp_path / "second") == files_of(trained)
     user("train_tiny", "--", *BRIEF, DATA_DIR="first")
     user("verify", DATA_DIR="first")
