@@ -43,12 +43,17 @@ def test_the_pointer_gives_a_distribution_and_is_trained_on_it():
     torch.testing.assert_close(model.logits(changed[:, :-1])[:, :20], log_p[:, :20])  # it never sees ahead
 
     loss = F.nll_loss(log_p.mT, rows[:, 1:])
-    expected = torch.autograd.grad(loss, list(model.pointer.parameters()))
+    expected = torch.autograd.grad(loss, list(model.parameters()))
     torch.testing.assert_close(engine.gradients(rows, 16, gpt.Phase(), 0)[1], loss)
-    torch.testing.assert_close([p.grad for p in model.pointer.parameters()], list(expected))
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
     torch.testing.assert_close(model.token_losses(rows, gpt.Phase()).mean(), loss)
     assert loss < F.cross_entropy(model.head_logits(model(rows[:, :-1], gpt.Phase())).mT, rows[:, 1:]) - 0.3
-    assert [note.split(",")[0] for note in gpt.model_notes(model, 1)] == ["the copy pointer is part of the loss"]
+    assert gpt.model_notes(model, 1) == []
+
+    h, targets, weights, pointed = torch.randn(40, 32), some_rows(40, 3), torch.rand(40, 3), torch.rand(40, 3)
+    model.chunk_rows = 16
+    fused = gpt.loss_in_chunks(model, h, targets, weights, pointed)
+    torch.testing.assert_close(fused, model.chunk_loss(h, targets, weights, pointed))
 
 
 def test_the_pointer_changes_no_other_initial_weight():

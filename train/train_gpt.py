@@ -550,8 +550,8 @@ class CopyPointer(nn.Module):
         self.sink = normal(1.0, self.SIZE)
         self.spare_row = normal(0.001, cfg.n_embd)
 
-    def forward(self, h: Tensor, documents: Tensor) -> tuple[Tensor, Tensor]:
-        """Each position's attention on the earlier ones of its document, [B, T, T], and on the sink, [B, T, 1]."""
+    def forward(self, h: Tensor, documents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Attention on the document's earlier positions [B, T, T] and on the sink [B, T, 1], and the spare logit."""
         q = norm(linear(h, self.wq)) * (self.gain * self.SIZE**-0.5)  # [B, T, SIZE]
         k = norm(linear(h, self.wk))
         positions = torch.arange(h.size(1), device=h.device)
@@ -559,20 +559,21 @@ class CopyPointer(nn.Module):
         on_tokens = (q @ k.mT).float().masked_fill(~visible, -math.inf)
         on_sink = linear(q, norm(self.sink)[None]).float()
         attention = torch.cat([on_tokens, on_sink], -1).softmax(-1)
-        return attention[..., :-1], attention[..., -1:]
+        spare = self.cap * torch.tanh(linear(h, self.spare_row[None]).float() / self.cap)  # [B, T, 1]
+        return attention[..., :-1], attention[..., -1:], spare
 
     def on_next_tokens(self, h: Tensor, rows: Tensor, documents: Tensor) -> Tensor:
-        """[B, T, 2]: its attention on the tokens that equal the next one, and on the sink."""
-        attention, sink = self(h, documents)
+        """[B, T, 3]: the attention on the tokens that equal the next one, that on the sink, and the spare logit."""
+        attention, sink, spare = self(h, documents)
         is_next = rows[:, None, :-1] == rows[:, 1:, None]  # [B, T, T]
-        return torch.cat([(attention * is_next).sum(-1, keepdim=True), sink], -1)
+        return torch.cat([(attention * is_next).sum(-1, keepdim=True), sink, spare], -1)
 
-    def mix(self, h: Tensor, logits: Tensor, log_p: Tensor, copied: Tensor, sink: Tensor) -> Tensor:
-        """The log-probabilities of some tokens, from the head's own (log_p) and the attention on them (copied)."""
-        spare = self.cap * torch.tanh(linear(h, self.spare_row[None]).float() / self.cap)
-        share = (spare - logits.logsumexp(-1, keepdim=True)).sigmoid()  # the spare row's part of the softmax
-        mixed = log_p.exp() * (1 - share + share * sink) + share * copied
-        return mixed.clamp_min(1e-30).log()
+
+def with_copies(log_p: Tensor, log_total: Tensor, copied: Tensor, sink: Tensor, spare: Tensor) -> Tensor:
+    """Log-probabilities with a copy pointer, from the head's own and the log-sum-exp of its logits."""
+    share = (spare - log_total).sigmoid()  # the spare row's part of a softmax that includes it
+    mixed = log_p.exp() * (1 - share + share * sink) + share * copied
+    return mixed.clamp_min(1e-30).log()
 
 
 def layer_order(cfg: Config, reuse: bool) -> list[int]:
@@ -718,12 +719,12 @@ class GPT(nn.Module):
         h        [N, D]  the final hidden states
         targets  [N, K]  the tokens that each one is scored on
         weights  [N, K]  their weights in the objective; 0 for padding
-        pointed  [N, 2]  with a copy pointer, its attention on the first target and on its sink
+        pointed  [N, 3]  with a copy pointer, what on_next_tokens gives
         """
         logits = self.head_logits(h)  # [N, V]
         losses = -logits.log_softmax(-1).gather(1, targets)  # [N, K]
-        if self.pointer is not None and pointed is not None:
-            log_p = self.pointer.mix(h, logits, -losses[:, :1], pointed[:, :1], pointed[:, 1:])
+        if pointed is not None:
+            log_p = with_copies(-losses[:, :1], logits.logsumexp(-1, keepdim=True), *pointed.split(1, -1))
             losses = torch.cat([-log_p, losses[:, 1:]], 1)
         objective = (losses * weights).sum()
         first = (losses[:, 0] * weights[:, 0]).sum()
@@ -773,9 +774,9 @@ class GPT(nn.Module):
             logits = self.head_logits(h)
             if self.pointer is None:
                 return logits
-            attention, sink = self.pointer(h, self.documents(tokens))
+            attention, sink, spare = self.pointer(h, self.documents(tokens))
             copied = torch.zeros_like(logits).scatter_add(-1, tokens[:, None, :].expand_as(attention), attention)
-            return self.pointer.mix(h, logits, logits.log_softmax(-1), copied, sink)
+            return with_copies(logits.log_softmax(-1), logits.logsumexp(-1, keepdim=True), copied, sink, spare)
 
     def logits(self, tokens: Tensor, phase: Phase | None = None) -> Tensor:
         """[B, T] to the logits of each next token, [B, T, V], for any T up to the context."""
@@ -3049,11 +3050,16 @@ def head_backward(
     cap: float,
     vocab: int,
     fp8: bool,
+    log_total_grad: Tensor | None = None,
 ) -> Tensor:
     """The gradient of `h`; the head's is added to `head_grad`. The cap's derivative is 4 s (1 - s)."""
     total, logits = kept
-    weights = weights * (4 / FP8_GRADIENT if fp8 else 4)
-    per_odds = weights.sum(1, keepdim=True) / total
+    factor = 4 / FP8_GRADIENT if fp8 else 4
+    weights = weights * factor
+    on_softmax = weights.sum(1, keepdim=True)
+    if log_total_grad is not None:
+        on_softmax = on_softmax + factor * log_total_grad
+    per_odds = on_softmax / total
     if torch.compiler.is_compiling():
         squashed, odds = capped_odds(logits, cap, vocab)
         grad = odds * per_odds
@@ -3076,6 +3082,20 @@ def head_backward(
     return product(grad, head.T)
 
 
+def pointer_losses(losses: Tensor, total: Tensor, cap: float, pointed: Tensor) -> Tensor:
+    """[N, 1] losses with the copy pointer, from what head_forward gives. Its odds are e ** (logit + cap)."""
+    return -with_copies(-losses, total.log() - cap, *pointed.split(1, -1))
+
+
+def through_pointer(losses: Tensor, total: Tensor, cap: float, pointed: Tensor, weights: Tensor) -> list[Tensor]:
+    """Those losses, then their weighted sum's gradients: of the head's losses, of log(total), and of `pointed`."""
+    with torch.enable_grad():
+        inputs = [x.detach().requires_grad_() for x in (losses, total, pointed)]
+        mixed = pointer_losses(inputs[0], inputs[1], cap, inputs[2])
+        loss_grad, total_grad, pointed_grad = torch.autograd.grad(mixed, inputs, weights)
+    return [mixed.detach(), loss_grad, total_grad * total, pointed_grad]
+
+
 class CappedLoss(torch.autograd.Function):
     """The weighted sum of losses, and its part from the first targets.
 
@@ -3084,21 +3104,29 @@ class CappedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, h: Tensor, head: Tensor, targets: Tensor, weights: Tensor, model: GPT
+        ctx: Any, h: Tensor, head: Tensor, targets: Tensor, weights: Tensor, model: GPT, pointed: Any = None
     ) -> tuple[Tensor, Tensor]:
         head = head.to(h.dtype)
         if h.device.type == "cpu":  # its products are faster with the head stored by columns
             head = head.T.contiguous().T
         head_grad = torch.zeros_like(head, dtype=torch.float32)
         h_grad = torch.empty_like(h)
+        pointed_grad: Any = None if pointed is None else torch.empty_like(pointed)
         losses = torch.empty_like(weights)
         for start in range(0, len(h), model.chunk_rows):
             chunk = slice(start, start + model.chunk_rows)
             inputs = (h[chunk], head, targets[chunk], model.cfg.logit_cap, model.vocab, model.kernels.fp8)
             losses[chunk], kept = model.head_forward(*inputs)
-            h_grad[chunk] = model.head_backward(kept, weights[chunk], head_grad, *inputs)
+            its_weights = weights[chunk]
+            log_total_grad = None
+            if pointed is not None:
+                its_weights = its_weights.clone()
+                losses[chunk, :1], its_weights[:, :1], log_total_grad, pointed_grad[chunk] = through_pointer(
+                    losses[chunk, :1], kept[0], model.cfg.logit_cap, pointed[chunk], weights[chunk, :1]
+                )
+            h_grad[chunk] = model.head_backward(kept, its_weights, head_grad, *inputs, log_total_grad)
             del kept  # before the next chunk's logits are made
-        ctx.save_for_backward(h_grad, head_grad)
+        ctx.save_for_backward(h_grad, head_grad, pointed_grad)
         sums = (losses * weights).sum(0)
         first = sums[0].clone()
         ctx.mark_non_differentiable(first)
@@ -3106,8 +3134,9 @@ class CappedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        h_grad, head_grad = ctx.saved_tensors
-        return h_grad * upstream[0], (head_grad * upstream[0]).contiguous(), None, None, None
+        h_grad, head_grad, pointed_grad = ctx.saved_tensors
+        grads = (h_grad * upstream[0], (head_grad * upstream[0]).contiguous(), None, None, None)
+        return grads if pointed_grad is None else (*grads, pointed_grad * upstream[0])
 
 
 def loss_chunk_rows(vocab: int, on_gpu: bool, compiled: bool) -> int:
@@ -3123,8 +3152,8 @@ def loss_chunk_rows(vocab: int, on_gpu: bool, compiled: bool) -> int:
 # unless you have changed head_forward and head_backward to match it too.
 FUSED_CODE = {
     "head_logits": "c4f233c6748aad51",
-    "chunk_loss": "163b84a088d78d6f",
-    "logits_from": "261d958ff421c6c6",
+    "chunk_loss": "717586505edc5e54",
+    "logits_from": "f3c2ec7052b38147",
 }
 
 
@@ -3154,7 +3183,7 @@ def is_fusable(model: GPT, *methods: str) -> bool:
 
 
 def has_fused_loss(model: GPT) -> bool:
-    return model.pointer is None and is_fusable(model, "head_logits", "chunk_loss")
+    return is_fusable(model, "head_logits", "chunk_loss")
 
 
 def loss_in_chunks(
@@ -3164,9 +3193,9 @@ def loss_in_chunks(
 
     Further tensors are cut into the same chunks, and keyword arguments are passed on whole.
     """
-    if has_fused_loss(model) and not per_token and not shared:
+    if has_fused_loss(model) and not shared:
         with without_autocast(h.device):
-            return CappedLoss.apply(h, model.head, targets, weights, model)
+            return CappedLoss.apply(h, model.head, targets, weights, model, *per_token)
     size = max(1, model.chunk_rows // 4)  # autograd keeps several copies of a chunk's logits
     objective = first = h.new_zeros((), dtype=torch.float32)
     for chunk in zip(*(x.split(size) for x in (h, targets, weights, *per_token)), strict=True):
@@ -3179,12 +3208,21 @@ def loss_in_chunks(
 def next_token_losses(model: GPT, h: Tensor, rows: Tensor) -> Tensor:
     """[B, T] losses of the hidden states [B, T, D], in chunks and never in fp8."""
     losses = []
-    if model.pointer is None and is_fusable(model, "head_logits", "logits_from"):
+    if is_fusable(model, "head_logits", "logits_from"):
+        cap = model.cfg.logit_cap
         head = model.head.to(model.dtype)
         states = h.flatten(0, 1).split(model.chunk_rows)
         targets = rows[:, 1:].reshape(-1, 1).split(model.chunk_rows)
+        totals = []
         for chunk, its_targets in zip(states, targets, strict=True):
-            losses.append(model.head_forward(chunk, head, its_targets, model.cfg.logit_cap, model.vocab, False)[0])
+            its_losses, kept = model.head_forward(chunk, head, its_targets, cap, model.vocab, False)
+            losses.append(its_losses)
+            totals.append(kept[0])
+            del kept  # before the next chunk's logits are made
+        if model.pointer is not None:
+            with model.autocast():
+                pointed = model.run_pointer(model.pointer, h, rows, model.documents(rows[:, :-1]))
+            losses = [pointer_losses(torch.cat(losses), torch.cat(totals), cap, pointed.flatten(0, 1))]
     else:
         size = max(1, model.chunk_rows // 4 // h.size(1))
         for chunk, its_rows in zip(h.split(size), rows.split(size), strict=True):
@@ -4004,8 +4042,7 @@ def model_notes(model: GPT, ranks: int) -> list[str]:
     """What a user should know of how this model is trained."""
     _, notes = assign_rules(model)
     if not has_fused_loss(model):
-        cause = "the loss is edited" if model.pointer is None else "the copy pointer is part of the loss"
-        notes.append(f"{cause}, so it runs as it is written: not as the fused kernel, and not in fp8")
+        notes.append("the loss is edited, so it runs as it is written: not as the fused kernel, and not in fp8")
     if model.spares_on_host and model.cfg.mg_every:
         notes.append("the meta-gradient step's copies of the weights fit only in host memory, which is much slower")
     return notes + meta_gradient_notes(model.cfg, ranks)
