@@ -73,6 +73,13 @@ def release(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def saved(tmp_path_factory, release):
+    from saved_models import saved_by_name
+
+    return saved_by_name(tmp_path_factory.mktemp("saved"), release)
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     subprocess.run([sys.executable, "-m", "data_prep", "--fetch-tokenizer"], cwd=ROOT, check=True)
 

@@ -5,26 +5,112 @@ python train/sample.py runs/NAME --prompt "The " --tokens 200
 
 from __future__ import annotations
 
+import argparse
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import codec
+import kv_cache
 import torch
-from train_gpt import GPT, Parser, Phase, UserError, leave, load_model, run_folder_of, weights_of
+from inference import Runner
+from saved_model import SavedModel
+from torch import Tensor
+from train_gpt import GPT, Parser, Phase, UserError, keep_freed_memory, leave, load_model, weights_of
+
+
+def draw(logits: Tensor, temperature: float, top_k: int) -> int:
+    if not temperature:
+        return int(logits.argmax())
+    likeliest, ids = logits.topk(min(top_k, len(logits)))
+    if not likeliest[0].isfinite():
+        raise UserError("the model's logits are not finite: sample an earlier checkpoint")
+    below_the_best = likeliest.double() - likeliest[0]  # so that no temperature is small enough to overflow
+    return int(ids[torch.multinomial((below_the_best / temperature).softmax(0).float(), 1)])
 
 
 @torch.no_grad()
 def next_token(model: GPT, phase: Phase, tokens: list[int], temperature: float, top_k: int) -> int:
+    """One token, without a cache."""
     context = torch.tensor(tokens[-model.cfg.seq_len :])
-    logits, ids = model.logits(context, phase)[-1].topk(min(top_k, model.vocab))
-    if not temperature:
-        return int(ids[0])
-    return int(ids[torch.multinomial((logits / temperature).softmax(0), 1)])
+    return draw(model.logits(context, phase)[-1], temperature, top_k)
 
 
-def main() -> None:
+class Sampler:
+    def __init__(self, saved: SavedModel, device: torch.device) -> None:
+        self.codec = saved.codec()
+        self.bos = saved.about["bos"]
+        # One token at a time is bound by reading the weights, which are in fp32, so a lower precision gains nothing.
+        self.runner = Runner(saved.load(device, "fp32"), self.bos)
+        self.overlap = kv_cache.find_overlap(self.runner)
+
+    def generate(self, prompt: list[int], temperature: float, top_k: int) -> Iterator[int]:
+        """The tokens that follow a prompt, without end."""
+        predictor = kv_cache.Predictor(self.runner, self.overlap)
+        text = [self.bos, *prompt]
+        while True:
+            with torch.inference_mode():
+                text.append(draw(predictor.next_logits(text), temperature, top_k))
+            yield text[-1]
+
+    def pieces(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text of a prompt and of what follows, as soon as each character is whole. A blank line stands for BOS."""
+        blank_line = self.codec.encode("\n\n")
+        ids: list[int] = []
+        shown = 0
+        for more in itertools.chain([prompt], (blank_line if token == self.bos else [token] for token in tokens)):
+            ids += more
+            whole = self.codec.decode(ids).rstrip("\ufffd")  # a token may end within a character
+            yield whole[shown:]
+            shown = max(shown, len(whole))
+        yield self.codec.decode(ids)[shown:]
+
+
+def continue_prompt(sampler: Sampler, text: str, args: argparse.Namespace) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UserError("the prompt is not UTF-8: set your terminal to that") from None
+    prompt = sampler.codec.encode(text)
+    tokens = itertools.islice(sampler.generate(prompt, args.temperature, args.top_k), args.tokens)
+    try:
+        for piece in sampler.pieces(prompt, tokens):
+            print(codec.printable(piece), end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def converse(sampler: Sampler, args: argparse.Namespace) -> None:
+    """Each line of input is a prompt of its own."""
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        print("Type a text's start. \\n is a new line; Ctrl-C cuts a text short; Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        if at_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.buffer.readline().decode("utf-8-sig", "surrogateescape")
+        if not line:
+            return
+        try:
+            continue_prompt(sampler, line.rstrip("\r\n").replace("\\n", "\n"), args)
+        except KeyboardInterrupt:
+            if not at_terminal:
+                raise
+
+
+def check(run: Path) -> None:
+    model, _, _ = load_model(weights_of(run))
+    if not all(p.isfinite().all() for p in model.parameters()):
+        raise UserError("the weights are not finite")
+    print(sum(p.numel() for p in model.parameters()))
+
+
+def parse() -> argparse.Namespace:
     parser = Parser(description="Generate text from a run.")
     parser.add_argument("run", type=Path, help="a run folder, or a file of weights")
     parser.add_argument("--prompt", default="")
+    parser.add_argument("--interactive", action="store_true", help="load once, and continue each line that is typed")
     parser.add_argument("--tokens", type=int, default=200, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
     parser.add_argument("--top-k", type=int, default=50)
@@ -33,26 +119,33 @@ def main() -> None:
     args = parser.parse_args()
     if args.tokens < 1 or args.top_k < 1 or not args.temperature >= 0:
         raise UserError("--tokens and --top-k must be at least 1, and --temperature at least 0")
-    device = torch.device("cuda" if torch.cuda.is_available() and not args.check else "cpu")
-    model, phase, about = load_model(weights_of(args.run), device)
+    if not -(2**63) <= args.seed < 2**64:
+        raise UserError("--seed must fit 64 bits")
+    return args
+
+
+def main() -> None:
+    args = parse()
     if args.check:
-        if not all(p.isfinite().all() for p in model.parameters()):
-            raise UserError("the weights are not finite")
-        print(sum(p.numel() for p in model.parameters()))
+        check(args.run)
         return
-    stored = run_folder_of(weights_of(args.run)) / "tokenizer.json"
-    tokenizer = codec.load(about["tokenizer"], about["bos"], stored.read_bytes() if stored.exists() else None)
-    encode, decode = tokenizer.encode, tokenizer.decode
+    keep_freed_memory()
+    sampler = Sampler(SavedModel.open(args.run), torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    if sampler.overlap is None:
+        print("note: this model cannot keep its keys and values, so each token takes a whole pass", file=sys.stderr)
     torch.manual_seed(args.seed)
-    tokens = [about["bos"], *encode(args.prompt)]
-    for _ in range(args.tokens):
-        tokens.append(next_token(model, phase, tokens, args.temperature, args.top_k))
-    text = decode([i for token in tokens[1:] for i in (encode("\n\n") if token == about["bos"] else [token])])
-    print(codec.printable(text))
+    if args.prompt or not args.interactive:
+        continue_prompt(sampler, args.prompt, args)
+    if args.interactive:
+        converse(sampler, args)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except (UserError, codec.Unavailable) as error:
+    except UserError as error:
         leave(1, f"error: {error}")
+    except BrokenPipeError:  # as after `| head`
+        leave(0)
+    except KeyboardInterrupt:
+        leave(130)

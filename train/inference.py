@@ -1,0 +1,150 @@
+"""Run a trained model on parts of sequences, with its own code.
+
+The model may come from any edited copy of train_gpt.py, so no layer is written again here. Its own forward pass is
+given the rotary angles and the attention masks of the tokens at hand. That is exact if tokens meet only in attention.
+Where they also meet their neighbours, as in the key shift, a few tokens before each part are run again: the overlap.
+A probe finds how many are needed, or finds that no number will do, and whole sequences are then run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import train_gpt as gpt
+from saved_model import trainer_globals
+from torch import Tensor
+
+OVERLAPS = (0, 1, 4, 16)
+TOLERANCE = 5e-4  # on logits in fp32
+
+
+class Places(NamedTuple):
+    """Where tokens stand in their sequences. Both are [B, T]."""
+
+    position: Tensor
+    document: Tensor
+
+
+def visible(window: Any, queries: Tensor, keys: Tensor) -> Tensor:
+    """[B, queries, keys]: what a window of the model's lets these positions see of those."""
+    queries = queries[:, :, None]
+    keys = keys[:, None, :]
+    if isinstance(window, Tensor):
+        return window.flatten(0, -2)[queries, keys]  # [T, T], or that for one row and head
+    if window is None:
+        return queries >= keys
+    return (queries >= keys) & (queries - window <= keys)  # FlashAttention's window is its size
+
+
+class Runner:
+    def __init__(self, model: gpt.GPT, bos: int) -> None:
+        self.model = model
+        self.bos = bos
+        self.trainer = trainer_globals(model)
+        self.is_first_release = self.trainer["FORMAT_VERSION"] == 1
+        if self.is_first_release:
+            self.stage = model.stage(model.phase.stage)
+        else:
+            one_document = torch.full((1, model.cfg.seq_len), int(bos == 0), device=model.device)
+            self.stage = model.stage_for(one_document, model.phase)
+
+    @contextlib.contextmanager
+    def with_stage(self, stage: gpt.Stage) -> Iterator[None]:
+        """The instance's own attributes hide the two methods by which a model gets its stage."""
+        vars(self.model).update(stage=lambda *_: stage, stage_for=lambda *_: stage)
+        try:
+            yield
+        finally:
+            del self.model.stage, self.model.stage_for
+
+    @contextlib.contextmanager
+    def with_globals(self, **names: Any) -> Iterator[None]:
+        """For a while, the trainer's code finds these under its own names."""
+        own = {name: self.trainer[name] for name in names}
+        self.trainer.update(names)
+        try:
+            yield
+        finally:
+            self.trainer.update(own)
+
+    def hidden(self, tokens: Tensor) -> Tensor:
+        """[B, T] whole sequences to their final hidden states, [B, T, D]."""
+        model = self.model
+        length = tokens.size(1)
+        with contextlib.suppress(RuntimeError):
+            if not self.is_first_release:
+                return model(tokens, model.phase)[:, :length]
+            with self.with_stage(gpt.shortened(self.stage, length)):
+                return model(tokens, model.phase)[:, :length]
+        padded = F.pad(tokens, (0, model.cfg.seq_len - length))  # an edit may take only rows as long as in training
+        return model(padded, model.phase)[:, :length]
+
+    def hidden_at(self, tokens: Tensor, queries: Places, keys: Places, allowed: Tensor | None = None) -> Tensor:
+        """The same for tokens that stand at `queries`, and attend to `keys` where `allowed`, [B, queries, keys]."""
+        masks = []
+        for window in (self.stage.short, self.stage.long):
+            mask = visible(window, queries.position, keys.position)
+            if allowed is not None:
+                mask &= allowed
+            if getattr(self.model.cfg, "doc_attention", False):
+                mask &= queries.document[:, :, None] == keys.document[:, None, :]
+            masks.append(mask[:, None])  # [B, 1, queries, keys]
+        cos = self.stage.cos[queries.position]  # [B, T, 1, E]
+        sin = self.stage.sin[queries.position]
+        with self.with_stage(self.stage._replace(cos=cos, sin=sin, short=masks[0], long=masks[1])):
+            return self.model(tokens, self.model.phase)
+
+    def logits(self, h: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
+        """[N, V]: the predictions at the N places of whole sequences where `wanted`, [B, T], is true."""
+        model = self.model
+        if self.is_first_release:
+            return gpt.GPT.head_logits(model, h[wanted])
+        if not self.trainer["is_fusable"](model, "logits_from"):  # it is edited, and may look at any position
+            rows = range(len(h))
+            return torch.cat([model.logits_from(h[row, None], tokens[row, None])[0, wanted[row]] for row in rows])
+        with model.autocast():
+            logits = model.head_logits(h[wanted])
+            if model.pointer is None:
+                return logits
+            attention, sink, spare = (x[wanted] for x in model.pointer(h, model.documents(tokens)))
+            their_rows = tokens[wanted.nonzero()[:, 0]]  # [N, T]
+            copied = torch.zeros_like(logits).scatter_add(-1, their_rows, attention)
+            log_total = logits.logsumexp(-1, keepdim=True)
+            return self.trainer["with_copies"](logits.log_softmax(-1), log_total, copied, sink, spare)
+
+    def all_logits(self, tokens: Tensor) -> Tensor:
+        """[B, T] to [B, T, V]."""
+        everywhere = torch.ones_like(tokens, dtype=torch.bool)
+        return self.logits(self.hidden(tokens), tokens, everywhere).unflatten(0, tokens.shape)
+
+    def probe(self, length: int, seed: int = 0) -> Tensor:
+        """[length] tokens with repeats, for a copy pointer, and with a second document that starts early."""
+        generator = torch.Generator().manual_seed(seed)
+        some = torch.randint(self.model.vocab, (max(2, length // 2),), generator=generator)
+        tokens = some[torch.randint(len(some), (length,), generator=generator)]
+        tokens[[0, length // 8]] = self.bos
+        return tokens.to(self.model.device)
+
+    def smallest_overlap(self, error_with: Callable[[int], float], most: int) -> int | None:
+        """The first overlap below `most` at which a way of running parts gives the logits of whole sequences."""
+        least = 1 if self.model.cfg.key_shift else 0
+        for overlap in OVERLAPS:
+            # An edit that cannot take such parts may fail in any way.
+            with contextlib.suppress(Exception):
+                if least <= overlap < most and error_with(overlap) < TOLERANCE:
+                    return overlap
+        return None
+
+    def check_logits(self, row: Tensor, logits: Tensor) -> None:
+        """Refuse a model whose validation scores something else than the logits, [T, V], of this row, [T + 1]."""
+        validated = self.model.token_losses(row[None], self.model.phase)[0]
+        gap = (F.cross_entropy(logits, row[1:], reduction="none") - validated).abs().max().item()
+        if not gap < 4 * TOLERANCE:
+            raise gpt.UserError(
+                f"this model's logits are not what its trainer validates: a token's loss differs by {gap:.3g}. "
+                "If the trainer is edited, make that edit in GPT.head_logits of a present train_gpt.py"
+            )

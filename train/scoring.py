@@ -1,0 +1,223 @@
+"""Score the ends of prompts in batches. The prompts of one item share a row, so that their common start runs once.
+
+    row       the trunk, which all share  | first branch | overlap, second branch | overlap, third branch
+    position  0 1 2 3 4 5                 | 6 7 8        | 5,       6 7           | 5,       6 7 8 9
+
+A token sees the trunk and its own branch. inference.py explains the overlap.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+import train_gpt as gpt
+from cpu_products import fast_products
+from inference import Places, Runner
+from saved_model import in_precision
+from torch import Tensor
+
+MOST_LOGITS = 2**26  # in a batch
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    start: int  # tokens[start:] are scored; it is at least 1
+
+
+class Score(NamedTuple):
+    mean_loss: float  # infinite if no token is scored
+    is_greedy: bool  # every scored token is the likeliest
+
+
+def common_start(sequences: Sequence[Sequence[int]]) -> int:
+    """How many first tokens all have alike. The least and the greatest in order are the first to differ."""
+    least = min(map(tuple, sequences))
+    greatest = max(map(tuple, sequences))
+    return next((index for index, token in enumerate(least) if token != greatest[index]), len(least))
+
+
+@dataclass
+class Row:
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    branches: list[int] = field(default_factory=list)  # 0 is the trunk
+    is_key: list[bool] = field(default_factory=list)  # false in an overlap, where the trunk has the keys
+    columns: dict[Prompt, list[int]] = field(default_factory=dict)  # where each prompt's inputs are
+
+    def add(self, inputs: Sequence[int], start: int, stop: int, branch: int, is_key: bool = True) -> list[int]:
+        """Append inputs[start:stop], and return their columns."""
+        first = len(self.tokens)
+        self.tokens += inputs[start:stop]
+        self.positions += range(start, stop)
+        self.branches += [branch] * (stop - start)
+        self.is_key += [is_key] * (stop - start)
+        return list(range(first, len(self.tokens)))
+
+    @property
+    def scored(self) -> int:
+        return sum(len(prompt.tokens) - prompt.start for prompt in self.columns)
+
+
+def shared_row(prompts: Sequence[Prompt], overlap: int) -> Row:
+    """A prompt's last token is only predicted. So prompts that differ in nothing else need no branches."""
+    inputs = list(dict.fromkeys(prompt.tokens[:-1] for prompt in prompts))
+    shared = common_start(inputs)
+    row = Row()
+    trunk = row.add(inputs[0], 0, shared, branch=0)
+    columns = {}
+    for branch, tokens in enumerate(inputs, start=1):
+        if branch > 1 and len(tokens) > shared:
+            row.add(tokens, max(0, shared - overlap), shared, branch, is_key=False)
+        columns[tokens] = trunk + row.add(tokens, shared, len(tokens), branch)
+    row.columns = {prompt: columns[prompt.tokens[:-1]] for prompt in prompts}
+    return row
+
+
+def rows_for(prompts: Sequence[Prompt], overlap: int | None, context: int) -> list[Row]:
+    """One item's prompts in one row if they can share it, and else in a row for each different input."""
+    by_input: dict[tuple[int, ...], list[Prompt]] = {}
+    for prompt in prompts:
+        by_input.setdefault(prompt.tokens[:-1], []).append(prompt)
+    if overlap is not None and common_start(list(by_input)) > overlap:
+        row = shared_row(prompts, overlap)
+        if len(row.tokens) <= context:
+            return [row]
+    return [shared_row(alike, 0) for alike in by_input.values()]
+
+
+class Batch:
+    """B rows, padded to T, which hold P prompts of up to L inputs."""
+
+    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+        def padded(lists: Sequence[Sequence[int]]) -> Tensor:
+            longest = max(map(len, lists))
+            return torch.tensor([[*values, *[0] * (longest - len(values))] for values in lists], device=device)
+
+        # Padding is a query at position 0 of the trunk, and no key.
+        self.tokens = padded([row.tokens for row in rows])  # [B, T]
+        self.positions = padded([row.positions for row in rows])
+        self.branches = padded([row.branches for row in rows])
+        self.is_key = padded([row.is_key for row in rows]).bool()
+        self.has_branches = any(max(row.branches) > 1 for row in rows)
+
+        width = self.tokens.size(1)
+        self.prompts = [prompt for row in rows for prompt in row.columns]
+        places = []
+        for index, row in enumerate(rows):
+            places += [[index * width + column for column in columns] for columns in row.columns.values()]
+        self.places = padded(places)  # [P, L]: each input's place among the B * T
+        self.wanted = padded([[0] * (start - 1) + [1] * (len(tokens) - start) for tokens, start in self.prompts]).bool()
+        self.targets = torch.tensor(
+            [token for tokens, start in self.prompts for token in tokens[start:]], device=device
+        )
+
+    def allowed(self) -> Tensor:
+        """[B, T, T]: the keys that each query may see, before any window."""
+        keys = self.branches[:, None, :]
+        on_its_way = (keys == 0) | (keys == self.branches[:, :, None])
+        return on_its_way & self.is_key[:, None, :] & (self.positions[:, :, None] >= self.positions[:, None, :])
+
+    def documents(self, bos: int) -> Tensor:
+        """[B, T]: how many documents have begun after the row's first token."""
+        starts = (self.tokens == bos) & (self.positions > 0)
+        return (self.allowed() & starts[:, None, :]).sum(-1)
+
+
+class Scorer(Protocol):
+    """A model that can be evaluated."""
+
+    context: int
+    vocab: int
+    device: torch.device
+    overlap: int | None  # None: prompts cannot share a row
+
+    def logits(self, batch: Batch) -> Tensor:
+        """[N, V], for the N targets."""
+
+
+class RunScorer:
+    """A model from train_gpt.py."""
+
+    def __init__(self, model: gpt.GPT, bos: int) -> None:
+        self.context = model.cfg.seq_len
+        self.vocab = model.vocab
+        self.device = model.device
+
+        self.runner = Runner(in_precision(model, "fp32"), bos)  # a lower precision would hide a small fault
+        row = self.runner.probe(self.context + 1)
+        with fast_products(self.device):
+            self.runner.check_logits(row, self.runner.all_logits(row[None, :-1])[0])
+        self.overlap = self.find_overlap()
+        self.runner = Runner(model, bos)
+        if self.runner.is_first_release and self.device.type == "cpu" and model.kernels.precision == "bf16":
+            self.overlap = None  # its attention there takes one mask for all rows
+
+    def find_overlap(self) -> int | None:
+        shared = max(1, self.context - 4)
+        trunk = self.runner.probe(shared).tolist()
+        ends = [self.runner.probe(4, seed).tolist()[1:] for seed in (1, 2)]
+        prompts = [Prompt((*trunk, branch, *end), shared) for branch, end in enumerate(ends)]
+        expected = self.logits(Batch([shared_row([prompt], 0) for prompt in prompts], self.device))
+
+        def error_with(overlap: int) -> float:
+            found = self.logits(Batch([shared_row(prompts, overlap)], self.device))
+            return (found - expected).abs().max().item()
+
+        return self.runner.smallest_overlap(error_with, most=shared)
+
+    def logits(self, batch: Batch) -> Tensor:
+        runner = self.runner
+        if batch.has_branches:
+            places = Places(batch.positions, batch.documents(runner.bos))
+            h = runner.hidden_at(batch.tokens, places, places, batch.allowed())
+        else:
+            h = runner.hidden(batch.tokens)
+        return runner.logits(h.flatten(0, 1)[batch.places], batch.tokens.flatten()[batch.places], batch.wanted)
+
+
+def in_batches(rows: list[Row], most_tokens: int, most_scored: int) -> Iterator[list[Row]]:
+    """Rows of like length together, the longest first, so that a lack of memory shows at once."""
+    batch: list[Row] = []
+    scored = 0
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        if batch and ((len(batch) + 1) * len(batch[0].tokens) > most_tokens or scored + row.scored > most_scored):
+            yield batch
+            batch = []
+            scored = 0
+        batch.append(row)
+        scored += row.scored
+    if batch:
+        yield batch
+
+
+@torch.inference_mode()
+def score_items(
+    scorer: Scorer, items: Sequence[Sequence[Prompt]], most_tokens: int, on_batch: Callable[[float], None] | None = None
+) -> list[list[Score]]:
+    """The score of each prompt of each item. `on_batch` is told the part of the work that each batch was."""
+    scores = {prompt: Score(math.inf, False) for prompts in items for prompt in prompts}
+    rows = []
+    for prompts in items:
+        if with_targets := [prompt for prompt in prompts if prompt.start < len(prompt.tokens)]:
+            rows += rows_for(with_targets, scorer.overlap, scorer.context)
+    total = sum(len(row.tokens) for row in rows)
+
+    for some_rows in in_batches(rows, most_tokens, MOST_LOGITS // scorer.vocab):
+        batch = Batch(some_rows, scorer.device)
+        with fast_products(scorer.device):
+            logits = scorer.logits(batch).float()
+        counts = [len(prompt.tokens) - prompt.start for prompt in batch.prompts]
+        losses = F.cross_entropy(logits, batch.targets, reduction="none").cpu()
+        if losses.isnan().any():
+            raise gpt.UserError("the model's logits are not finite: try --precision fp32, or an earlier checkpoint")
+        hits = (logits.argmax(-1) == batch.targets).cpu()
+        for prompt, its_losses, its_hits in zip(batch.prompts, losses.split(counts), hits.split(counts), strict=True):
+            scores[prompt] = Score(its_losses.mean().item(), bool(its_hits.all()))
+        if on_batch:
+            on_batch(sum(len(row.tokens) for row in some_rows) / total)
+    return [[scores[prompt] for prompt in prompts] for prompts in items]
