@@ -1,0 +1,204 @@
+"""The loss and bits per byte of a model, or of a mixture of a run's snapshots, on validation tokens or on a text."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import codec
+import numpy as np
+import torch
+import train_gpt as gpt
+from saved_model import SavedModel
+from torch import Tensor
+
+LARGEST_TEXT = 2**27  # bytes
+NOT_PLAIN_TEXT = (".json", ".jsonl", ".parquet", ".gz", ".zst", ".zip", *gpt.SUFFIXES)
+MOST_MEMBERS = 256  # of an ensemble, as in ensemble.py
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One rank's share of what is scored."""
+
+    tokens: Tensor  # [N, T + 1]
+    is_scored: Tensor  # [N, T]: false for padding
+    has_bytes: Tensor  # [N, T]: false for BOS too
+    bytes: int  # of the text that the targets spell; 0 on all ranks if that is unknown
+
+
+class Loss(NamedTuple):
+    val_loss: float
+    bits_per_byte: float | None
+    tokens: int
+
+
+# Validation tokens
+
+
+def validation_share(cfg: gpt.Config, data: gpt.Data, indices: Sequence[int]) -> Rows:
+    width = cfg.seq_len + 1
+    pieces = data.val.read_many((index * width, (index + 1) * width) for index in indices)
+    tokens = np.concatenate([np.empty(0, np.int64), *pieces], dtype=np.int64, casting="unsafe")
+    if len(wrong := tokens[(tokens < 0) | (tokens >= data.vocab)]):
+        raise data.outside(int(wrong[0]), data.val)
+    rows = torch.from_numpy(tokens).view(-1, width)
+    everything = torch.ones_like(rows[:, 1:], dtype=torch.bool)
+    token_bytes = data.token_bytes()
+    if token_bytes is None:
+        return Rows(rows, everything, everything, bytes=0)
+    lengths = token_bytes[rows[:, 1:]]
+    return Rows(rows, everything, lengths > 0, int(lengths.sum()))
+
+
+def codec_of(data: gpt.Data) -> codec.Codec:
+    try:
+        return codec.load(data.tokenizer, data.bos, data.tokenizer_files().get("tokenizer.json"))
+    except codec.Unavailable as error:
+        raise gpt.UserError(f"{data.folder}: {error}") from None
+
+
+def validation_text(data: gpt.Data, most_tokens: int) -> list[str]:
+    """The first validation documents."""
+    tokens = data.val.read(0, most_tokens)
+    documents = np.split(tokens, np.flatnonzero(tokens == data.bos))
+    decode = codec_of(data).decode
+    return [text for document in documents if (text := decode(document.tolist()))]
+
+
+def is_own_validation(saved: SavedModel, data: gpt.Data) -> bool:
+    """Whether the run was validated on these tokens."""
+    theirs = gpt.read_json(saved.folder / "config.json").get("data", {}).get("surveys", {})
+    ours = data.facts["surveys"]
+    split = "val" if "val" in ours else "train"  # without validation files, the end of the training tokens is held out
+    if ("val" in ours) != ("val" in theirs) or split not in theirs:
+        return False
+    digests = ours[split].keys() & theirs[split].keys() & {"sha256", "sample_sha256"}
+    return bool(digests) and all(ours[split][key] == theirs[split][key] for key in ("tokens", *digests))
+
+
+# Text
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise gpt.UserError(f"--text {path} is no file: give one of plain text")
+    if path.name.lower().endswith(NOT_PLAIN_TEXT) or path.stat().st_size > LARGEST_TEXT:
+        raise gpt.UserError(
+            f"--text takes plain text of up to {LARGEST_TEXT >> 20} MB, which {path} is not: "
+            "make it into tokens with prepare_data, and give their folder as DATA_DIR"
+        )
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise gpt.UserError(f"--text {path} is not text in UTF-8: save it as that")
+    if not text.strip():
+        raise gpt.UserError(f"--text {path} is empty: give a file with text")
+    return text
+
+
+def digest(documents: Sequence[str]) -> str:
+    return hashlib.sha256("\0".join(documents).encode()).hexdigest()
+
+
+def text_rows(documents: Sequence[str], encode: Callable[[str], list[int]], context: int) -> Tensor:
+    """[N, T + 1], with -1 for padding. A row starts with the last token of the one before, so each is scored once."""
+    tokens = torch.cat([torch.tensor(encode(text)) for text in documents])
+    padding = -(len(tokens) - 1) % context
+    return torch.nn.functional.pad(tokens, (0, padding), value=-1).unfold(0, context + 1, context)
+
+
+def text_share(rows: Tensor, bos: int, size: int) -> Rows:
+    """`size` is the bytes that this rank accounts for."""
+    is_scored = rows[:, 1:] >= 0
+    return Rows(rows.clamp_min(0), is_scored, is_scored & (rows[:, 1:] != bos), size)
+
+
+# Mixtures
+
+
+class Mixture(NamedTuple):
+    name: str  # as among the run's scores
+    weights: dict[Path, float]  # they sum to 1
+
+
+def mixtures_of(saved: SavedModel) -> dict[str, dict[Path, float]]:
+    """Each mixture that the run has scored, with weights in any scale."""
+    folder = saved.folder
+    metrics = saved.metrics()
+    if members := gpt.read_json(folder / "ensemble.json").get("weights"):
+        heaviest = sorted(members, key=lambda name: -members[name])[:MOST_MEMBERS]
+        return {f"top_{len(heaviest)}": {folder / name: members[name] for name in heaviest}}
+
+    elsewhere = gpt.read_json(folder / "config.json").get("config", {}).get("logit_avg_dir")
+    snapshots = Path(folder, Path(elsewhere or "snapshots").expanduser())
+    found = {}
+    if fitted := metrics.get("mixture"):
+        found["fitted_mixture"] = {snapshots / f"{name}.safetensors": weight for name, weight in fitted.items()}
+    steps = sorted(snapshots.glob("step_*.safetensors"))
+    if "recent_mixture" in metrics.get("scores", {}):
+        found["recent_mixture"] = {path: float(number) for number, path in enumerate(steps, start=1)}
+    if "equal_mixture" in metrics.get("scores", {}):
+        found["equal_mixture"] = dict.fromkeys(steps, 1.0)
+    return found
+
+
+def count_averaged(saved: SavedModel) -> int:
+    """How many snapshots the run's probability average had, as its last checkpoint says; 0 if that is gone."""
+    checkpoints = gpt.Checkpoints(saved.folder).whole()
+    if not checkpoints:
+        return 0
+    return SavedModel.open(checkpoints[-1] / "state.safetensors").about["progress"]["averaged"]
+
+
+def choose_mixture(saved: SavedModel, wanted: str) -> Mixture:
+    """`wanted` is best, recent, equal or fitted."""
+    found = mixtures_of(saved)
+    if not found:
+        raise gpt.UserError(
+            f"{saved.folder} has no mixture of checkpoints: leave --mixture out. "
+            "A finished run has one if it averaged probabilities, took --mixture-rows, or is an ensemble"
+        )
+    scores = saved.metrics().get("scores", {})
+    name = min(found, key=lambda name: scores.get(name, math.inf)) if wanted == "best" else f"{wanted}_mixture"
+    if name not in found:
+        raise gpt.UserError(f"{saved.folder} has no {name}, only {', '.join(found)}: give --mixture alone")
+    weights = found[name]
+    least = max(2, count_averaged(saved)) if name in ("recent_mixture", "equal_mixture") else 1
+    if len(weights) < least or not all(path.is_file() for path in weights):
+        raise gpt.UserError(
+            f"snapshots of the {name} are missing from {saved.folder}: restore them, "
+            f"or score its single model, {saved.path}"
+        )
+    total = sum(weights.values())
+    return Mixture(name, {path: weight / total for path, weight in weights.items() if weight > 0})
+
+
+def take_member(model: gpt.GPT, path: Path) -> None:
+    """Give the model a snapshot's weights, and the windows and reuse that they were trained with."""
+    tensors, about = gpt.read_tensors(path)
+    if problem := gpt.misfit(gpt.named_state(model), tensors):
+        raise gpt.UserError(f"{path} is of another model than its run ({problem}): restore it")
+    for name, x in gpt.named_state(model).items():
+        x.detach().copy_(tensors[name])
+    model.phase = model.phase._replace(**about["phase"])
+
+
+# The sums
+
+
+def total_loss(losses: Tensor, rows: Rows, world: gpt.World) -> Loss:
+    """From this rank's loss at each target, [N, T]."""
+    scored = losses[rows.is_scored]
+    mine = [scored.sum().item(), len(scored), losses[rows.has_bytes].sum().item(), rows.bytes]
+    sums = world.sum(torch.tensor(mine, dtype=torch.float64, device=world.device))
+    nats, tokens, text_nats, size = sums.tolist()
+    if not math.isfinite(nats):
+        raise gpt.UserError("the loss is not finite: try --precision fp32, or an earlier checkpoint")
+    return Loss(nats / tokens, text_nats / math.log(2) / size if size else None, round(tokens))

@@ -1,0 +1,133 @@
+"""MODEL=hf:NAME: a causal language model in transformers' format, from the hub or a folder, as a baseline."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import codec
+import torch
+import torch.nn.functional as F
+from cpu_products import fast_products
+from scoring import Batch
+from torch import Tensor
+from train_gpt import DTYPES, UserError, first_line
+
+FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.py"]  # never weights that would have to be unpickled
+# Tokens meet only in attention, which goes by the mask and the positions that it is given. So prompts can share a row.
+PLAIN_ATTENTION = ("gpt2", "gpt_neox", "llama", "nanochat", "olmo2", "qwen2", "qwen3")
+
+
+def library() -> ModuleType:
+    try:
+        import transformers
+    except ImportError:
+        raise UserError("this needs transformers, which is an extra: EXTRAS=hf bash setup_env.sh") from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def find(name: str, fetch: bool = True) -> Path | None:
+    """The model's folder: the given one, or one in the hub's cache. None if it would have to be fetched."""
+    if os.path.isdir(os.path.expanduser(name)):
+        return Path(name).expanduser().absolute()
+    if not name or name.startswith(("/", ".", "~")):
+        raise UserError(f"hf:{name} is no folder: give one, or a name on the hub such as hf:openai-community/gpt2")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=FILES, ignore_patterns=["*/*"], local_files_only=not fetch))
+    except Exception as error:  # the hub's client has many kinds
+        if not fetch:
+            return None
+        raise UserError(
+            f"hf:{name} cannot be fetched ({first_line(error)}): check the name, set HF_TOKEN if the model is gated, "
+            "and submit where there is internet"
+        ) from None
+
+
+class HubFolder:
+    """All but the weights, so this is quick on a login node."""
+
+    def __init__(self, path: Path, trust_remote_code: bool) -> None:
+        transformers = library()
+        self.path = path
+        self.options = {"trust_remote_code": trust_remote_code, "local_files_only": True}
+        if not any(path.glob("*.safetensors")):
+            raise UserError(f"{path} has no weights as safetensors, and no others are read: convert them")
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(path, **self.options).get_text_config()
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(path, **self.options)
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise UserError(f"{path} runs code of its own: if you trust it, add --trust-remote-code") from None
+            raise UserError(f"transformers cannot read {path} ({first_line(error)}): give a model's folder") from None
+
+        self.context: int = getattr(self.config, "max_position_embeddings", None) or 2048
+        self.vocab: int = self.config.vocab_size
+        self.bos: int = self.tokenizer.bos_token_id
+        if self.bos is None:
+            self.bos = self.tokenizer.eos_token_id
+        has_own_class = "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
+        is_causal = has_own_class or type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        is_masked = any(name.endswith("ForMaskedLM") for name in self.config.architectures or ())
+        if self.bos is None or is_masked or not is_causal or getattr(self.config, "is_encoder_decoder", False):
+            raise UserError(f"{path} is no causal language model with a token that starts a text: give one like GPT-2")
+
+    def codec(self) -> codec.Codec:
+        def encode(text: str) -> list[int]:
+            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+        def decode(ids: list[int]) -> str:
+            return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+        return codec.Codec(encode, decode)
+
+    def load(self, device: torch.device, precision: str) -> HubScorer:
+        model, found = library().AutoModelForCausalLM.from_pretrained(
+            self.path, dtype=DTYPES[precision], use_safetensors=True, output_loading_info=True, **self.options
+        )
+        if found["missing_keys"]:  # transformers would leave them random
+            raise UserError(f"the weights in {self.path} lack {min(found['missing_keys'])}: give a whole model")
+        return HubScorer(model.to(device).eval(), self.context)
+
+
+class HubScorer:
+    def __init__(self, model: Any, context: int) -> None:
+        self.model = model
+        self.context = context
+        self.vocab: int = model.config.get_text_config().vocab_size
+        self.device: torch.device = model.device
+        has_windows = getattr(model.config, "sliding_window", None)  # a given mask would take their place
+        self.overlap: int | None = 0 if model.config.model_type in PLAIN_ATTENTION and not has_windows else None
+
+    def logits(self, batch: Batch) -> Tensor:
+        places = batch.places[batch.wanted]
+        inputs = {"input_ids": batch.tokens}
+        if batch.has_branches:
+            hidden = ~batch.allowed()[:, None]
+            bias = torch.zeros_like(hidden, dtype=self.model.dtype)
+            inputs["attention_mask"] = bias.masked_fill(hidden, torch.finfo(bias.dtype).min)
+            inputs["position_ids"] = batch.positions
+        if self.overlap is None:
+            return self.model(**inputs, use_cache=False).logits.flatten(0, 1)[places]
+
+        def only_wanted(_: Any, arguments: tuple[Tensor]) -> Tensor:
+            return arguments[0].flatten(0, 1)[places][None]
+
+        # The head gets only the states that are scored, and whatever the model does after it still happens.
+        with self.model.get_output_embeddings().register_forward_pre_hook(only_wanted):
+            return self.model(**inputs, use_cache=False).logits[0]
+
+    @torch.inference_mode()
+    def token_losses(self, rows: Tensor) -> Tensor:
+        """[B, T + 1] to [B, T]. A row at a time, as its logits are held whole."""
+        losses = []
+        for row in rows:
+            with fast_products(self.device):
+                logits = self.model(input_ids=row[None, :-1], use_cache=False).logits[0]
+            losses.append(F.cross_entropy(logits.float(), row[1:], reduction="none"))
+        return torch.stack(losses)
