@@ -5802,5 +5802,18 @@ def main(cfg: Config, world: World) -> None:
     Trainer(cfg, world).run()
 
 
+def hand_over_fine_tuning() -> None:
+    """--init-from is finetune.py's, which then runs this file's model and loop."""
+    if not any(re.match(r"--init[-_]from(=|$)", word) for word in sys.argv[1:]):
+        return
+    programs = [path for name in ("finetune.py", "train/finetune.py") for path in own_path().parent.glob(name)]
+    if not programs:
+        leave(1, f"error: --init-from is for the playbook's train/finetune.py: run that with --trainer {own_path()}")
+    is_a_copy = own_path() != programs[0].with_name("train_gpt.py")
+    trainer = [f"--trainer={own_path()}"] if is_a_copy else []
+    os.execv(sys.executable, [sys.executable, str(programs[0]), *trainer, *sys.argv[1:]])
+
+
 if __name__ == "__main__":
+    hand_over_fine_tuning()
     launch(main)

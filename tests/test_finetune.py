@@ -1,0 +1,120 @@
+"""Starting from another run's weights."""
+
+import shutil
+
+import pytest
+import torch
+import train_gpt as gpt
+from saved_model import SavedModel
+from saved_models import save_run
+from support import history, losses, metrics, train
+from trained import evaluate_here, fine_tune_here, fine_tuning_of, train_here
+from trainers import after, write_copy
+
+IN_BLOCK = "        self.init_mlp(cfg)"
+
+
+@pytest.fixture(scope="module")
+def source(data, tmp_path_factory):
+    return train_here(data, tmp_path_factory.mktemp("source") / "base", "--recipe=two_hour", "--mlp-hidden=32")
+
+
+def config_for(source, *flags):
+    with fine_tuning_of(f"--init-from={source}", *flags) as (_, cfg, _):
+        return cfg
+
+
+def test_it_starts_where_the_source_ended_and_resumes_without_it(source, data, tmp_path):
+    whole = fine_tune_here(source, data, tmp_path / "whole", "--warmup-ratio=0.4")
+    found, copy = metrics(whole), shutil.copytree(source, tmp_path / "base")
+    assert found["initial_val_loss"] == pytest.approx(metrics(source)["val_loss"], 1e-6)
+    assert found["val_loss"] < found["initial_val_loss"] and found["track"] is None
+    assert SavedModel.open(whole).about["phase"] == {"stage": 2, "reuse": True}
+    peak = history(source)[0]["train/lr"]
+    assert [row["train/lr"] / peak for row in history(whole)[:5]] == pytest.approx([0.125, 0.25, 0.375, 0.5, 0.5])
+    assert (found["init_from"]["run"], found["init_from"]["steps"]) == ("base", 12)
+    assert found["init_from"]["sha256"] == gpt.sha256_of(source / "model.safetensors")
+
+    fine_tune_here(copy, data, tmp_path / "cut", "--warmup-ratio=0.4", stop_at=4)
+    with pytest.raises(gpt.UserError, match="holds another run: --init-sha256"):
+        fine_tune_here(whole, data, tmp_path / "cut", "--warmup-ratio=0.4")
+    shutil.rmtree(copy)
+    assert losses(fine_tune_here(copy, data, tmp_path / "cut", "--warmup-ratio=0.4")) == losses(whole)
+
+    again = fine_tune_here(whole, data, tmp_path / "again", "--max-train-steps=1")
+    assert [ancestor["run"] for ancestor in metrics(again)["lineage"]] == ["whole", "base"]
+
+
+def test_the_shape_is_the_sources_and_the_rest_is_the_recipes(source, tmp_path):
+    plain = config_for(source)
+    assert (plain.weight_decay, plain.num_epochs, plain.max_train_steps, plain.warmup_ratio) == (1.3, 2, 0, 0.1)
+    shipped = config_for(source, "--recipe=nanochat", "--n-layer=2")
+    assert (shipped.n_embd, shipped.mlp, shipped.iha, shipped.windows) == (32, "swiglu", True, plain.windows)
+    assert (shipped.muon, shipped.tokens_per_parameter, shipped.init_lr_factor) == ("classic", 0, 0.5)
+    (tmp_path / "my.toml").write_text('extends = "tiny"\nnum_epochs = 7\nlr_multiplier = 0.1\nn_layer = 9')
+    own = config_for(source, f"--recipe={tmp_path}/my.toml")
+    assert (own.num_epochs, own.init_lr_factor, own.n_layer, own.track, own.mtp_offsets) == (7, 1, 2, "", [])
+    assert config_for(source, "--lr_multiplier", "0.1").init_lr_factor == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--n-embd=64", "base has --n-embd 32, not 64"),
+        ("--depth=2", "base has --n-embd 32, not 128"),
+        ("--seq-len=64", "base has --seq-len 32"),
+        ("--reuse=none", "base has --reuse replay"),
+        ("--windows=[[0,1,1]]", "base has --windows"),
+        ("--track=tiny", "in no track"),
+        ("--no-iha", "base has blocks.0.mix_k, and this model has no place"),
+        ("--trainer=absent.py", "is no file"),
+    ],
+)
+def test_a_misfit_is_refused(source, data, tmp_path, flag, message):
+    with pytest.raises(gpt.UserError, match=message):
+        fine_tune_here(source, data, tmp_path / "run", flag)
+    assert not gpt.has_saved(tmp_path / "run")
+
+
+def test_other_tokens_a_lone_edited_model_and_itself_are_refused(source, data, tmp_path):
+    other = save_run(tmp_path / "other", tokenizer="bpe-257-abc")
+    with pytest.raises(gpt.UserError, match=f"TOKENIZER={tmp_path}/other/tokenizer.json"):
+        fine_tune_here(other.folder, data, tmp_path / "run")
+    with pytest.raises(gpt.UserError, match="written by another trainer"):
+        config_for(save_run(tmp_path / "lone", trainer_sha256="0" * 64).folder)
+    with pytest.raises(gpt.UserError, match="cannot start from itself"):
+        config_for(source, f"--run-dir={source}")
+
+
+def test_parameters_that_the_source_lacks_are_named(source, data, tmp_path, capsys):
+    trainer = write_copy(tmp_path / "my.py", after(IN_BLOCK, "self.adapter = constant(0.25, 4)"))
+    flags = [f"--trainer={trainer}", "--xsa", "--mtp-block=0", "--max-train-steps=1"]
+    run = fine_tune_here(source, data, tmp_path / "run", *flags)
+    names = "blocks.0.xsa, blocks.0.adapter, blocks.1.xsa, blocks.1.adapter"
+    assert f"base lacks these, which start as in a new model: {names}\n" in capsys.readouterr().out
+    assert metrics(run)["initial_val_loss"] == pytest.approx(metrics(source)["val_loss"], 1e-6)
+    assert (gpt.load_model(run)[0].blocks[1].adapter == 0.25).all()
+
+
+@pytest.mark.parametrize("name", ["cosine", "release", "edited_release"])
+def test_a_source_goes_on_with_its_own_model(saved, data, tmp_path, name):
+    base = shutil.copytree(saved(name).folder, tmp_path / "base")
+    flags = ["--max-train-steps=4", "--warmup-ratio=0.5", "--mg-every=0"][: 2 if "release" in name else 3]
+    before = evaluate_here(base, tmp_path / "before", f"--input-bin={data}")["val_loss"]
+    fine_tune_here(base, data, tmp_path / "run", *flags, stop_at=2)
+    own = (base / "trainer.py").read_bytes()
+    shutil.rmtree(base)
+    run = fine_tune_here(base, data, tmp_path / "run", *flags)
+    assert ((run / "trainer.py").read_bytes() == own) == (name != "release")
+    assert metrics(run)["initial_val_loss"] == pytest.approx(before, 1e-6)
+    assert history(run)[1]["train/lr"] == pytest.approx(2 * history(run)[0]["train/lr"])
+    after_it = evaluate_here(run, tmp_path / "after", f"--input-bin={data}")["val_loss"]
+    assert after_it == pytest.approx(metrics(run)["val_loss"], 1e-6) and after_it < before
+
+
+@pytest.mark.slow
+def test_the_trainer_takes_the_flag_on_two_ranks(source, data, tmp_path):
+    flags = ["--max-train-steps=4", "--dropout=0", "--stoch-depth=0"]
+    train(data, tmp_path / "two", "--init-from", source, *flags, ranks=2)
+    one = fine_tune_here(source, data, tmp_path / "one", *flags)
+    torch.testing.assert_close(losses(tmp_path / "two"), losses(one), atol=1e-3, rtol=0)
