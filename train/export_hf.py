@@ -1,0 +1,214 @@
+"""Write a run's model as a folder that transformers loads. Nothing is uploaded.
+
+    python train/export_hf.py runs/NAME DIR
+
+The folder is loaded again, and appears only if it gives the model's logits and the tokenizer's ids.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import export_tokenizer
+import hub_model
+import torch
+import train_gpt as gpt
+from cpu_products import fast_products
+from export_formats import FORMS, Form, Unfit
+from inference import TOLERANCE, Runner
+from safetensors.torch import save_file
+from saved_model import SavedModel
+
+SAMPLE = "It's 1234567 o'clock,\tWE'LL see:  naïve café\n\n   x=f(y)/z; 日本語 🙂 "
+
+
+def write_model(form: Form, bos: int, folder: Path) -> None:
+    ids = {"bos_token_id": bos, "eos_token_id": bos, "pad_token_id": bos}
+    generation = ids | {"use_cache": form.config.get("use_cache", True)}
+    gpt.write_json(folder / "config.json", form.config | ids | {"tie_word_embeddings": False, "dtype": "float32"})
+    gpt.write_json(folder / "generation_config.json", generation)
+    weights = folder / "model.safetensors"
+    save_file({name: x.contiguous() for name, x in form.tensors.items()}, weights, {"format": "pt"})
+    shutil.copymode(folder / "config.json", weights)  # the library makes it private
+    for name, text in form.code.items():
+        (folder / name).write_text(text, "utf-8")
+
+
+class Judge:
+    """Holds the model's own logits for a row of the whole context, and for a short one."""
+
+    def __init__(self, saved: SavedModel, model: gpt.GPT) -> None:
+        runner = Runner(model, saved.about["bos"])
+        row = runner.probe(model.cfg.seq_len + 1)
+        text = [runner.bos, *saved.codec().encode(SAMPLE)][: model.cfg.seq_len - 1]
+        self.rows = [row[None, :-1], torch.tensor([text])]
+        with fast_products(model.device):
+            self.expected = [runner.all_logits(tokens) for tokens in self.rows]
+            runner.check_logits(row, self.expected[0][0])
+
+    def error_of(self, folder: Path) -> float:
+        """The largest difference in a logit. The short row is given padding."""
+        auto = hub_model.library().AutoModelForCausalLM
+        try:
+            loaded, found = auto.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+            if strays := [*found["missing_keys"], *found["unexpected_keys"]]:
+                raise Unfit(f"its weights and its code disagree on {strays[0]}")
+            whole, short = self.rows
+            padded = torch.cat([short[:, :1], short], 1)
+            mask = (torch.arange(padded.size(1)) > 0).long()[None]
+            with fast_products(whole.device):
+                logits = [loaded(whole).logits, loaded(padded, attention_mask=mask).logits[:, 1:]]
+            return max(
+                (a - b).abs().max().nan_to_num(torch.inf).item() for a, b in zip(logits, self.expected, strict=True)
+            )
+        except Unfit:
+            raise
+        except Exception as error:  # edited code may fail in any way
+            raise Unfit(f"transformers cannot run it ({type(error).__name__}: {gpt.first_line(error)})") from None
+
+
+def write_faithful_form(saved: SavedModel, model: gpt.GPT, scratch: Path) -> tuple[Path, Form, float]:
+    """The folder, the form that it has, and its largest error."""
+    judge = Judge(saved, model)
+    for make in FORMS:
+        folder = scratch / make.__name__
+        try:
+            form = make(model)
+            folder.mkdir()
+            write_model(form, saved.about["bos"], folder)
+            if (error := judge.error_of(folder)) < TOLERANCE:
+                return folder, form, error
+            why = f"its logits would be off by {error:.2g}"
+        except (Unfit, KeyError, RuntimeError) as unfit:  # an edit may have removed or reshaped a parameter
+            why = str(unfit)
+        shutil.rmtree(folder, ignore_errors=True)
+    raise gpt.UserError(f"this edited model cannot be exported faithfully, so nothing is written: {why}")
+
+
+def check_tokenizer(saved: SavedModel, folder: Path) -> None:
+    loaded = hub_model.library().AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    if loaded(SAMPLE).input_ids != [saved.about["bos"], *saved.codec().encode(SAMPLE)]:
+        raise gpt.UserError("transformers would give other ids than the run's tokenizer, so nothing is written")
+
+
+def as_code(text: Any) -> str:
+    """Users' names stay text in Markdown, and in its tables."""
+    return "`" + re.sub(r"[`|\s]+", " ", str(text)).strip() + "`"
+
+
+def card_facts(saved: SavedModel, form: Form, error: float) -> dict[str, str]:
+    config = saved.about["config"]
+    metrics = saved.metrics()
+    facts = {
+        "Parameters": f"{sum(x.numel() for x in form.tensors.values()):,}, in fp32",
+        "Shape": f"{config['n_layer']} layers of width {config['n_embd']}; a context of {config['seq_len']} tokens",
+        "Tokenizer": f"{as_code(saved.about['tokenizer'])}, {saved.about['vocab']:,} ids",
+        "Class": form.description,
+    }
+    if source := metrics.get("dataset_source"):
+        on_the_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", source)
+        facts["Data"] = as_code(source if on_the_hub else os.path.basename(source.rstrip("/")))  # no local paths
+    if ancestors := saved.about.get("lineage"):
+        facts["Fine-tuned from"] = ", itself from ".join(as_code(ancestor["run"]) for ancestor in ancestors)
+    if saved.is_final and metrics.get("status") == "completed":
+        loss = metrics.get("best_member_val_loss", metrics["val_loss"])  # an ensemble's file holds its best member
+        facts["Validation loss"] = f"{loss:.4f}"
+        if metrics.get("bits_per_byte"):
+            facts["Validation loss"] += f", or {metrics['bits_per_byte']:.4f} bits per byte"
+        if "ensemble_members" in metrics:
+            facts["Weights"] = f"the best single one of an ensemble's {metrics['ensemble_members']} members"
+        else:
+            facts["Trained on"] = f"{metrics['tokens_seen']:,} tokens"
+    else:
+        facts["Weights"] = f"{as_code(os.path.relpath(saved.path, saved.folder))}, not the final ones of a finished run"
+    facts["Checked"] = f"at export, logits were within {error:.1e} of the trainer's"
+    return facts
+
+
+def model_card(saved: SavedModel, form: Form, error: float) -> str:
+    trust = ", trust_remote_code=True" if form.code else ""
+    table = "\n".join(f"| {name} | {fact} |" for name, fact in card_facts(saved, form, error).items())
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+tags:
+- slowrun-playbook
+---
+
+# {as_code(saved.folder.name)}
+
+A GPT trained with slowrun-playbook. It continues text, and is not tuned to follow instructions or to be safe.
+It may repeat its training data, whose terms apply to it.
+
+| | |
+|---|---|
+{table}
+
+## Use
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+folder = "."
+tokenizer = AutoTokenizer.from_pretrained(folder{trust})
+model = AutoModelForCausalLM.from_pretrained(folder{trust})
+inputs = tokenizer("The", return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0], skip_special_tokens=True))
+```
+
+One token starts a document, ends it, and pads. The tokenizer puts it first, as training did.
+"""
+
+
+@torch.no_grad()
+def export(saved: SavedModel, target: Path) -> Form:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise gpt.UserError(f"{target} exists, and is no empty folder: remove it, or choose another")
+    hub_model.library()
+    saved.codec()
+    digest = saved.about.get("trainer_sha256")
+    if digest not in (None, gpt.own_digest()) and not saved.trainer:
+        raise gpt.UserError(f"the trainer that wrote {saved.path} is not beside it: put its run's trainer.py there")
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
+        model = saved.load(torch.device("cpu"), "fp32")
+        folder, form, error = write_faithful_form(saved, model, Path(scratch))
+        export_tokenizer.write(saved, folder)
+        check_tokenizer(saved, folder)
+        (folder / "README.md").write_text(model_card(saved, form, error), "utf-8")
+        folder.rename(target)
+    return form
+
+
+def main() -> None:
+    parser = gpt.Parser(description="Write a run's model as a folder that transformers loads.")
+    parser.add_argument("run", type=Path, help="a run folder, or a file of weights")
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    saved = SavedModel.open(args.run)
+    target = args.folder.expanduser().resolve()
+    with tempfile.TemporaryDirectory() as modules:  # transformers copies a folder's code to there
+        os.environ["HF_MODULES_CACHE"] = modules
+        form = export(saved, target)
+    if not saved.is_final:
+        print(f"note: these are not a run's final weights, but {saved.path}")
+    print(f"wrote {target}, as {form.description}")
+    trust = ", trust_remote_code=True" if form.code else ""
+    print(f"load it with: AutoModelForCausalLM.from_pretrained({json.dumps(str(target))}{trust})")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (gpt.UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
