@@ -11,7 +11,8 @@ from typing import NoReturn
 from .commands import COMMANDS
 from .config import jobs
 from .errors import NothingToDo, UserError, choices
-from .paths import COMMAND
+from .files import read_toml
+from .paths import COMMAND, ROOT
 
 
 def run_job(name: str, flags: list[str]) -> int:
@@ -27,8 +28,19 @@ def refuse_misplaced_settings(argv: list[str]) -> None:
             raise UserError(f"settings go before the command: {word} {COMMAND} JOB")
 
 
+def version() -> str:
+    if (ROOT / "pyproject.toml").exists():
+        return read_toml(ROOT / "pyproject.toml")["project"]["version"]
+    import importlib.metadata
+
+    return importlib.metadata.version("slowrun-playbook")
+
+
 def dispatch(argv: list[str]) -> int:
     name, *rest = argv or ["help"]
+    if name == "--version":
+        print(f"slowrun-playbook {version()}")
+        return 0
     if name in ("-h", "--help"):
         name = "help"
     if name == "help" and rest and rest[0] != "help" and rest[0] in (*COMMANDS, *jobs.names()):

@@ -13,6 +13,6 @@ SETUP = "slowrun-playbook setup" if INSTALLED else "bash setup_env.sh"
 
 
 def config_folder() -> Path:
-    """The user's own config file and site profiles."""
+    """The user's own config file, site profiles, jobs and templates."""
     base = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     return Path(base, "slowrun-playbook")

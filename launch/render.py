@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import re
 import shlex
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
 from .formatting import toml_value
-from .paths import ROOT
+from .paths import ROOT, config_folder
 
 if TYPE_CHECKING:  # it is imported when a job is rendered: `help` and `status` run on a Python without it
     import jinja2
@@ -37,7 +37,6 @@ def yaml_block(value: Any) -> str:
     return yaml.safe_dump(plain, sort_keys=False, width=1000).strip()
 
 
-@functools.cache
 def templates() -> jinja2.Environment:
     import jinja2
 
@@ -49,8 +48,11 @@ def templates() -> jinja2.Environment:
     def words(context: jinja2.runtime.Context, values: list[Any]) -> str:
         return " ".join(word(context, value) for value in values)
 
+    # The user's own come first. One of them can extend the template that it replaces, as "shipped/NAME".
+    own = jinja2.FileSystemLoader(config_folder() / "templates", encoding="utf-8-sig")
+    shipped = jinja2.FileSystemLoader(ROOT / "slurm/templates")
     engine = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(ROOT / "slurm/templates"),
+        loader=jinja2.ChoiceLoader([own, shipped, jinja2.PrefixLoader({"shipped": shipped})]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -68,10 +70,20 @@ def templates() -> jinja2.Environment:
     return engine
 
 
+def place_of(error: Exception, template: str) -> str:
+    """The template and line at which an error arose."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
+    return f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else template
+
+
 def render(template: str, **values: Any) -> str:
     import jinja2
 
     try:
         return templates().get_template(template).render(**values)
-    except jinja2.TemplateError as error:
-        raise UserError(f"slurm/templates/{template} cannot be rendered ({error}): fix it") from None
+    except RecursionError:
+        raise UserError(f'a template for {template} extends itself: write {{% extends "shipped/NAME" %}}') from None
+    except jinja2.TemplateNotFound as error:
+        raise UserError(f"{place_of(error, template)}: there is no template {error.name}") from None
+    except (jinja2.TemplateError, UnicodeDecodeError, TypeError) as error:
+        raise UserError(f"{place_of(error, template)} cannot be rendered: {error}") from None

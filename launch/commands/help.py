@@ -19,6 +19,7 @@ def section(title: str, rows: dict[str, str]) -> None:
 def main(argv: list[str]) -> int:
     print(f"[SETTING=value ...] {COMMAND} JOB [-- flags for the job's program]")
     print(f"{COMMAND} COMMAND [RUN] [--help]")
+    print(f"{COMMAND} --version")
     if argv == ["settings"]:
         section("Settings", {name: setting.help for name, setting in SETTINGS.items()})
         print(f"\nThe environment comes first, then {config_path()}, the site profile, and the job's defaults.")

@@ -35,7 +35,7 @@ def resolve(name: str, job: Job, chosen: dict[str, str] | None) -> tuple[Setting
 def make(name: str, flags: list[str], resumed: Run | None = None, chosen: dict[str, str] | None = None) -> Plan:
     job = jobs.load(name)
     if job.kind not in KINDS:
-        raise UserError(f"slurm/jobs/{name}.toml has the kind {job.kind!r}: {choices(job.kind, KINDS)}")
+        raise UserError(f"the job {name} has the kind {job.kind!r}: {choices(job.kind, KINDS)}")
     settings, site = resolve(name, job, chosen)
     programs.enter_if_missing("jinja2", settings)
     folder = resumed.folder if resumed else settings.path("RUNS_DIR") / create.run_name(name, settings)

@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..config import jobs
 from ..errors import UserError
 from ..plan import Project
 from .draft import Draft
@@ -98,6 +99,8 @@ def contents(draft: Draft) -> Iterator[tuple[str, Path]]:
     """Each copied file's place in the run folder, and where it comes from. On a resume, it is there already."""
     for folder in PLAYBOOK:
         yield from files_under(draft.code / folder, f"code/{folder}")
+    if not draft.is_resume:  # it may be the user's own
+        yield f"code/slurm/jobs/{draft.job}.toml", jobs.files()[draft.job]
     if draft.project:
         for name in draft.project.copied:
             yield f"project/{name}", draft.project.root / name
