@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from ..errors import UserError, choices
 from ..formatting import parse_time
+from .secrets import refuse_secrets
 from .settings import check_text
 
 Schema = TypeVar("Schema")
@@ -45,6 +46,7 @@ def check_value(key: str, value: Any, where: str) -> None:
     elif isinstance(value, list):
         if not all(isinstance(item, str) for item in value):
             raise UserError(f"{where}: {key} must be a list of text in quotes")
+        refuse_secrets(value, f"{where}: {key}: ")
         for item in value:
             check_string(key, item, where)
     elif type(value) in (int, float):

@@ -14,6 +14,7 @@ from ..files import Json, read_toml
 from ..paths import ROOT, config_folder
 from . import jobs, settings
 from .schema import build
+from .secrets import KNOWN_FORMS
 from .settings import Settings
 
 SHIPPED = ROOT / "slurm/sites"
@@ -115,7 +116,7 @@ def checked_env(table: Json, path: Path) -> dict[str, str]:
     for name, value in table.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or type(value) not in (str, int):
             raise UserError(f"{path} [env]: {name} must be a variable's name, with text or a whole number as its value")
-        if re.search(SECRET, name.upper()):
+        if re.search(SECRET, name.upper()) or re.search(KNOWN_FORMS, str(value)):
             raise UserError(f"{path} [env]: {name} would be written into job scripts. Export it in your shell instead")
         env[name] = settings.check_text(f"{path} [env]: {name}", str(value))
     return env

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 
 from ..config import settings
+from ..config.secrets import refuse_secrets
 from ..errors import UserError
 from ..files import can_write_in, existing_parent
 from .draft import Draft
 
-SECRET_FLAG = r"([\w.-]*(api[-_]?key|password|secret|(hf|access|auth)[-_]?token)|-*token)(=|$)"
 # A variable that is not a setting cannot be refused, but these are near enough to one to be meant as it.
 SLIPS = {
     "NUM_GPU": "NUM_GPUS",
@@ -22,13 +21,13 @@ SLIPS = {
 }
 
 
-def check_flags(flags: list[str]) -> None:
-    for flag in flags:
+def check_words(draft: Draft) -> None:
+    """Those that are written into the job script and the run's record."""
+    for name in ("TRAINER", "SWEEP"):
+        refuse_secrets(draft.settings[name].split(), f"{name}: ")
+    refuse_secrets(draft.flags)
+    for flag in draft.flags:
         settings.check_text("a flag", flag)
-        is_option = flag.startswith("-") or "=" in flag
-        if is_option and re.match(SECRET_FLAG, flag, re.IGNORECASE):
-            name = flag.partition("=")[0]
-            raise UserError(f"{name} would be written into the job script: pass secrets in the environment")
 
 
 def check_settings(draft: Draft) -> None:
@@ -54,7 +53,7 @@ def check_writable(draft: Draft, name: str) -> None:
 
 
 def check_request(draft: Draft) -> None:
-    check_flags(draft.flags)
+    check_words(draft)
     check_settings(draft)
     check_writable(draft, "RUNS_DIR")
     check_writable(draft, "LOG_DIR")
