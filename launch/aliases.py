@@ -20,7 +20,7 @@ MOVED = {
     "backends.ssh": ["backends.host_data: data_files data_folders"],
     "charts": ["runs.charts"],
     "cli": ["planning.kinds: PROGRAMS"],
-    "cluster": ["backends.slurm.cluster", "backends.slurm.client"],
+    "cluster": ["backends.slurm.cluster", "backends.slurm.client", "backends.slurm.access", "runtime.slurm_commands"],
     "common": ["errors", "files", "formatting", "paths", "commands.parser"],
     "data_stages": [
         "planning.kinds.prepare: prepare=stages",
@@ -45,7 +45,7 @@ MOVED = {
         "planning.request",
         "planning.containers",
         "planning.kinds.demo",
-        "runs.create",
+        "runs.claims",
     ],
     "preflight": ["backends.slurm.preflight"],
     "render": ["backends.slurm.directives: sbatch_option sbatch_value"],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import signal
 import sys
 from typing import NoReturn
 
@@ -58,6 +59,8 @@ def dispatch(argv: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, so that what is half done is undone
+    os.environ.pop("SLOWRUN_DATA_SHA256", None)  # when a job submits another, this is of the first one's data
     try:
         code = dispatch(sys.argv[1:])
         sys.stdout.flush()

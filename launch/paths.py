@@ -16,3 +16,8 @@ def config_folder() -> Path:
     """The user's own config file, site profiles, jobs and templates."""
     base = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     return Path(base, "slowrun-playbook")
+
+
+def with_our_commands(message: str) -> str:
+    """A message of the trainer's or of data_prep's. They name the checkout's scripts, which a package lacks."""
+    return message.replace("bash submit.sh", COMMAND).replace("bash setup_env.sh", SETUP)

@@ -50,6 +50,7 @@ class Point:
     folder: str = ""  # within the run folder
     flags: list[str] = field(default_factory=list)
     done: bool = False
+    data_sha256: str = ""  # of its data's fingerprint. The trainer refuses any other data
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Stage:
     needs: list[Path] = field(default_factory=list)  # folders whose work must be complete first
     stop_seconds: int = 120  # from a request to stop until all is saved
     trains: bool = False  # it leaves a model, so `verify`, `report` and `sample` look at it
+    writes: str = ""  # a file by which the jobs that need this stage know its work, should that be replaced
     plain_python: bool = False  # TORCHRUN=0: it is placed as torchrun would be, but is one process without ranks
 
     @property
@@ -139,6 +141,7 @@ class Plan:
     settings: Settings
     site: Site
     flags: list[str]  # the user's, with their paths pinned, as a resume will take them
+    run_id: str = ""  # tells the run from an earlier one of the same name
     submission: int = 1  # each resume adds one
     traits: Traits = Traits()
 
@@ -159,8 +162,10 @@ class Plan:
 
     # What goes into the run folder.
     code: Path = Path()  # the playbook whose trainer is run
+    launcher: str = "code"  # the folder there with the launch/runtime that the job script calls
     snapshot: dict[str, Path] = field(default_factory=dict)  # each file's place there, and where it comes from
     files: dict[str, str] = field(default_factory=dict)  # each further file's place, and its text
+    originals: dict[str, str] = field(default_factory=dict)  # the user's files that are copied, and their SHA-256s
     project: Project | None = None
     cwd: str = ""  # where the user's own trainer starts, within the run folder
 
@@ -173,6 +178,10 @@ class Plan:
     @property
     def dry(self) -> bool:
         return self.settings.on("DRY_RUN")
+
+    @property
+    def submission_id(self) -> str:
+        return f"{self.run_id}-{self.submission}"
 
     def script_name(self, stem: str, suffix: str) -> str:
         """A resume keeps the scripts before it."""

@@ -1,7 +1,12 @@
-"""run.json: what was submitted, and as which jobs."""
+"""run.json: what was submitted, and as which jobs.
+
+Version 2 only adds keys to version 1, and each of them has a default that is right for an older run.
+"""
 
 from __future__ import annotations
 
+import os
+import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -9,7 +14,13 @@ from .errors import UserError
 from .files import Json, read_json, write_json
 from .paths import ROOT
 
-VERSION = 1
+VERSION = 2
+RECORD_FILES = ("run.json", ".run.json.copy")  # a run cannot be resumed without its record, so there are two
+SUBMIT_LOCK = ".submit.lock"  # held by the command that is submitting the run
+
+
+class Unreadable(UserError):
+    """The folder is a run's, but its record cannot be used."""
 
 
 @dataclass
@@ -18,7 +29,9 @@ class StageRecord:
     points: list[str]  # their folders, within the run folder
     trains: bool
     foreign: bool = False
-    job: str = ""  # empty if the latest submission had nothing to do in this stage
+    pending: list[str] = field(default_factory=list)  # the points that the latest submission has to complete
+    job: str = ""  # empty if it had nothing to do in this stage
+    mark: str = ""  # by which the scheduler knows the job, should its id never have reached us
 
 
 @dataclass
@@ -40,18 +53,30 @@ class RunRecord:
     backend: str
     created: float
     stages: list[StageRecord]
+    run_id: str = ""  # tells the run from an earlier one of the same name
     submission: int = 1
+
+    # What was asked for.
     settings: dict[str, str] = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)
     cwd: str = ""
     gpu_type: str | None = None
     log_dir: str = ""
-    after: list[str] = field(default_factory=list)  # the jobs of other runs that it waits for
+    data_sha256: dict[str, str] = field(default_factory=dict)  # for each point, of its data's fingerprint
+
+    # SHA-256s by which a resume notices the edits that it will not take.
+    scripts: dict[str, str] = field(default_factory=dict)  # of the latest submission's, as rendered
+    originals: dict[str, str] = field(default_factory=dict)  # of the user's recipe and trainer, where they came from
+
+    # The jobs.
+    after: list[str] = field(default_factory=list)  # those of other runs, for which it waits
     jobs: list[str] = field(default_factory=list)  # those of all submissions
     cancelled: list[str] = field(default_factory=list)  # by our own command, as a job that never starts cannot say so
+    cluster: str = ""  # the Slurm cluster that has them
     host: str = ""  # where a local job runs
     remote: Remote | None = None
     ended: bool = False  # every remote host has said so, and need not be asked again
+
     bare: bool = False  # there is no run.json: the trainer was pointed at the folder by hand
 
 
@@ -73,6 +98,10 @@ class Run:
         return any(stage.trains for stage in self.record.stages)
 
     @property
+    def owner(self) -> int:
+        return self.folder.stat().st_uid
+
+    @property
     def code(self) -> Path:
         """The playbook whose programs fit this run: its own snapshot, where it has one."""
         snapshot = self.folder / "code"
@@ -88,34 +117,62 @@ class Run:
         """Those of the latest submission, in the order of its stages."""
         return list(dict.fromkeys(stage.job for stage in self.record.stages if stage.job))
 
+    @property
+    def awaits_an_id(self) -> bool:
+        """A job has been handed to the scheduler, whose answer has not been recorded."""
+        return any(stage.mark and not stage.job for stage in self.record.stages)
+
     def log_of(self, job: str) -> Path:
         return Path(self.record.log_dir, f"{self.record.job}_{job}.out")
 
     def save(self) -> None:
-        write_json(self.folder / "run.json", {"schema_version": VERSION, **asdict(self.record)})
+        self.record.jobs = list(dict.fromkeys(self.record.jobs + self.latest_jobs))
+        for name in RECORD_FILES:
+            write_json(self.folder / name, {"schema_version": VERSION, **asdict(self.record)})
 
 
-def parse_record(saved: Json) -> RunRecord:
-    """Raises KeyError or TypeError if the record is not whole."""
+def parse_record(saved: Json) -> RunRecord | None:
+    """None if the record is not whole."""
     values = {key: value for key, value in saved.items() if key in RunRecord.__dataclass_fields__}
-    values["stages"] = [StageRecord(**stage) for stage in saved["stages"]]
-    if not values["stages"]:
-        raise KeyError("stages")
-    if saved.get("remote"):
-        values["remote"] = Remote(**saved["remote"])
-    return RunRecord(**values)
+    try:
+        values["created"] = float(saved["created"])
+        values["stages"] = [StageRecord(**stage) for stage in saved["stages"]]
+        if saved.get("remote"):
+            values["remote"] = Remote(**saved["remote"])
+        return RunRecord(**values) if values["stages"] else None
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def read_record(path: Path) -> RunRecord | None:
+    saved = read_json(path)
+    version = saved.get("schema_version")
+    if isinstance(version, int) and version > VERSION:
+        raise Unreadable(f"{path.parent} was made by a newer release: upgrade this one")
+    return parse_record(saved)
+
+
+def bare_run(folder: Path) -> Run:
+    metrics = folder / "metrics.json"
+    if not metrics.exists():
+        raise UserError(f"{folder} is no run folder")
+    stage = StageRecord("job", points=[""], trains=True)
+    return Run(folder, RunRecord("train", "local", metrics.stat().st_mtime, [stage], bare=True))
 
 
 def load(folder: Path) -> Run:
     """A run, or a bare folder that the trainer was pointed at by hand."""
-    saved = read_json(folder / "run.json")
-    if saved.get("schema_version", 0) > VERSION:
-        raise UserError(f"{folder} was made by a newer release: upgrade this one")
-    try:
-        return Run(folder, parse_record(saved))
-    except (KeyError, TypeError):
-        metrics = folder / "metrics.json"
-        if (folder / "run.json").exists() or not metrics.exists():
-            raise UserError(f"{folder} is no run folder, or its run.json is damaged") from None
-    stage = StageRecord("job", points=[""], trains=True)
-    return Run(folder, RunRecord("train", "local", metrics.stat().st_mtime, [stage], bare=True))
+    path, copy = (folder / name for name in RECORD_FILES)
+    if record := read_record(path):
+        return Run(folder, record)
+    if not path.exists():
+        return bare_run(folder)
+    if not os.access(path, os.R_OK):
+        raise PermissionError(f"{path} may not be read by you: ask its owner")
+    if record := read_record(copy):
+        print(f"warning: {path} is damaged, so {copy.name} is used: copy that over it", file=sys.stderr)
+        return Run(folder, record)
+    raise Unreadable(
+        f"{path} is damaged. Its newest job script still continues the run; "
+        "move run.json aside to verify, report or sample what it has trained"
+    )

@@ -49,7 +49,7 @@ class Backend:
         """Where the job runs, in the summary's words."""
         return settings["BACKEND"]
 
-    def scheduler(self, optional: bool) -> Cluster | None:
+    def scheduler(self, settings: Settings, optional: bool) -> Cluster | None:
         """What to ask for nodes and limits. If it is optional, then None unless it answers at once."""
         return None
 
@@ -64,10 +64,13 @@ class Backend:
         raise NotImplementedError
 
     def submit(self, plan: Plan, run: Run) -> None:
-        """Start the job, and note its id in each of the record's stages. If this fails, nothing is left running."""
+        """Start the job, and note its id in each of the record's stages. If this fails, those are cancelled."""
         raise NotImplementedError
 
     # Following
+
+    def recover_ids(self, run: Run) -> None:
+        """Record the jobs that were taken after the submitting command had been killed."""
 
     def live(self, questions: list[Question], patient: bool) -> list[Live | None]:
         """An answer for each question; None for a job that is not known, or no longer."""

@@ -27,11 +27,16 @@ from .script import render_script
 REQUIRED = {"CONTAINER_IMAGE": "an image with torch", "KUBE_VOLUME": "the volume claim for data and runs"}
 
 
-def kubectl(namespace: str, *words: str, text: str = "", timeout: float = 60) -> bytes:
+def kubectl(namespace: str, *words: str, text: str = "", timeout: float = 60, shielded: bool = False) -> bytes:
+    """A shielded command is out of reach of the terminal's Ctrl-C."""
     options = [f"--namespace={namespace}"] if namespace else []
     try:
         result = subprocess.run(
-            ["kubectl", *options, *words], input=text.encode(), capture_output=True, timeout=timeout
+            ["kubectl", *options, *words],
+            input=text.encode(),
+            capture_output=True,
+            timeout=timeout,
+            start_new_session=shielded,
         )
     except FileNotFoundError:
         raise UserError("BACKEND=kubernetes needs kubectl on this machine: install it") from None
@@ -113,7 +118,9 @@ def pack_results(run: Run, remote: Remote, weights: bool, only_running: bool) ->
     names = [*results(weights), "pod_0.*.out"]
     patterns = " ".join(names + [f"*/{name}" for name in names])
     script = f'cd "$1" && for f in {patterns}; do [ ! -f "$f" ] || echo "$f"; done | tar -cf - -T -'
-    command = ["sh", "-c", script, "sh", remote.folder]
+    if run.record.run_id:  # not those of another run of this name
+        script = f'if grep -qs "^$2-" "$1/submission.id"; then {script}; fi'
+    command = ["sh", "-c", script, "sh", remote.folder, run.record.run_id]
     if not Path(remote.folder).is_dir():
         with reader(remote, run.script_job, only_running) as pod:
             return kubectl(remote.namespace, "exec", pod, "--", *command, timeout=1800)
@@ -151,8 +158,12 @@ class Kubernetes(ScriptBackend):
             raise UserError(
                 f"the pods cannot see {data}: give DATA_DIR a path under {mount}, where the volume is mounted"
             )
+        on_volume = Path(volume_folder(plan))
+        if plan.submission == 1 and (on_volume / "code").exists():  # where the volume is mounted here too
+            raise UserError(f"the volume already has a run in {on_volume}: remove it, or choose another RUN_NAME")
         plan = replace(plan, traits=plan.traits._replace(uses_ray=kind_of(plan) == "rayjob"))
-        return plan.with_env(TIKTOKEN_CACHE_DIR=f"{mount}/slowrun/cache/tiktoken")
+        cache = f"{mount}/slowrun/cache"
+        return plan.with_env(TIKTOKEN_CACHE_DIR=f"{cache}/tiktoken", SLOWRUN_CACHE_DIR=cache)
 
     def render(self, plan: Plan) -> dict[str, str]:
         name = manifests.object_name(plan)
@@ -184,7 +195,7 @@ class Kubernetes(ScriptBackend):
         # Without the volume, the pods would wait for ever. The dry run makes the objects all or nothing.
         kubectl(remote.namespace, "get", "persistentvolumeclaim", remote.volume)
         kubectl(remote.namespace, "create", "--validate=strict", "--dry-run=server", "-f", manifest)
-        kubectl(remote.namespace, "create", "-f", manifest)
+        kubectl(remote.namespace, "create", "-f", manifest, shielded=True)
         run.record.remote = remote
         note_job(run, manifests.object_name(plan))
 

@@ -21,7 +21,7 @@ def object_name(plan: Plan) -> str:
     stem = re.sub(r"[^a-z0-9]+", "-", plan.name.lower())[:26].strip("-")
     if not stem[:1].isalpha():
         stem = f"run-{stem}".strip("-")
-    digest = hashlib.sha256(f"{plan.folder} {plan.submission}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{plan.folder} {plan.submission_id}".encode()).hexdigest()
     return f"{stem}-{digest[:6]}"
 
 

@@ -19,6 +19,7 @@ class Turn:
     stage: Stage
     folder: Path
     name: str
+    data_sha256: str
     program: list[str]
     supervise_options: list[str]
     node_options: list[str]
@@ -30,6 +31,8 @@ def supervise_options(stage: Stage) -> list[str]:
     options = [f"--gpus={stage.resources.total_gpus}"]
     if stage.foreign:
         options.append("--foreign")
+    if stage.writes:
+        options.append(f"--writes={stage.writes}")
     options += [f"--needs={folder}" for folder in stage.needs]
     return options
 
@@ -60,6 +63,7 @@ def turns(plan: Plan) -> list[Turn]:
                 stage=stage,
                 folder=plan.folder / point.folder,
                 name=str(Path(plan.name, point.folder)),
+                data_sha256=point.data_sha256,
                 program=stage.program + point.flags,
                 supervise_options=options,
                 node_options=node_options(plan, stage),

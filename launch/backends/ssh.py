@@ -23,7 +23,9 @@ from .hosts import Host
 from .script import render_script
 
 NOT_SENT = ["--exclude=/job.*.pid", "--exclude=/host_*.out", "--exclude=__pycache__", "--exclude=.*.lock"]
-NOT_CARRIED = ["--exclude=/run.json", "--exclude=/code", "--exclude=/job.*", "--exclude=wandb"]
+NOT_CARRIED = [
+    f"--exclude={name}" for name in ("/*run.json*", "/submission.id", "/code*", "/job.*", ".*.lock", "wandb")
+]
 
 
 @dataclass(frozen=True)
@@ -205,7 +207,8 @@ class Ssh(ScriptBackend):
             return Live("unknown", "no host answers")
         if all(answers):
             run.record.ended = True
-            run.save()
+            with contextlib.suppress(PermissionError):  # a colleague's
+                run.save()
         return Live("ended")
 
     def cancel(self, run: Run, jobs: list[str]) -> None:
@@ -217,7 +220,7 @@ class Ssh(ScriptBackend):
         have_results = False
         for rank, host in enumerate(hosts_of(run)):
             wanted = [f"host_{rank}.*.out"] if have_results else [*results(weights), "host_*.out"]
-            rules = ["--exclude=/code", "--exclude=/project", "--include=*/"]
+            rules = ["--exclude=/code*", "--exclude=/project", "--include=*/"]
             rules += [f"--include={name}" for name in wanted]
             rules.append("--exclude=*")
             with contextlib.suppress(UserError, FileNotFoundError):
@@ -232,6 +235,7 @@ def publish_log(run: Run, rank: int, host: Host, head_is_gone: bool) -> None:
     """Copy a fetched log to LOG_DIR. It is written in place, so that `tail -f` keeps following it."""
     job = run.script_job
     main_log = run.log_of(job)
+    main_log.parent.mkdir(parents=True, exist_ok=True)
     text = (run.folder / f"host_{rank}.{job}.out").read_bytes()
     log = main_log.with_suffix(f".{host.name}.out") if rank else main_log
     log.write_bytes(text)

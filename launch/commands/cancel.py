@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..backends import backend
 from ..config import sites
 from ..config.settings import Settings
+from ..errors import UserError
 from ..paths import COMMAND
 from ..record import Run
 from ..runs import lookup, state
@@ -14,8 +15,11 @@ from .parser import Parser
 
 def cancel(run: Run, points: list[PointState], whole: bool, dry: bool) -> None:
     jobs = list(dict.fromkeys(point.job for point in points))
+    if not any(jobs) and not run.record.bare:
+        raise UserError(f"{run.name} is being submitted: interrupt that command, or try again when it has ended")
+    jobs = [job for job in jobs if job]
     what = run.name if whole else points[0].name
-    if any(jobs):
+    if jobs:
         what += f" (job {', '.join(jobs)})"
     if dry:
         print(f"would cancel {what}")
@@ -34,7 +38,13 @@ def with_later_stages(points: list[PointState], leaf: str) -> list[PointState]:
 
 
 def cancel_dependents(settings: Settings, run: Run) -> None:
-    waiting = [other for other in lookup.every(settings) if set(other.record.after) & set(run.record.jobs)]
+    """A colleague's runs are left to the scheduler."""
+    jobs = {*run.record.jobs, *(point.job for point in state.points_of(run))}
+    waiting = [
+        other
+        for other in lookup.every(settings)
+        if jobs & set(other.record.after) and other.owner == run.owner and other.record.cluster == run.record.cluster
+    ]
     for other, points in zip(waiting, state.states(waiting), strict=True):
         active = [point for point in points if point.active]
         if active:

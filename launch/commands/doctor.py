@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from ..backends import backend
 from ..backends.slurm import client, preflight
-from ..backends.slurm.cluster import Cluster
 from ..config import sites
 from ..config.settings import Settings
 from ..config.sites import Site
@@ -21,7 +20,8 @@ from ..environment import installer, places, programs
 from ..errors import UserError
 from ..files import can_write_in, existing_parent
 from ..formatting import size
-from ..paths import COMMAND, SETUP
+from ..paths import COMMAND, SETUP, with_our_commands
+from ..planning.data import check_readable
 from . import setup, submit
 from .parser import Parser
 
@@ -48,14 +48,17 @@ def check_environment(settings: Settings, site: Site) -> Iterator[Finding]:
 
 
 def check_data(settings: Settings, site: Site) -> Iterator[Finding]:
+    check_readable(settings["DATA_DIR"])
     smallest_run = ["--seq-len=4", "--total-batch-size=4", "--max-train-steps=1", "--run-dir=/nonexistent"]
     request = {"variants": [smallest_run], "data": settings["DATA_DIR"]}
     (data,) = programs.ask(settings, ["train/describe.py"], request)["runs"]
     if data["missing"]:
-        yield Finding("warn", data["missing"])
+        yield Finding("warn", with_our_commands(data["missing"]))
         return
     amounts = f"{data['train_tokens']:,} training and {data['val_tokens']:,} validation tokens"
     yield Finding("ok", f"{data['input_bin']}: {amounts}")
+    for warning in data.get("warnings", []):
+        yield Finding("warn", warning)
 
 
 def check_disk(settings: Settings, site: Site) -> Iterator[Finding]:
@@ -78,8 +81,11 @@ def check_account(settings: Settings, site: Site) -> Iterator[Finding]:
     if not backend(settings["BACKEND"]).traits.has_queue:
         yield Finding("ok", f"the {settings['BACKEND']} backend needs none")
         return
-    client.once("sinfo", "-h", timeout=30)  # a controller that is down is a finding, and is not waited for
-    cluster = Cluster()
+    client.once(
+        "scontrol", "show", "config", timeout=30
+    )  # a controller that is down is a finding, and is not waited for
+    cluster = backend(settings["BACKEND"]).scheduler(settings, optional=False)
+    assert cluster
     account = settings["SLURM_ACCOUNT"]
     preflight.check_account(cluster, account)
     if site.account_required and not account:
@@ -138,4 +144,4 @@ def main(argv: list[str]) -> int:
         return 0
     print()
     chosen = settings.chosen | {"WAIT": "1", "RUN_NAME": "", "SWEEP": "", "TRAINER": ""}
-    return submit.submit(submit.make("check_node", [], chosen=chosen))
+    return submit.stay(submit.start_new("check_node", [], chosen))

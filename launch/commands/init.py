@@ -44,6 +44,8 @@ def modules(settings: Settings) -> list[str]:
 def places(cluster: Cluster, kind: str) -> str:
     """Where a type of GPU is, as a sentence."""
     nodes = Counter(node.partition for node in cluster.nodes if node.count(kind))
+    if not nodes:
+        return "The cluster hides its nodes, so check these figures."
     listed = ", ".join(f"{partition} ({plural(count, 'node')})" for partition, count in nodes.items())
     return f"In {listed}."
 
@@ -77,6 +79,7 @@ def write_profile(path: Path, cluster: Cluster, account: str, settings: Settings
         modules=modules(settings),
         scratch=scratch_folder(),
         account=account,
+        other_cluster=cluster.other,
         accounts=cluster.accounts,
         max_array=cluster.array_limit(),
         cpu=cluster.cpu_pool(account),
@@ -111,8 +114,8 @@ def main(argv: list[str]) -> int:
     settings, site = sites.resolve(chosen=chosen)
     programs.enter_if_missing("jinja2", settings)
 
-    cluster = Cluster()
-    name = re.sub(r"[^\w.-]", "_", args.name or cluster.config.get("ClusterName", "cluster"))
+    cluster = Cluster(settings["SLURM_CLUSTERS"], settings["QOS"])
+    name = re.sub(r"[^\w.-]", "_", args.name or cluster.name or "cluster")
     path = config_folder() / f"sites/{name}.toml"
     if not args.force:
         refuse_to_replace(path, site)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from ..backends import backend
@@ -33,5 +34,7 @@ def main(argv: list[str]) -> int:
         tail.show(log)
     if not tail.offsets:
         why = diagnose.explain(points[0]).why or "it has not written one"
+        if run.record.log_dir and not os.path.isdir(run.record.log_dir):
+            why = f"its LOG_DIR, {run.record.log_dir}, has been removed"
         raise UserError(f"{run.name} is {points[0].state} and has no log: {why}")
     return 0

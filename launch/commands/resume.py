@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from pathlib import Path
 
-from .. import record
 from ..backends import backend
-from ..config import jobs, sites
+from ..config import sites
 from ..config.settings import Settings, from_environment
 from ..environment import programs
 from ..errors import NothingToDo, UserError
-from ..paths import COMMAND, ROOT
+from ..files import read_json
+from ..paths import COMMAND
 from ..record import Run
-from ..runs import lookup, state
-from ..runtime import attempts
+from ..runs import claims, edits, lookup, results, state
+from ..runs.state import PointState
 from . import submit
 from .parser import Parser
 
 # These decide what the run is, so they are refused if they differ: ignoring them would mislead.
 DEFINING = ("RECIPE", "TRAINER", "SWEEP", "CHAINS")
-# These may be left in the environment from other commands, and are passed over.
+# These define a preparation. For a training run they are left over from one, and are passed over.
 PREPARING = ("DATA_SOURCE", "TOKENIZER", "TRAIN_TOKENS", "VAL_TOKENS", "DATA_FORMAT", "DATA_PARTS")
 FIXED = (*DEFINING, *PREPARING, "RUN_NAME", "RUNS_DIR")
 
@@ -35,19 +37,29 @@ def is_other_data(run: Run, given: str) -> bool:
     return os.path.isdir(own) and os.path.realpath(own) != os.path.realpath(given)
 
 
+def refuse_redefinition(run: Run, typed: dict[str, str]) -> None:
+    job = submit.job_of(run)
+    has = job.settings | run.record.settings
+    names = (*DEFINING, *PREPARING) if job.kind == "prepare" else DEFINING
+    for name in names:
+        given = typed.get(name, "").rstrip("/")
+        # A path or a dataset is on record in full, so it is compared by what was most likely typed.
+        is_the_same = os.path.basename(given).lower() in has.get(name, "").lower().split("/")[-1].split(":")
+        if given and given != has.get(name) and not is_the_same:
+            raise UserError(
+                f"{run.name} was not started with {name}={typed[name]}, and a resume cannot change that: unset {name}"
+            )
+
+
 def settings_for(run: Run) -> dict[str, str]:
     """The run's own, under those that are typed now."""
     saved = run.record.settings
     typed = from_environment()
-    for name in DEFINING:
-        if typed.get(name) and os.path.basename(typed[name]) != os.path.basename(saved.get(name, "")):
-            raise UserError(
-                f"{run.name} was not started with {name}={typed[name]}, and a resume cannot change that: unset {name}"
-            )
+    refuse_redefinition(run, typed)
     wanted = typed.get("BACKEND") or run.backend
     if wanted != run.backend and not all(backend(name).traits.shares_disk for name in (wanted, run.backend)):
         raise UserError(f"the checkpoints of {run.name} are where its {run.backend} job left them: unset BACKEND")
-    if jobs.load(run.record.job).kind == "prepare":
+    if submit.job_of(run).kind == "prepare":
         typed.pop("DATA_DIR", None)
     elif "DATA_DIR" in typed and is_other_data(run, Settings(typed)["DATA_DIR"]):
         raise UserError(f"{run.name} was started with DATA_DIR={saved['DATA_DIR']}: set that, or start a new run")
@@ -57,39 +69,102 @@ def settings_for(run: Run) -> dict[str, str]:
     return saved | changes | {"RUNS_DIR": str(run.folder.parent)}
 
 
-def check_resumable(run: Run, leaf: str | None) -> None:
-    if run.record.bare:
-        raise UserError(f"{run.folder} was not submitted from here: start the trainer again with the same --run-dir")
-    unfinished = [point for point in state.states_of(run, patient=True) if point.state != "completed"]
-    if not unfinished:
-        raise NothingToDo(f"{run.name} has already finished; nothing to do")
-    for point in unfinished:
-        if point.may_be_active:
+def relocated(run: Run) -> Run:
+    """The run, with the paths of its own recipe and trainer leading to where its folder is now."""
+    recipe = run.folder / "recipe.toml"
+    flags = list(run.record.flags)
+    for index, flag in enumerate(flags):
+        if flag.startswith("--recipe=/") and flag.endswith("/recipe.toml") and recipe.exists():
+            flags[index] = f"--recipe={recipe}"
+    settings = dict(run.record.settings)
+    parts = Path(settings.get("TRAINER", "")).parts
+    for index, part in enumerate(parts):
+        if part == "project" and run.folder.joinpath(*parts[index:]).is_file():
+            settings["TRAINER"] = str(run.folder.joinpath(*parts[index:]))
+            break
+    return Run(run.folder, replace(run.record, flags=flags, settings=settings))
+
+
+def refuse_if_active(run: Run, points: list[PointState], force: bool) -> None:
+    for point in points:
+        if point.active:
             raise UserError(
                 f"{point.name} is still {point.state} (job {point.job}): "
                 f"wait, or run `{COMMAND} cancel {run.name}` first"
             )
+        if point.state == "unknown" and not force:
+            why = point.live.detail if point.live else "no answer"
+            raise UserError(
+                f"job {point.job} of {point.name} may still be running ({why}). "
+                f"If you know that it is not: `{COMMAND} resume {run.name} --force`"
+            )
+
+
+def to_rebuild(points: list[PointState]) -> dict[str, str]:
+    """The completed points whose results are damaged, each with its damage."""
+    damaged = {}
+    for point in points:
+        if damage := results.damage(point):
+            if not results.can_be_rebuilt(point):
+                raise UserError(f"{point.name}: {damage}, and there is no checkpoint to rebuild it from")
+            damaged[point.leaf] = damage
+    return damaged
+
+
+def refuse_swept_flags(run: Run, flags: list[str]) -> None:
+    """A point's own flags come last, and would win."""
+    given = {flag.partition("=")[0].lstrip("-").replace("_", "-") for flag in flags if flag.startswith("--")}
+    for item in run.record.settings.get("SWEEP", "").replace("=", " = ").split():
+        if item.lstrip("-").replace("_", "-") in given:
+            raise UserError(f"{run.name} sweeps over {item}, so a flag cannot change it: start a new run")
+
+
+def set_metrics_aside(point: PointState) -> None:
+    """The first release's trainer does nothing where metrics.json says `completed`, and fails on a damaged one."""
+    metrics = point.folder / "metrics.json"
+    is_first_release = read_json(point.folder / "config.json").get("schema_version") == 1
+    if is_first_release and metrics.exists() and (point.state == "completed" or not point.metrics):
+        metrics.replace(point.folder / "metrics.before.json")
+
+
+def resume(run: Run, points: list[PointState], flags: list[str], leaf: str | None) -> submit.Started:
+    damaged = to_rebuild(points)
+    unfinished = [point for point in points if point.state != "completed" or point.leaf in damaged]
+    if not unfinished and flags:
+        raise UserError(f"{run.name} has already finished, so {flags[0]} cannot change it: start a new run")
+    if not unfinished:
+        raise NothingToDo(f"{run.name} has already finished; nothing to do")
     if not all(point.is_named(leaf) for point in unfinished):
         raise UserError(f"a resume continues every unfinished point, not one: `{COMMAND} resume {run.name}`")
+    refuse_swept_flags(run, flags)
+
+    done = {point.leaf for point in points} - {point.leaf for point in unfinished}
+    plan = submit.make(run.record.job, flags, run, settings_for(run), done=done)
+    for name, damage in damaged.items():
+        plan = plan.with_line("note", f"{Path(run.name, name)}: {damage}, and is rebuilt from the last checkpoint")
+    for warning in edits.warnings(run):
+        plan = plan.with_line("warning", warning)
+    if not plan.dry:
+        for point in unfinished:
+            set_metrics_aside(point)
+    return submit.start(plan, run.record)
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("resume", __doc__)
     parser.add_argument("run", nargs="?")
+    parser.add_argument("--force", action="store_true", help="even if its last job cannot be asked about")
     parser.epilog = "Flags after -- are added to the run's own, as in: -- --device-batch-size 8"
     split = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:split])
-    flags = argv[split + 1 :]
     settings, _ = sites.resolve()
     run, leaf = lookup.find(settings, args.run)
-    check_resumable(run, leaf)
-    chosen = settings_for(run)
-    code = (run.folder / "code").resolve()
-    if code != ROOT:  # the run's own launcher plans it, as that one fits its templates and its trainer
-        if shipped := sites.profiles().get(chosen["SITE"]):  # as it is now: it may have been fixed since
-            os.environ["SITE"] = str(shipped)
-        programs.become_launcher(Settings(chosen), code, ["resume", str(run.folder), "--", *flags])
-    lock = attempts.lock(run.folder / ".resume.lock")
-    if lock is None or record.load(run.folder).record.submission != run.record.submission:
-        raise UserError(f"{run.name} is being resumed by another command: see `{COMMAND} status`")
-    return submit.submit(submit.make(run.record.job, flags, run, chosen), run.record)
+    if run.record.bare:
+        raise UserError(f"{run.folder} was not submitted from here: start the trainer again with the same --run-dir")
+    programs.enter_if_missing("jinja2", Settings(run.record.settings | settings.chosen, settings.defaults))
+    run = relocated(run)
+    points = state.states_of(run, patient=True)
+    refuse_if_active(run, points, args.force)
+    with claims.existing_folder(run):
+        started = resume(run, points, argv[split + 1 :], leaf)
+    return submit.stay(started)

@@ -28,7 +28,7 @@ def target_gpus(settings: Settings, site: Site) -> list[gpus.Gpu]:
         names = [wanted, *site.gpu] if is_only_a_default else [wanted]
     elif site.gpu:
         names = list(site.gpu)
-    elif cluster := where.scheduler(optional=True):
+    elif cluster := where.scheduler(settings, optional=True):
         names = list(cluster.gpu_pools(settings["SLURM_ACCOUNT"]))
     else:
         return gpus.on_this_machine()

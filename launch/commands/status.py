@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import sys
 from typing import TypedDict
 
 from ..config import sites
 from ..files import Json
-from ..formatting import duration, table
+from ..formatting import duration, shortlist, table
 from ..runs import diagnose, lookup, state
 from ..runs.history import last_row
 from ..runs.state import PointState
@@ -97,6 +98,14 @@ def active_or_recent(groups: list[list[PointState]]) -> list[list[PointState]]:
     return older + groups[-SHOWN:]
 
 
+def warn_of_unread(listing: lookup.Listing) -> None:
+    for error in listing.unreadable.values():
+        print(f"warning: {error}", file=sys.stderr)
+    if listing.closed:
+        names = sorted(folder.name for folder in listing.closed)
+        print(f"note: left out, as you may not read them: {shortlist(names)}", file=sys.stderr)
+
+
 def print_table(rows: list[Facts]) -> None:
     heading, *lines = table([HEADING, *map(cells, rows)]).splitlines()
     print(heading)
@@ -119,7 +128,9 @@ def main(argv: list[str]) -> int:
     if args.run:
         points = state.chosen_points(*lookup.find(settings, args.run))
     else:
-        groups = state.states(lookup.every(settings))
+        listing = lookup.listing(settings)
+        warn_of_unread(listing)
+        groups = state.states(listing.runs)
         shown = groups if args.all or args.json else active_or_recent(groups)
         hidden = len(groups) - len(shown)
         points = [point for group in shown for point in group if is_of_interest(point)]

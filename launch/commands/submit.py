@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import signal
+import os
 import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
 
 from ..backends import backend
 from ..config import jobs, sites
@@ -17,9 +20,14 @@ from ..planning import planner
 from ..planning.draft import Draft
 from ..planning.kinds import KINDS, PROGRAMS, demo
 from ..record import Run, RunRecord
-from ..runs import create, follow, preparations
+from ..runs import claims, create, follow, preparations
 from . import summary
 from .surroundings import Surroundings
+
+
+class Started(NamedTuple):
+    plan: Plan  # as the backend has fitted it
+    run: Run | None  # a dry run has none
 
 
 def resolve(name: str, job: Job, chosen: dict[str, str] | None) -> tuple[Settings, sites.Site]:
@@ -32,13 +40,32 @@ def resolve(name: str, job: Job, chosen: dict[str, str] | None) -> tuple[Setting
     return settings.with_defaults(**backend(settings["BACKEND"]).default_settings(site)), site
 
 
-def make(name: str, flags: list[str], resumed: Run | None = None, chosen: dict[str, str] | None = None) -> Plan:
-    job = jobs.load(name)
+def job_of(run: Run) -> Job:
+    """As it was when the run was submitted."""
+    path = run.folder / f"code/slurm/jobs/{run.record.job}.toml"
+    if not path.exists():
+        raise UserError(f"{path} is missing, so the run's own code is gone: start a new run")
+    return jobs.read(path)
+
+
+def make(
+    name: str,
+    flags: list[str],
+    resumed: Run | None = None,
+    chosen: dict[str, str] | None = None,
+    folder: Path | None = None,
+    done: Iterable[str] = (),
+) -> Plan:
+    """The plan of a new run, in `folder` if one has been claimed; or of a resume, less the points in `done`."""
+    job = job_of(resumed) if resumed else jobs.load(name)
     if job.kind not in KINDS:
         raise UserError(f"the job {name} has the kind {job.kind!r}: {choices(job.kind, KINDS)}")
     settings, site = resolve(name, job, chosen)
-    programs.enter_if_missing("jinja2", settings)
-    folder = resumed.folder if resumed else settings.path("RUNS_DIR") / create.run_name(name, settings)
+    if resumed:
+        folder = resumed.folder
+    elif not folder:
+        folder = settings.path("RUNS_DIR") / claims.run_name(name, settings)
+    code = resumed.code if resumed else ROOT
     draft = Draft(
         job=name,
         kind=job.kind,
@@ -48,13 +75,18 @@ def make(name: str, flags: list[str], resumed: Run | None = None, chosen: dict[s
         site=site,
         traits=backend(settings["BACKEND"]).traits_for(settings),
         flags=job.flags + flags,
-        code=ROOT,
-        surroundings=Surroundings(settings, site, ROOT),
+        code=code,
+        surroundings=Surroundings(settings, site, code),
+        run_id="dry" if settings.on("DRY_RUN") else os.urandom(6).hex(),
     )
     if resumed:
-        draft.flags = resumed.record.flags + flags
-        draft.submission = resumed.record.submission + 1
-        draft.cwd = resumed.record.cwd
+        before = resumed.record
+        draft.flags = before.flags + flags
+        draft.run_id = before.run_id or draft.run_id
+        draft.submission = before.submission + 1
+        draft.cwd = before.cwd
+        draft.done = set(done)
+        draft.data_sha256 = before.data_sha256
     return planner.make_plan(draft)
 
 
@@ -69,26 +101,43 @@ def download(plan: Plan) -> None:
         raise UserError("the download failed, so nothing was queued: submit again to continue it")
 
 
-def submit(plan: Plan, before: RunRecord | None = None) -> int:
-    """`before` is the record of a run that is being resumed. Returns the command's exit code."""
+def start(plan: Plan, before: RunRecord | None = None) -> Started:
+    """`before` is the record of a run that is being resumed."""
     plan = backend(plan.backend).check(plan)
     scripts = backend(plan.backend).render(plan)
     if plan.dry:
         print("\n".join(scripts.values()), end="")
         summary.show(summary.summary(plan), sys.stderr)
-        return 0
+        return Started(plan, None)
     check_ray(plan)
-    summary.show(summary.summary(plan))
-    download(plan)
-    on_hangup = signal.signal(signal.SIGHUP, lambda *_: None)  # a dropped connection must not leave a job unrecorded
-    run = create.start(plan, scripts, before)
-    preparations.announce(plan)
-    signal.signal(signal.SIGHUP, on_hangup)
+    with preparations.only_one(plan):
+        summary.show(summary.summary(plan))
+        download(plan)
+        run = create.start(plan, scripts, before)
     submitted = Line("submitted", f"job {', then '.join(run.latest_jobs)}")
     summary.show([submitted, Line("log", summary.tail_line(plan, run))])
-    if plan.traits.attached or plan.settings.on("WAIT"):
+    return Started(plan, run)
+
+
+def start_new(name: str, flags: list[str], chosen: dict[str, str] | None = None) -> Started:
+    settings, _ = resolve(name, jobs.load(name), chosen)
+    programs.enter_if_missing("jinja2", settings)
+    if settings.on("DRY_RUN"):
+        return start(make(name, flags, chosen=chosen))
+    with claims.new_folder(name, settings) as folder:
+        return start(make(name, flags, chosen=chosen, folder=folder))
+
+
+def stay(started: Started) -> int:
+    """Follow the job if the backend or WAIT says so. Returns the command's exit code."""
+    plan, run = started
+    if run and (plan.traits.attached or plan.settings.on("WAIT")):
         return follow.until_the_end(run, stop_on_interrupt=plan.traits.attached)
     return 0
+
+
+def submit(plan: Plan, before: RunRecord | None = None) -> int:
+    return stay(start(plan, before))
 
 
 def show_flags(name: str, job: Job, settings: Settings) -> int:
@@ -107,8 +156,8 @@ def main(name: str, flags: list[str]) -> int:
         from . import setup
 
         setup.install(*sites.resolve())
-    plan = make(name, flags)
-    code = submit(plan)
-    if is_demo and code == 0 and plan.traits.attached:
+    started = start_new(name, flags)
+    code = stay(started)
+    if is_demo and code == 0 and started.plan.traits.attached:
         print(f"\nThat was a sample from the model just trained. Next: {COMMAND} verify, report, or help")
     return code

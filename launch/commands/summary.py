@@ -13,7 +13,21 @@ from ..plan import Line, Plan, Stage
 from ..record import Run
 from ..runs.state import points_of
 
-ORDER = ("source", "data", "trainer", "model", "length", "memory", "disk", "estimate", "assumes", "note", "warning")
+ORDER = (
+    "source",
+    "data",
+    "files",
+    "preview",
+    "trainer",
+    "model",
+    "length",
+    "memory",
+    "disk",
+    "estimate",
+    "assumes",
+    "note",
+    "warning",
+)
 
 
 def job_line(plan: Plan) -> str:

@@ -14,6 +14,7 @@ from ..config.sites import Site
 from ..environment import places, programs
 from ..planning.draft import Environment, RunningPreparation
 from ..runs import preparations
+from ..runs.state import PointState
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Surroundings:
     code: Path  # the playbook whose programs are asked
 
     def scheduler(self) -> Cluster | None:
-        return backend(self.settings["BACKEND"]).scheduler(optional=self.settings.on("DRY_RUN"))
+        return backend(self.settings["BACKEND"]).scheduler(self.settings, optional=self.settings.on("DRY_RUN"))
 
     def gpu_allowance(self, partition: str, gpu_type: str) -> int:
         cluster = self.scheduler()
@@ -47,4 +48,12 @@ class Surroundings:
         point, size = found
         remote = point.run.record.remote
         folder = Path(remote.folder) if remote else point.folder
-        return RunningPreparation(point.run.name, point.job, folder, point.has_own_job, size)
+        return RunningPreparation(point.run.name, point.job, folder, self.can_await(point), size)
+
+    def can_await(self, point: PointState) -> bool:
+        """A queue holds a job until another of its own has ended. Elsewhere, a job watches the other's folder."""
+        traits = backend(self.settings["BACKEND"]).traits
+        if traits.named_hosts or traits.has_queue != point.has_own_job or not (point.active and point.job):
+            return False
+        cluster = self.scheduler()
+        return not cluster or point.run.record.cluster in ("", cluster.name)

@@ -13,7 +13,7 @@ from ..config.settings import Settings
 from ..environment import programs
 from ..errors import UserError
 from ..files import Json, read_json
-from ..runs import lookup, state
+from ..runs import diagnose, lookup, results, state
 from ..runs.history import finite, history_of
 from ..runs.state import PointState
 from .parser import Parser
@@ -78,7 +78,9 @@ def check_losses(metrics: Json, rows: list[Json]) -> Iterator[Check]:
 def check_weights(point: PointState, settings: Settings) -> Check:
     path = point.folder / "model.safetensors"
     if not path.exists():
-        return Check("weights", False, "there is no model.safetensors")
+        return failed_with_advice("weights", "there are no weights", point)
+    if not results.is_whole(path):
+        return failed_with_advice("weights", "the weights do not load", point)
     try:
         count = programs.ask(settings, ["train/sample.py", str(path), "--check"], code=point.run.code)
     except UserError as error:
@@ -136,20 +138,37 @@ def check_demands(point: PointState, args: argparse.Namespace) -> Iterator[Check
         yield check_track(metrics, args.track)
 
 
+def failed_with_advice(name: str, found: str, point: PointState) -> Check:
+    why, step = diagnose.explain(point)
+    if why and why not in found:
+        found += f": {why}"
+    if step:
+        found += f". Next: {step}"
+    return Check(name, False, found)
+
+
 def checks(point: PointState, args: argparse.Namespace, settings: Settings) -> Iterator[Check]:
     metrics = point.metrics
     standing = metrics.get("status", "completed") if point.state == "completed" else point.state
-    finished = standing == "completed"
-    yield Check("finished", finished, f"it is {standing}")
+    if standing != "completed":  # it has no final losses or weights yet, and their lack is no further fault
+        yield failed_with_advice("finished", f"it is {standing}", point)
+        return
+    yield Check("finished", True, "it is completed")
     if point.stage.trains and not metrics:
-        yield Check("metrics", False, "there is no readable metrics.json")
+        yield failed_with_advice("metrics", "there is no readable metrics.json", point)
     elif point.stage.trains:
         rows, damage = history_of(point.folder)
         yield from check_losses(metrics, rows)
         yield check_history(metrics, rows, damage)
-        if finished and not point.stage.foreign:  # another trainer's weights are its own affair
+        if not point.stage.foreign:  # another trainer's weights are its own affair
             yield check_weights(point, settings)
     yield from check_demands(point, args)
+
+
+def data_warnings(points: list[PointState]) -> list[str]:
+    """What the trainer found odd in the data. It fails no check."""
+    configs = [read_json(point.folder / "config.json") for point in points]
+    return list(dict.fromkeys(text for config in configs for text in config.get("data", {}).get("warnings", [])))
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -173,18 +192,22 @@ def main(argv: list[str]) -> int:
     backend(run.backend).fetch(run, weights=True)
     points = state.chosen_points(run, leaf)
     points = [point for point in points if point.stage.trains] or points
-    results = [(point, check) for point in points for check in checks(point, args, settings)]
-    passed = all(check.ok for _, check in results)
+    warnings = data_warnings(points)
+    outcomes = [(point, check) for point in points for check in checks(point, args, settings)]
+    passed = all(check.ok for _, check in outcomes)
     if args.json:
         listed = [
             {"run": point.name, "check": check.name, "ok": bool(check.ok), "found": check.found}
-            for point, check in results
+            for point, check in outcomes
         ]
-        print(json.dumps({"schema_version": 1, "run": run.name, "ok": passed, "checks": listed}, indent=1))
+        answer = {"schema_version": 1, "run": run.name, "ok": passed, "checks": listed, "warnings": warnings}
+        print(json.dumps(answer, indent=1))
     else:
-        for point, check in results:
+        for point, check in outcomes:
             verdict = "ok" if check.ok else "FAIL"
             whose = f"{point.name}: " if len(points) > 1 else ""
             print(f"{verdict:<6}{whose}{check.found}")
+        for warning in warnings:
+            print(f"warning: {warning}")
         print(f"{run.name} is {'verified' if passed else 'NOT verified'}")
     return 0 if passed else 1

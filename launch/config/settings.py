@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError, choices
-from ..files import read_toml
+from ..files import can_write_in, existing_parent, read_toml
 from ..formatting import parse_time
 from ..paths import IN_CHECKOUT, ROOT, config_folder
 
@@ -35,6 +35,7 @@ DNS_LABEL = (r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "a Kubernetes name")
 
 SETTINGS = {
     "SLURM_ACCOUNT": Setting(*WORD, "the account to charge (or SBATCH_ACCOUNT)"),
+    "SLURM_CLUSTERS": Setting(r"\w[\w.,-]*", "a cluster's name", "the cluster to submit to; default: this machine's"),
     "PARTITION": Setting(r"\w[\w.+-]*(,\w[\w.+-]*)*", "a partition's name", "default: the site's for the GPU type"),
     "QOS": Setting(*WORD, "Slurm's quality of service"),
     "CONSTRAINT": Setting(r"[\w.:&|,*()\[\]+-]+", "a Slurm feature expression", "node features"),
@@ -95,6 +96,7 @@ SETTINGS = {
 }
 ALIASES = {
     "SBATCH_ACCOUNT": "SLURM_ACCOUNT",
+    "SBATCH_CLUSTERS": "SLURM_CLUSTERS",
     "SBATCH_PARTITION": "PARTITION",
     "SBATCH_QOS": "QOS",
     "SBATCH_CONSTRAINT": "CONSTRAINT",
@@ -216,6 +218,14 @@ class Settings:
         if "://" in self[name]:
             raise UserError(f"{name} must be a folder on a disk, not {self[name]}")
         return Path(self[name])
+
+    def writable(self, name: str) -> Path:
+        path = self.path(name)
+        if not can_write_in(path):
+            raise UserError(
+                f"{name} is {path}, but {existing_parent(path)} is no folder that you can write to: choose another"
+            )
+        return path
 
     def with_chosen(self, **values: str) -> Settings:
         return Settings(self.chosen | values, self.defaults)

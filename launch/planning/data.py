@@ -6,11 +6,24 @@ import os
 from pathlib import Path
 
 from ..errors import UserError
-from ..paths import COMMAND
+from ..formatting import shortlist
+from ..paths import with_our_commands
 from ..plan import Point, Resources
 from . import trainer
 from .description import Description
 from .draft import Draft, RunningPreparation
+
+
+def check_readable(data: str) -> None:
+    """A folder that may not be read would otherwise look like one that holds no data yet."""
+    try:
+        os.scandir(data).close()
+    except PermissionError:
+        raise UserError(
+            f"{data} cannot be read (permission denied): ask its owner for access, or choose another DATA_DIR"
+        ) from None
+    except OSError:  # it is missing, a file, a pattern or on S3, which the trainer will sort out
+        return
 
 
 def find_preparation(draft: Draft, *places: str) -> RunningPreparation | None:
@@ -24,7 +37,7 @@ def find_preparation(draft: Draft, *places: str) -> RunningPreparation | None:
 
 def wait_for(draft: Draft, preparation: RunningPreparation, data: str) -> list[Path]:
     """Have the job wait for a preparation. Returns the folders that must be completed."""
-    if draft.traits.named_hosts or preparation.has_queue != draft.traits.has_queue:
+    if not preparation.can_be_awaited:
         raise UserError(f"the run {preparation.name} is still preparing the data: submit again when it has finished")
     draft.after = [preparation.job]
     draft.say("data", f"{data}, once job {preparation.job} has prepared it")
@@ -36,9 +49,24 @@ def summarise(draft: Draft, run: Description) -> None:
     if run.source:
         line += f" from {run.source}"
     draft.say("data", line)
+    draft.say("files", file_line(run))
+    if run.preview:
+        draft.say("preview", repr(run.preview))
+    for warning in run.warnings:
+        draft.say("warning", warning)
     wanted = draft.settings.chosen.get("TOKENIZER", "")
     if wanted in ("gpt2", "bytes") and wanted != run.tokenizer:  # others have another name once they are in the data
         draft.say("warning", "TOKENIZER is for prepare_data; training takes the data as it is")
+
+
+def file_line(run: Description) -> str:
+    groups = {
+        "training": run.data.train_files,
+        "validation": run.data.val_files,
+        "left out": run.files_left_out,
+    }
+    listed = {use: shortlist([os.path.basename(name) for name in names]) for use, names in groups.items() if names}
+    return "; ".join(f"{use}: {names}" for use, names in listed.items())
 
 
 def describe_with_data(
@@ -49,6 +77,8 @@ def describe_with_data(
     given = trainer.last_value(draft.flags, "--input-bin") or data_dir
     if "://" not in given:
         given = os.path.abspath(os.path.expanduser(given))
+    if not draft.traits.has_volume:
+        check_readable(given)
     preparation = find_preparation(draft, given, os.path.dirname(given))  # a flag may name one file of the folder
     can_look = not draft.traits.has_volume or Path(draft.site.kubernetes.mount, "slowrun").exists()
     expected = preparation.size if preparation else None
@@ -62,7 +92,7 @@ def describe_with_data(
     if preparation:
         return described, wait_for(draft, preparation, first.input_bin)
     if can_look and not draft.dry:
-        raise UserError(first.missing.replace("bash submit.sh", COMMAND))
+        raise UserError(with_our_commands(first.missing))
     draft.say("data", first.input_bin)
-    draft.say("warning", f"{first.missing}. The estimate assumes Slowrun's data")
+    draft.say("warning", f"{with_our_commands(first.missing)}. The estimate assumes Slowrun's data")
     return described, []

@@ -50,7 +50,10 @@ class Description:
     tokenizer: str = ""
     source: str = ""
     files: dict[str, list[str]] = field(default_factory=dict)  # by split
+    files_left_out: list[str] = field(default_factory=list)
     fingerprint: str = ""
+    preview: str = ""  # its first tokens, as text
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def from_answer(cls, answer: Json) -> Description:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from ..config.settings import Settings
 from ..config.sites import CpuPool, GpuPool, Site
 from ..errors import UserError
 from ..plan import DataSize, Line, Preparation, Project, TrainingData
+from ..runtime.identity import sha256_of
 from ..traits import Traits
 
 
@@ -19,6 +21,11 @@ class Scheduler(Protocol):
     def gpu_pools(self, account: str, only: str = "") -> dict[str, GpuPool]: ...
 
     def cpu_pool(self, account: str, only: str = "") -> CpuPool: ...
+
+    def shows_nodes(self) -> bool: ...
+
+    def why_no_gpus(self, account: str) -> list[str]:
+        """What shuts the user out of each partition that has some."""
 
     def array_limit(self) -> int:
         """The most tasks in an array; 0 if it does not say."""
@@ -40,7 +47,7 @@ class RunningPreparation:
     name: str
     job: str  # of its last stage
     folder: Path  # that stage's, as the job sees it
-    has_queue: bool
+    can_be_awaited: bool  # by the job that is being planned
     size: DataSize
 
 
@@ -76,11 +83,17 @@ class Draft:
     flags: list[str]
     code: Path
     surroundings: Surroundings
+    run_id: str
+
+    # From the submissions before this one.
     submission: int = 1
+    done: set[str] = field(default_factory=set)  # the points that they completed
+    data_sha256: dict[str, str] = field(default_factory=dict)  # of the data that they recorded for each point
 
     container: str = ""
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    originals: dict[str, str] = field(default_factory=dict)
     project: Project | None = None
     cwd: str = ""
     data: TrainingData = TrainingData()
@@ -104,6 +117,10 @@ class Draft:
     def pin(self, **values: str) -> None:
         """Record settings in a form that a resume can take, from any directory and with any config file."""
         self.settings = self.settings.with_chosen(**values)
+
+    def note_original(self, path: str | Path) -> None:
+        """Of a user's file that the run copies, so that a resume can tell if it has been edited since."""
+        self.originals[os.path.abspath(os.path.expanduser(path))] = sha256_of(os.path.expanduser(path))
 
     def say(self, label: str, text: str) -> None:
         self.summary.append(Line(label, text))

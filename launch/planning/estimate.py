@@ -102,12 +102,8 @@ def estimate(draft: Draft, resources: Resources, run: Description) -> Estimate:
     )
 
 
-def flops_text(flops: float) -> str:
-    return f"{flops:.6e}".replace("e+0", "e").replace("e+", "e")
-
-
 def summary(resources: Resources, run: Description, guess: Estimate, copies: int) -> list[Line]:
-    flops = " to ".join(dict.fromkeys(map(flops_text, run.flops_per_token)))
+    flops = " to ".join(dict.fromkeys(f"{count:,.0f}" for count in run.flops_per_token))
     each = f", for each of {copies}" if copies > 1 else ""
 
     unit = "GPU" if resources.gpus and not run.on_cpu else "process"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..config import settings
 from ..plan import Plan, Stage
-from ..runtime import attempts
+from ..runtime.identity import SUBMISSION_FILE
 from . import containers, request, snapshot
 from .draft import Draft
 from .kinds import KINDS
@@ -52,15 +52,12 @@ def in_order(draft: Draft, stages: list[Stage]) -> list[Stage]:
 
 def with_progress(draft: Draft, stage: Stage) -> Stage:
     """Mark the points that an earlier submission has completed."""
-    points = []
-    for point in stage.points:
-        events = attempts.read(draft.folder / point.folder)
-        points.append(replace(point, done=attempts.completed(events)))
-    return replace(stage, points=points)
+    return replace(stage, points=[replace(point, done=point.folder in draft.done) for point in stage.points])
 
 
 def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -> Plan:
-    return Plan(
+    launcher = snapshot.launcher_place(draft)
+    plan = Plan(
         job=draft.job,
         kind=draft.kind,
         name=draft.name,
@@ -68,6 +65,7 @@ def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -
         settings=draft.settings,
         site=draft.site,
         flags=draft.flags,
+        run_id=draft.run_id,
         submission=draft.submission,
         traits=draft.traits,
         stages=[with_progress(draft, stage) for stage in in_order(draft, stages)],
@@ -82,9 +80,11 @@ def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -
         image=containers.image_name(draft.settings["CONTAINER_IMAGE"], draft.container),
         mounts=containers.mounts(draft),
         code=draft.code,
-        snapshot=dict(snapshot.contents(draft)),
-        files=draft.files,
+        launcher=launcher,
+        snapshot=dict(snapshot.contents(draft, launcher)),
+        originals=draft.originals,
         project=draft.project,
         cwd=draft.cwd,
         summary=draft.summary,
     )
+    return replace(plan, files=draft.files | {SUBMISSION_FILE: f"{plan.submission_id}\n"})

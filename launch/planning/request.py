@@ -7,7 +7,6 @@ import os
 from ..config import settings
 from ..config.secrets import refuse_secrets
 from ..errors import UserError
-from ..files import can_write_in, existing_parent
 from .draft import Draft
 
 # A variable that is not a setting cannot be refused, but these are near enough to one to be meant as it.
@@ -44,16 +43,8 @@ def check_settings(draft: Draft) -> None:
         )
 
 
-def check_writable(draft: Draft, name: str) -> None:
-    path = draft.settings.path(name)
-    if not draft.dry and not can_write_in(path):
-        raise UserError(
-            f"{name} is {path}, but {existing_parent(path)} is no folder that you can write to: choose another"
-        )
-
-
 def check_request(draft: Draft) -> None:
     check_words(draft)
     check_settings(draft)
-    check_writable(draft, "RUNS_DIR")
-    check_writable(draft, "LOG_DIR")
+    if not draft.dry:
+        draft.settings.writable("LOG_DIR")

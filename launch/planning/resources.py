@@ -117,17 +117,35 @@ def on_cpus(draft: Draft, nodes: int = 1, memory_gb: float = 8) -> Resources:
     return need_memory(draft, resources, memory_gb)
 
 
+def hidden_pools(draft: Draft, pools: dict[str, GpuPool]) -> dict[str, GpuPool]:
+    """Where the cluster hides its nodes, the user's word on their GPUs is taken. sbatch will judge it."""
+    wanted = draft.settings["GPU_TYPE"]
+    if not wanted:
+        return pools or {"gpu": GpuPool(slurm_name="", default_count=1)}
+    if wanted in pools:
+        return pools
+    untyped = pools.get("gpu") or GpuPool(per_node=gpus.identify(wanted).per_node)
+    return pools | {wanted: replace(untyped, slurm_name="=")}
+
+
+def clusters_pools(draft: Draft, scheduler: Scheduler) -> dict[str, GpuPool]:
+    account = draft.settings["SLURM_ACCOUNT"]
+    pools = scheduler.gpu_pools(account, draft.settings["PARTITION"])
+    pools |= {name: pool for name, pool in scheduler.gpu_pools(account).items() if name not in pools}
+    if not scheduler.shows_nodes():
+        return hidden_pools(draft, pools)
+    if not pools:
+        reasons = "".join(f"; {reason}" for reason in scheduler.why_no_gpus(account)[:3])
+        raise UserError(f"this cluster has no GPUs that you may use{reasons}. NUM_GPUS=0 trains on CPUs")
+    return pools
+
+
 def gpu_pools(draft: Draft) -> dict[str, GpuPool]:
     """The GPU types to choose from, the default first: the profile's, the cluster's, or else all that are known."""
     if draft.site.gpu:
         return draft.site.gpu
     if scheduler := cluster_of(draft):
-        account = draft.settings["SLURM_ACCOUNT"]
-        pools = scheduler.gpu_pools(account, draft.settings["PARTITION"])
-        anywhere = scheduler.gpu_pools(account)
-        if not anywhere:
-            raise UserError("this cluster has no GPUs that you may use: NUM_GPUS=0 trains on CPUs")
-        return pools | {name: pool for name, pool in anywhere.items() if name not in pools}
+        return clusters_pools(draft, scheduler)
     pools = {name: GpuPool(per_node=gpu.per_node) for name, gpu in gpus.catalogue().items()}
     if wanted := draft.settings["GPU_TYPE"]:
         if gpus.identify(wanted).is_known:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import itertools
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from ..config import jobs
 from ..errors import UserError
+from ..paths import ROOT
 from ..plan import Project
 from .draft import Draft
 
@@ -95,10 +97,30 @@ def files_under(folder: Path, place: str) -> Iterator[tuple[str, Path]]:
         yield f"{place}/{name}", folder / name
 
 
-def contents(draft: Draft) -> Iterator[tuple[str, Path]]:
-    """Each copied file's place in the run folder, and where it comes from. On a resume, it is there already."""
+def launcher_files(place: str) -> Iterator[tuple[str, Path]]:
+    """What a job script takes from the launcher that rendered it."""
+    for name in ("launch/__init__.py", "launch/aliases.py", "slurm/modules.sh"):
+        yield f"{place}/{name}", ROOT / name
+    yield from files_under(ROOT / "launch/runtime", f"{place}/launch/runtime")
+
+
+def launcher_place(draft: Draft) -> str:
+    """A resume keeps the run's trainer. But its script is rendered by this launcher, and needs this one's runtime."""
+    if not draft.is_resume:
+        return "code"
+    for place in sorted(path.name for path in draft.folder.glob("code*")):
+        copies = [(draft.folder / name, source) for name, source in launcher_files(place)]
+        if all(copy.exists() and filecmp.cmp(copy, source, shallow=False) for copy, source in copies):
+            return place
+    return f"code.{draft.submission}"
+
+
+def contents(draft: Draft, launcher: str = "code") -> Iterator[tuple[str, Path]]:
+    """Each copied file's place in the run folder, and where it comes from. On a resume, most are there already."""
     for folder in PLAYBOOK:
         yield from files_under(draft.code / folder, f"code/{folder}")
+    if launcher != "code":
+        yield from launcher_files(launcher)
     if not draft.is_resume:  # it may be the user's own
         yield f"code/slurm/jobs/{draft.job}.toml", jobs.files()[draft.job]
     if draft.project:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ..errors import UserError
 from ..files import existing_parent
@@ -84,6 +85,7 @@ def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
     lines += [f"{key} = {toml_value(value)}" for key, value in run.recipe.items()]
     draft.files["recipe.toml"] = "\n".join(lines) + "\n"
     draft.flags.append(f"--recipe={pinned}")
+    draft.note_original(recipe)
 
 
 def pin_data_flags(draft: Draft, run: Description, data: str) -> None:
@@ -131,6 +133,20 @@ def host_gigabytes(hardware: Resources, run: Description) -> float:
     return hardware.processes * per_rank / GIB
 
 
+def with_data(draft: Draft, point: Point, run: Description) -> Point:
+    """Bind a point to its data. Data that cannot be seen yet is bound to what an earlier submission saw, if any did."""
+    recorded = draft.data_sha256.get(point.folder, "")
+    if not run.fingerprint:
+        return replace(point, data_sha256=recorded)
+    digest = hashlib.sha256(run.fingerprint.encode()).hexdigest()
+    if recorded not in ("", digest):
+        raise UserError(
+            f"{run.input_bin} no longer holds the data that {draft.name} was submitted with: "
+            "put that back, give its place as DATA_DIR, or start a new run"
+        )
+    return replace(point, data_sha256=digest)
+
+
 def trainer_stage(
     draft: Draft, hardware: Resources, program: str, points: list[Point], described: list[Description]
 ) -> Stage:
@@ -155,4 +171,5 @@ def trainer_stage(
     if not last_value(draft.flags, "--input-bin"):
         words.append(f"--input-bin={run.input_bin}")
     words += draft.flags
+    points = [with_data(draft, point, its) for point, its in zip(points, described, strict=True)]
     return Stage("job", hardware, words, draft.folder, points=points, stop_seconds=round(guess.stopping), trains=True)

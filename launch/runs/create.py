@@ -1,89 +1,143 @@
-"""Make a run folder from a plan, and hand its job to the backend."""
+"""Fill a run folder from a plan, and hand its job to the backend."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import hashlib
 import shutil
+import sys
 import time
-from pathlib import Path
 
 from ..backends import backend
-from ..config.settings import Settings
 from ..errors import UserError
-from ..files import write_text
+from ..files import write_bytes, write_text
 from ..paths import COMMAND
-from ..plan import Plan
-from ..record import Run, RunRecord, StageRecord
-from . import snapshot
+from ..plan import Plan, Stage
+from ..record import RECORD_FILES, SUBMIT_LOCK, Run, RunRecord, StageRecord
+from . import claims, interrupts, snapshot
 
 NOT_RECORDED = ("DRY_RUN", "WAIT", "TORCH_INDEX_URL")  # the last may hold a password
 
 
-def run_name(job: str, settings: Settings) -> str:
-    runs_dir = settings.path("RUNS_DIR")
-    if given := settings["RUN_NAME"]:
-        if (runs_dir / given).exists():
-            raise UserError(
-                f"the run {given} exists: continue it with `{COMMAND} resume {given}`, or choose another RUN_NAME"
-            )
-        return given
-    stem = f"{job}-{time.strftime('%Y%m%d-%H%M%S')}"
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if not (runs_dir / name).exists())
+def stage_record(stage: Stage) -> StageRecord:
+    return StageRecord(
+        name=stage.name,
+        points=[point.folder for point in stage.points],
+        trains=stage.trains,
+        foreign=stage.foreign,
+        pending=[point.folder for _, point in stage.pending],
+    )
+
+
+def recorded_settings(plan: Plan) -> dict[str, str]:
+    chosen = plan.settings.chosen
+    kept = {name: value for name, value in chosen.items() if value and name not in NOT_RECORDED}
+    if "CONTAINER_IMAGE" in chosen:  # an empty one sets the profile's aside
+        kept["CONTAINER_IMAGE"] = chosen["CONTAINER_IMAGE"]
+    return kept
 
 
 def record_of(plan: Plan, before: RunRecord | None) -> RunRecord:
     gpus = [stage.resources.gpu for stage in plan.stages if stage.resources.gpu]
-    stages = [
-        StageRecord(stage.name, [point.folder for point in stage.points], stage.trains, stage.foreign)
-        for stage in plan.stages
-    ]
-    return RunRecord(
+    points = [point for stage in plan.stages for point in stage.points]
+    record = RunRecord(
         job=plan.job,
         backend=plan.backend,
-        created=before.created if before else time.time(),
-        stages=stages,
+        created=time.time(),
+        stages=[stage_record(stage) for stage in plan.stages],
+        run_id=plan.run_id,
         submission=plan.submission,
-        settings={name: value for name, value in plan.settings.chosen.items() if value and name not in NOT_RECORDED},
+        settings=recorded_settings(plan),
         flags=plan.flags,
         cwd=plan.cwd,
         gpu_type=gpus[0].name if gpus else None,
         log_dir=plan.settings["LOG_DIR"],
         after=plan.after,
-        jobs=before.jobs if before else [],
-        remote=before.remote if before else None,  # where the checkpoints are, until the backend says otherwise
+        data_sha256={point.folder: point.data_sha256 for point in points if point.data_sha256},
+        originals=plan.originals,
     )
+    if before:
+        record.created = before.created
+        record.jobs = list(before.jobs)
+        record.remote = before.remote  # where the checkpoints are, until the backend says otherwise
+        record.data_sha256 = before.data_sha256 | record.data_sha256
+        record.originals = before.originals | record.originals
+    return record
 
 
-def write_files(plan: Plan, scripts: dict[str, str]) -> None:
-    plan.settings.path("LOG_DIR").mkdir(parents=True, exist_ok=True)
-    if plan.container:  # it is mounted
-        plan.settings.path("CACHE_DIR").mkdir(parents=True, exist_ok=True)
-    if plan.submission == 1:
+class Changes:
+    """Writes a submission's files, and can put the run folder back as it was."""
+
+    def __init__(self, plan: Plan, scripts: dict[str, str]) -> None:
+        self.plan = plan
+        self.texts = plan.files | scripts
+        self.entries = set(plan.folder.iterdir())
+        paths = [plan.folder / name for name in (*self.texts, *RECORD_FILES)]
+        self.replaced = {path: path.read_bytes() for path in paths if path.exists()}
+
+    def write(self) -> None:
+        plan = self.plan
+        plan.settings.path("LOG_DIR").mkdir(parents=True, exist_ok=True)
+        if plan.container:  # it is mounted
+            plan.settings.path("CACHE_DIR").mkdir(parents=True, exist_ok=True)
         snapshot.take(plan)
-    for name, text in (plan.files | scripts).items():
-        write_text(plan.folder / name, text)
+        for name, text in self.texts.items():
+            write_text(plan.folder / name, text)
+
+    def undo(self) -> None:
+        """Only what `write` made is removed: a backend may have fetched checkpoints meanwhile."""
+        ours = {name.partition("/")[0] for name in (*self.texts, *self.plan.snapshot, *RECORD_FILES)}
+        for path in set(self.plan.folder.iterdir()) - self.entries:
+            if path.name == SUBMIT_LOCK or (self.plan.submission > 1 and path.name not in ours):
+                continue
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
+        for path, content in self.replaced.items():
+            write_bytes(path, content)
 
 
-def undo(folder: Path, scripts: dict[str, str], before: RunRecord | None) -> None:
-    if not before:
-        shutil.rmtree(folder, ignore_errors=True)
+def cancel_what_started(run: Run) -> bool:
+    """Whether it is certain that no job of this submission is left."""
+    if run.latest_jobs:
+        try:
+            backend(run.backend).cancel(run, run.latest_jobs)
+        except UserError:
+            return False
+        run.record.cancelled += run.latest_jobs
+    return not run.awaits_an_id
+
+
+def withdraw(run: Run, changes: Changes, interrupted: bool) -> None:
+    """After a failure, leave either no job or a record of it."""
+    if not cancel_what_started(run):
+        advice = f"{run.name} may have a job: see `{COMMAND} status {run.name}`"
+    elif interrupted and run.latest_jobs:  # it may have begun to write in the folder
+        advice = f"cancelled job {', '.join(run.latest_jobs)}; `{COMMAND} resume {run.name}` submits it again"
+    else:
+        with contextlib.suppress(OSError):
+            changes.undo()
         return
-    for name in scripts:
-        (folder / name).unlink(missing_ok=True)
+    run.save()
+    print(advice, file=sys.stderr)
 
 
 def start(plan: Plan, scripts: dict[str, str], before: RunRecord | None) -> Run:
-    """If the job is not accepted, the run folder is put back as it was."""
+    """The record is saved before the job starts, so that no job is ever without one."""
+    if not before and (plan.folder / "run.json").exists():
+        raise claims.name_is_taken(plan.folder)
+    plan.folder.mkdir(parents=True, exist_ok=True)
     run = Run(plan.folder, record_of(plan, before))
-    if not before:
-        plan.folder.mkdir(parents=True)
+    run.record.scripts = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in scripts.items()}
+    changes = Changes(plan, scripts)
     try:
-        write_files(plan, scripts)
-        backend(plan.backend).submit(plan, run)
-    except BaseException:
-        undo(plan.folder, scripts, before)
+        changes.write()
+        run.save()
+        with interrupts.held():
+            backend(plan.backend).submit(plan, run)
+            run.save()
+    except BaseException as error:
+        withdraw(run, changes, interrupted=isinstance(error, KeyboardInterrupt))
         raise
-    run.record.jobs = list(dict.fromkeys(run.record.jobs + run.latest_jobs))
-    run.save()
     return run

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 from ..paths import COMMAND, SETUP
+from . import results
 from .state import PointState
 
 
@@ -20,6 +23,7 @@ class Explanation(NamedTuple):
 PREPARE_AND_RESUME = "{command} prepare_data, then {resume}"
 # The start of the scheduler's reason, what it means, and the next step.
 PENDING = (
+    (r"BeingSubmitted", "it is being submitted", ""),
     (r"Priority", "other jobs are ahead of it", "wait; fewer GPUs or a shorter TIME start sooner"),
     (r"Resources", "it is next in line, and waits for nodes to come free", "wait"),
     (
@@ -84,6 +88,11 @@ FAILURES = (
         "its data is missing, or the job before it did not complete",
         PREPARE_AND_RESUME,
     ),
+    (
+        ("was replaced after it was prepared", "has changed since this run was submitted"),
+        "its data was replaced while it waited",
+        "put that data back, then {resume}; or start a new run",
+    ),
     (("is not finite", "are not finite"), "the loss is not finite", "start a run with a lower --lr-multiplier"),
     (
         ("_cuda_setDevice", "not compiled with CUDA"),
@@ -127,7 +136,15 @@ def log_tail(path: Path, size: int = 40_000) -> str:
     return text[max(0, text.rfind(": start ")) :]
 
 
+def lacks_log_folder(point: PointState) -> bool:
+    """Slurm does not make a log's folder, and fails the job without a word."""
+    return point.has_own_job and not os.path.isdir(point.run.record.log_dir)
+
+
 def why_pending(point: PointState) -> Explanation:
+    if lacks_log_folder(point):
+        why = f"its LOG_DIR, {point.run.record.log_dir}, has been removed, so it will fail as it starts"
+        return Explanation(why, "mkdir -p {log_dir}")
     if not point.live or point.live.state != "pending":
         return Explanation("it waits for the work before it")
     for pattern, why, step in PENDING:
@@ -139,6 +156,8 @@ def why_pending(point: PointState) -> Explanation:
 def why_silent(point: PointState) -> Explanation:
     """For a job that failed without a message."""
     last = point.last_event
+    if not last and not point.job:
+        return Explanation("its submission was interrupted", "{resume}")
     if not last and point.run.record.after:
         return Explanation("the job that was to prepare its data did not complete", PREPARE_AND_RESUME)
     if not last:
@@ -149,6 +168,10 @@ def why_silent(point: PointState) -> Explanation:
 
 
 def why_failed(point: PointState) -> Explanation:
+    was_to_start = not point.last_event or point.last_event.get("outcome") == "continued"
+    if was_to_start and point.job and lacks_log_folder(point):
+        why = f"its LOG_DIR, {point.run.record.log_dir}, was removed, so Slurm could not open its log"
+        return Explanation(why, "{resume}")
     schedulers_word = point.live.detail if point.live else ""
     log = log_tail(point.logs[-1]) if point.logs else ""
     jobs_word = point.last_event.get("message", "") if point.last_event else ""
@@ -181,6 +204,8 @@ def with_placeholders(point: PointState) -> Explanation:
         return Explanation("its data is missing: the job that was to prepare it did not complete", PREPARE_AND_RESUME)
     if point.state in ("stopped", "cancelled"):
         return Explanation(step="{resume}")
+    if damage := results.damage(point):
+        return Explanation(damage, "{resume} rebuilds it" if results.can_be_rebuilt(point) else "")
     if point.state == "unknown" and point.live:
         return Explanation(point.live.detail)
     return Explanation()
@@ -193,5 +218,12 @@ def explain(point: PointState) -> Explanation:
         return Explanation(why)
     run = point.run
     resume = "start the trainer again" if run.record.bare else f"{COMMAND} resume {run.name}"
-    step = step.format(resume=resume, command=COMMAND, name=point.name, job=point.job, project=run.folder / "project")
+    step = step.format(
+        resume=resume,
+        command=COMMAND,
+        name=point.name,
+        job=point.job,
+        project=run.folder / "project",
+        log_dir=shlex.quote(run.record.log_dir),
+    )
     return Explanation(why, step)

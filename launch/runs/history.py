@@ -15,25 +15,31 @@ def finite(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def history_of(folder: Path) -> tuple[list[Json], str]:
-    """The rows as far as they can be read, and what is wrong with the rest."""
-    rows: list[Json] = []
+def parse_row(line: bytes) -> Json | None:
     try:
-        for line in (folder / "history.jsonl").read_bytes().splitlines():
-            row = json.loads(line)
-            rows.append(row | {"_step": int(row["_step"])})
+        row = json.loads(line)
+        return row | {"_step": int(row["_step"])}
+    except (ValueError, KeyError, TypeError, OverflowError):
+        return None
+
+
+def history_of(folder: Path) -> tuple[list[Json], str]:
+    """Every row that can be read, and what is wrong with the first line that cannot."""
+    try:
+        lines = (folder / "history.jsonl").read_bytes().splitlines()
     except OSError:
-        return rows, "there is no history.jsonl"
-    except (ValueError, KeyError, TypeError):
-        return rows, f"history.jsonl is damaged at line {len(rows) + 1}"
-    return rows, ""
+        return [], "there is no history.jsonl"
+    rows = [parse_row(line) for line in lines]
+    damage = f"history.jsonl is damaged at line {rows.index(None) + 1}" if None in rows else ""
+    return [row for row in rows if row], damage
 
 
 def last_row(folder: Path) -> Json:
-    """Only the end of the file is read. What follows its last line break is still being written."""
+    """The last that can be read. Only the end of the file is looked at."""
     try:
         with open(folder / "history.jsonl", "rb") as history:
             history.seek(max(0, os.fstat(history.fileno()).st_size - 4096))
-            return json.loads(history.read().split(b"\n")[-2])
-    except (OSError, ValueError, IndexError):
+            lines = history.read().splitlines()
+    except OSError:
         return {}
+    return next(filter(None, map(parse_row, reversed(lines))), {})

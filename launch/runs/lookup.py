@@ -1,27 +1,63 @@
-"""Find the run that the user means."""
+"""Find the run that the user means. RUNS_DIR may be shared with colleagues."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from ..config.settings import Settings
 from ..errors import UserError, choices
 from ..paths import COMMAND
-from ..record import Run, load
+from ..record import Run, Unreadable, load
 from .state import points_of
 
 Found = tuple[Run, str | None]  # a run, and the name of one point's folder if only that is meant
 
 
+class Listing(NamedTuple):
+    runs: list[Run]  # the newest last
+    unreadable: dict[Path, Unreadable]
+    closed: list[Path]  # folders that the user may not look into
+
+
+def listing(settings: Settings) -> Listing:
+    found = Listing([], {}, [])
+    runs_dir = settings.path("RUNS_DIR")
+    for name in os.listdir(runs_dir) if os.path.isdir(runs_dir) else []:
+        folder = runs_dir / name
+        try:
+            found.runs.append(load(folder))
+        except Unreadable as error:
+            found.unreadable[folder] = error
+        except PermissionError:
+            found.closed.append(folder)
+        except (UserError, OSError):  # something else than a run, or one that has just been removed
+            continue
+    found.runs.sort(key=lambda run: run.record.created)
+    return found
+
+
 def every(settings: Settings) -> list[Run]:
-    """All runs, the newest last."""
-    found = []
-    for folder in settings.path("RUNS_DIR").glob("*/"):
-        with contextlib.suppress(UserError):
-            found.append(load(folder))
-    return sorted(found, key=lambda run: run.record.created)
+    """All runs that can be read, the newest last."""
+    return listing(settings).runs
+
+
+def own(runs: list[Run]) -> list[Run]:
+    """The user's own; or all, if none is, as on a file system that shows one owner for everything."""
+    return [run for run in runs if run.owner == os.getuid()] or runs
+
+
+def latest(found: Listing, training: bool) -> Run | None:
+    """Never an earlier run in the place of one that cannot be read: its results would be taken for that one's."""
+    runs = own(found.runs)
+    preferred = [run for run in runs if run.trains] if training else []
+    run = (preferred or runs)[-1] if runs else None
+    for folder, error in found.unreadable.items():
+        facts = folder.stat()
+        if facts.st_uid == os.getuid() and (not run or facts.st_mtime > run.record.created):
+            raise UserError(f"{error}. It may be the latest run, so name any other that you mean")
+    return run
 
 
 def by_folder(folder: Path) -> Found | None:
@@ -50,20 +86,19 @@ def by_job(run: Run, word: str) -> Found | None:
 
 
 def find(settings: Settings, word: str | None, training: bool = False) -> Found:
-    """What a name, folder or job id means. Without one it is the latest run, or the latest that trains."""
+    """What a name, folder or job id means. Without one it is the user's latest run, or the latest that trains."""
     runs_dir = settings.path("RUNS_DIR")
     if word:
         for folder in (runs_dir / word, word):
             if found := by_folder(Path(os.path.abspath(folder))):
                 return found
-    runs = every(settings)
-    if not runs:
+    listed = listing(settings)
+    if not word and (run := latest(listed, training)):
+        return run, None
+    if not word or not listed.runs:
         raise UserError(f"there are no runs in {runs_dir}: start one, as with `{COMMAND} demo`")
-    if not word:
-        preferred = [run for run in runs if run.trains] if training else []
-        return (preferred or runs)[-1], None
-    for run in reversed(runs):
+    for run in [*reversed(own(listed.runs)), *reversed(listed.runs)]:
         if found := by_job(run, word):
             return found
-    latest = [run.name for run in runs[-8:]]
-    raise UserError(f"there is no run or job id {word!r} in {runs_dir}: {choices(word, latest)}")
+    names = [run.name for run in listed.runs[-8:]]
+    raise UserError(f"there is no run or job id {word!r} in {runs_dir}: {choices(word, names)}")

@@ -1,19 +1,25 @@
-"""How a training job finds the run that is preparing its data."""
+"""How a job finds the run that is preparing its data, and how two preparations of the same data are kept apart."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 from ..config.settings import Settings, side_folder
+from ..errors import UserError
 from ..files import read_json, write_json
+from ..paths import COMMAND
 from ..plan import DataSize, Plan
 from ..record import load
+from ..runtime import attempts
 from .state import PointState, states_of
 
 # What to assume of a preparation that takes all that its source has.
 USUAL_TRAIN_TOKENS = 10**8
 USUAL_VAL_TOKENS = 10**7
+PATIENCE = 60  # seconds to wait for another command's submission
 
 
 def announce(plan: Plan) -> None:
@@ -26,10 +32,32 @@ def announce(plan: Plan) -> None:
 def being_prepared(settings: Settings, data_dir: str) -> tuple[PointState, DataSize] | None:
     """The last stage of a live preparation of this data, and the size that it will have."""
     word = read_json(side_folder(settings, data_dir) / "run.json")
-    if not word or not Path(word["run"], "run.json").exists():
+    try:
+        run = load(Path(word["run"]))
+    except (KeyError, OSError, UserError):
         return None
-    last = states_of(load(Path(word["run"])), patient=True)[-1]
-    if not last.active:
+    last = states_of(run, patient=True)[-1]
+    if run.trains or not last.may_be_active:  # a training run has taken the name of a preparation that was deleted
         return None
     size = DataSize(word["train_tokens"] or USUAL_TRAIN_TOKENS, word["val_tokens"] or USUAL_VAL_TOKENS, word["vocab"])
     return last, size
+
+
+@contextlib.contextmanager
+def only_one(plan: Plan) -> Iterator[None]:
+    """Around a submission. A second preparation would fail, and take the jobs that wait for it along."""
+    if not plan.preparation:
+        yield
+        return
+    out = plan.preparation.out
+    folder = side_folder(plan.settings, out)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = attempts.lock(folder / "submit.lock", PATIENCE)
+    if lock is None:
+        raise UserError(f"another command is already preparing {out}: see `{COMMAND} status`")
+    with lock:
+        other = being_prepared(plan.settings, out)
+        if other and other[0].run.folder != plan.folder:
+            raise UserError(f"the run {other[0].run.name} is already preparing {out}: see `{COMMAND} status`")
+        announce(plan)  # before the job exists, so that no interrupt leaves it unannounced
+        yield

@@ -10,8 +10,9 @@ from ..plan import Plan
 def take(plan: Plan) -> None:
     for name, source in plan.snapshot.items():
         copy = plan.folder / name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, copy)
+        if source != copy:  # on a resume, most of it is there
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, copy)
     if not plan.project:
         return
     for name in plan.project.linked:

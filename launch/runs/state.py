@@ -9,7 +9,7 @@ from pathlib import Path
 from ..backends import backend
 from ..backends.base import Live, Question
 from ..files import Json
-from ..record import Run, StageRecord
+from ..record import SUBMIT_LOCK, Run, StageRecord
 from ..runtime import attempts
 from ..runtime.attempts import Event
 
@@ -28,6 +28,11 @@ class PointState:
     @property
     def name(self) -> str:
         return str(self.folder.relative_to(self.run.folder.parent))
+
+    @property
+    def leaf(self) -> str:
+        """Its folder within the run's; empty for the run's own."""
+        return self.stage.points[self.index]
 
     @property
     def active(self) -> bool:
@@ -52,14 +57,17 @@ class PointState:
 
     @property
     def is_completed(self) -> bool:
-        return attempts.completed(self.all_events)
+        """A resume may have reopened a completed point, to rebuild its results."""
+        return attempts.completed(self.latest_events if self.leaf in self.stage.pending else self.all_events)
+
+    @property
+    def latest_events(self) -> list[Event]:
+        return [event for event in self.all_events if event.get("submission") == self.run.record.submission]
 
     @property
     def events(self) -> list[Event]:
         """Those of the latest submission that did anything here."""
-        if self.is_completed:
-            return self.all_events
-        return [event for event in self.all_events if event.get("submission") == self.run.record.submission]
+        return self.all_events if self.is_completed else self.latest_events
 
     @property
     def last_event(self) -> Event | None:
@@ -108,6 +116,8 @@ class PointState:
     def submitted_state(self) -> str:
         if self.is_completed:
             return "completed"
+        if not self.job and attempts.is_locked(self.run.folder / SUBMIT_LOCK):
+            self.live = Live("pending", "BeingSubmitted")
         live = self.live or Live("ended")
         last = self.last_event
         outcome = last.get("outcome") if last else None
@@ -148,6 +158,9 @@ def ask_backend(name: str, points: list[PointState], patient: bool) -> None:
 
 def states(runs: list[Run], patient: bool = False) -> list[list[PointState]]:
     """Each run's points, freshly read. The number of questions to Slurm does not grow with the number of runs."""
+    for run in runs:
+        if run.awaits_an_id and not attempts.is_locked(run.folder / SUBMIT_LOCK):
+            backend(run.backend).recover_ids(run)
     groups = [points_of(run) for run in runs]
     unfinished: dict[str, list[PointState]] = {}
     for run, points in zip(runs, groups, strict=True):

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, Any, TypedDict, cast
 
 from .retry import retry
 
@@ -29,6 +29,7 @@ class Event(TypedDict, total=False):
     message: str
     code: int
     successor: str
+    wrote: dict[str, str]  # files by which the completed work can be known, and their SHA-256s
 
 
 def read(folder: Path) -> list[Event]:
@@ -39,7 +40,9 @@ def read(folder: Path) -> list[Event]:
     events = []
     for line in lines:
         with contextlib.suppress(ValueError):  # cut short by a crash or a full disk
-            events.append(json.loads(line))
+            event = json.loads(line)
+            if isinstance(event, dict) and "event" in event and "job" in event:
+                events.append(cast(Event, event))
     return events
 
 

@@ -18,8 +18,7 @@ CACHES = {
 }
 # With a fixed rank and address, torchrun never has to guess from host names which node is the head.
 PLACE_OPTIONS = ("--node-rank=", "--master-addr=", "--master-port=")
-# This finds torchrun wherever torch is. Its own traceback would only bury the message of the rank that failed.
-TORCHRUN = "import sys, torch.distributed.run as r; sys.tracebacklimit = 0; r.main()"
+RUNTIME = os.path.dirname(os.path.abspath(__file__))
 
 
 def local_folder(candidate: str) -> str:
@@ -73,5 +72,5 @@ def main(argv: list[str]) -> None:
     set_variables(args)
     command = args.command
     if command[0] == "torchrun":
-        command = [sys.executable, "-c", TORCHRUN, *with_place(command[1:])]
+        command = [sys.executable, RUNTIME, "torchrun", *with_place(command[1:])]
     os.execvp(command[0], command)

@@ -7,22 +7,24 @@ import re
 import subprocess
 import sys
 
-from . import network
-from .retry import retry
+from . import network, slurm_commands
+from .slurm_commands import Refused
 from .slurm_variables import FILTERS, INHERITED, OVERRIDING, clean_environment  # noqa: F401
 
+# A controller that is down enforces no time limit, and a job that gave up on it would be lost. So it waits long.
+OUTAGE = 6 * 3600
 
-def ask(*command: str, patience: float = 12) -> str | None:
+
+def warn(program: str, error: Exception) -> None:
+    print(f"warning: {program} failed: {error}", file=sys.stderr, flush=True)
+
+
+def ask(*command: str) -> str | None:
     """A command's output, or None after a warning."""
-
-    def run() -> str:
-        env = clean_environment(os.environ)
-        return subprocess.run(command, capture_output=True, text=True, env=env, check=True).stdout
-
     try:
-        return retry(run, subprocess.CalledProcessError, patience, pause=2)
-    except subprocess.CalledProcessError as error:
-        print(f"warning: {command[0]} failed: {error.stderr.strip()}", file=sys.stderr, flush=True)
+        return slurm_commands.ask(*command, patience=OUTAGE)
+    except (Refused, OSError) as error:
+        warn(command[0], error)
         return None
 
 
@@ -86,13 +88,15 @@ def silent_nodes() -> list[str]:
     nodes = node_names()
     if len(nodes) < 2:
         return []
-    command = ["timeout", "-k", "5", "30", "srun", "--overlap", "--ntasks-per-node=1", "printenv", "SLURMD_NODENAME"]
+    srun = ["srun", "--overlap", "--ntasks-per-node=1", "--export=ALL"]  # a job with --export=NONE would have no PATH
+    command = ["timeout", "-k", "5", "30", *srun, "printenv", "SLURMD_NODENAME"]
     alive = subprocess.run(command, capture_output=True, text=True).stdout.split()
     return [node for node in nodes if node not in alive]
 
 
 def requeue() -> bool:
-    return ask("scontrol", "requeue", job_id(), patience=1) is not None
+    """A try whose answer was lost may have worked, and the next then fails."""
+    return ask("scontrol", "requeue", job_id()) is not None or situation() == "requeued"
 
 
 def submit_successor(script: str, dependency: str) -> str | None:
@@ -100,10 +104,11 @@ def submit_successor(script: str, dependency: str) -> str | None:
     options = [f"--dependency={dependency}", "--kill-on-invalid-dep=yes"]
     if task:
         options.append(f"--array={task}")
-    reply = ask("sbatch", "--parsable", *options, script, patience=0)
-    if not reply:
+    try:
+        successor = slurm_commands.submit([*options, script], slurm_commands.new_mark(), "", OUTAGE).job
+    except (Refused, OSError) as error:
+        warn("sbatch", error)
         return None
-    successor = reply.split()[-1].partition(";")[0]
     return f"{successor}_{task}" if task else successor
 
 
@@ -111,7 +116,7 @@ def pass_on_dependents(successor: str) -> None:
     """Have the runs that wait for this job wait for its successor. Slurm would start them too early, or cancel them."""
     base, _, task = job_id().partition("_")
     waits_for_us = re.compile(rf"after(ok|any):{base}(_\*|_{task})?")
-    queue = ask("squeue", "-ah", "-t", "pending", "-u", str(os.getuid()), "-o", "%F|%E|%o", patience=1) or ""
+    queue = ask("squeue", "-ah", "-t", "pending", "-u", str(os.getuid()), "-o", "%F|%E|%o") or ""
     for line in set(queue.splitlines()):
         if line.count("|") < 2:
             continue
@@ -123,4 +128,4 @@ def pass_on_dependents(successor: str) -> None:
             continue
         terms = [term.replace("afterok", "afterany") if waits_for_us.fullmatch(term) else term for term in terms]
         terms.append(f"afterok:{successor}")
-        ask("scontrol", "update", f"job={job}", f"dependency={','.join(terms)}", patience=1)
+        ask("scontrol", "update", f"job={job}", f"dependency={','.join(terms)}")

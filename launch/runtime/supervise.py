@@ -4,7 +4,7 @@
     TERM, INT   a cancel, preemption or eviction: let the program save
     USR2        kill everything now
 
-The program is asked to stop through a file named STOP, because any signal sent to torchrun starts a countdown to KILL.
+The program is asked to stop through a file named STOP, so that all its ranks stop after the same step.
 """
 
 from __future__ import annotations
@@ -21,9 +21,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import attempts, network, slurm_job
+from . import attempts, identity, network, slurm_job
 from .attempts import Event
 from .peers import Peers
+from .processes import descendants
 
 # Exit codes.
 FAILED = 1
@@ -33,14 +34,6 @@ STUCK = 78  # another start would not help
 IDLE_STARTS = 3  # starts in a row that may get nothing done
 LONG_START = 600  # seconds
 JUST_REQUEUED = 180  # seconds
-
-
-def descendants(pid: int) -> list[int]:
-    children = []
-    for path in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            children += [int(child) for child in path.read_text().split()]
-    return children + [grandchild for child in children for grandchild in descendants(child)]
 
 
 def saved_progress(folder: Path) -> int:
@@ -88,6 +81,8 @@ class Supervisor:
         return self.peers.fault if self.peers else ""
 
     def run(self) -> int:
+        if identity.is_superseded():
+            return self.stand_down()
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.keeps_records:
             self.lock = attempts.lock(self.folder / ".job.lock", patience=self.args.patience)
@@ -95,15 +90,16 @@ class Supervisor:
                 print(f"error: another job is running in {self.folder}; this one changes nothing", flush=True)
                 return FAILED
         events = attempts.read(self.folder)
+        ours = [event for event in events if event.get("submission") == self.submission]
         # Hosts keep records of their own, which may differ, and one that stayed away would leave the others waiting.
-        if attempts.completed(events) and "SLOWRUN_HOSTS" not in os.environ:
+        if attempts.completed(ours) and "SLOWRUN_HOSTS" not in os.environ:
             print(f"{self.folder} is already completed; nothing to do", flush=True)
             return 0
         code = self.await_needs()
         if code is not None:
             return code
 
-        starts = [event for event in events if event["event"] == "start" and event["submission"] == self.submission]
+        starts = [event for event in ours if event["event"] == "start"]
         progress = saved_progress(self.folder)
         if self.args.foreign:
             progress += long_starts(events)
@@ -113,6 +109,12 @@ class Supervisor:
         self.begin(len(starts) + 1, progress)
         self.meet()
         return self.run_program()
+
+    def stand_down(self) -> int:
+        """Without a word in the folder, which is another job's now."""
+        folder = identity.RUN_FOLDER
+        print(f"error: {folder} has been submitted again since this job was; this one changes nothing", flush=True)
+        return STUCK
 
     # Records
 
@@ -149,7 +151,14 @@ class Supervisor:
                 if self.under_slurm or self.terminated or self.has_given_up(folder, last):
                     return self.end("failed", FAILED, f"{folder} did not complete, and this job needs it")
                 time.sleep(1)
+            if replaced := self.replaced_work(events):
+                return self.end("failed", STUCK, f"{os.path.dirname(replaced)} was replaced after it was prepared")
         return None
+
+    def replaced_work(self, events: list[Event]) -> str | None:
+        """A file that is no longer as the work that this job needs has left it."""
+        wrote = events[-1].get("wrote", {})
+        return next((path for path, digest in wrote.items() if identity.sha256_of(path) != digest), None)
 
     def has_given_up(self, folder: Path, last: Event) -> bool:
         """Whether the unfinished work in another folder will not go on by itself."""
@@ -190,13 +199,16 @@ class Supervisor:
         except OSError as error:
             return self.end("failed", FAILED, f"cannot start {self.args.command[0]}: {error.strerror}")
         self.watch(child)
+        if identity.is_superseded():
+            return self.stand_down()
         code = child.returncode
         if self.peers:
             if code:
                 time.sleep(1)  # the ranks may have noticed a dead host first
             self.peers.leave(failed=code != 0)
         if self.is_done(code):
-            return self.end("completed", 0)
+            digest = identity.sha256_of(self.args.writes)  # there is none of a file on S3
+            return self.end("completed", 0, wrote={self.args.writes: digest} if digest else {})
         return self.conclude_under_slurm(code) if self.under_slurm else self.conclude(code)
 
     def ask_to_stop(self) -> None:
@@ -214,7 +226,9 @@ class Supervisor:
 
     def watch(self, child: subprocess.Popen[bytes]) -> None:
         asked = False
-        term_at = kill_at = math.inf
+        look_at = 0.0
+        term_at = math.inf
+        kill_at = math.inf
         family = []  # its ranks have sessions of their own, and would outlive it
         while child.poll() is None:
             now = time.monotonic()
@@ -229,6 +243,10 @@ class Supervisor:
                 term_at = math.inf
                 family = descendants(child.pid)
                 child.terminate()
+            if now >= look_at:
+                look_at = now + 1
+                if identity.is_superseded():  # it must not save into another run's folder
+                    kill_at = now
             if now >= kill_at or signal.SIGUSR2 in self.signals:
                 family = descendants(child.pid)
                 child.kill()
@@ -297,7 +315,9 @@ class Supervisor:
         if not successor:
             return self.end("failed", FAILED, f"{reason}, and no successor could be submitted: resume the run")
         self.end("continued", 0, f"{reason}: job {successor} will go on", successor=successor)
-        slurm_job.pass_on_dependents(successor)
+        # An array's tasks are often preempted together, and each rewrites the whole list of what a job waits for.
+        with attempts.lock(identity.RUN_FOLDER / ".dependents.lock", patience=10) or contextlib.nullcontext():
+            slurm_job.pass_on_dependents(successor)
         return 0
 
 
@@ -307,6 +327,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--no-requeue", action="store_true", help="the site forbids it")
     parser.add_argument("--foreign", action="store_true", help="the program may not know of STOP")
     parser.add_argument("--needs", action="append", default=[], help="a folder whose work must be complete first")
+    parser.add_argument("--writes", default="", help="a file by which the jobs that need this work can know it")
     parser.add_argument("--interface", help="the network for the rendezvous")
     parser.add_argument("--turn", type=int, default=0, help="this program's place in its script")
     parser.add_argument("--gpus", type=int, default=0, help="for the record")

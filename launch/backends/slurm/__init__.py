@@ -2,6 +2,7 @@
 
 client.py      runs Slurm's commands
 cluster.py     reads its nodes, partitions and limits, and the user's accounts
+access.py      tells which partitions are open to the user
 preflight.py   fits a request to those, or refuses it
 directives.py  writes the #SBATCH lines
 queue.py       asks how jobs stand

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ...config.settings import Settings
 from ...errors import UserError
 from ...record import Run
+from ...runtime import slurm_commands, slurm_variables
 from ...traits import Traits
 from ..base import Backend, Live, Question
 from . import client, queue
@@ -16,29 +20,55 @@ if TYPE_CHECKING:
     from .cluster import Cluster
 
 
+def check_variables(plan: Plan) -> Plan:
+    for name in slurm_variables.REFUSED:
+        if os.environ.get(name):
+            raise UserError(
+                f"{name} would put the job script in a container without srun: unset it, and use CONTAINER_IMAGE"
+            )
+    dropped = [name for name in slurm_variables.DROPPED if os.environ.get(name)]
+    if dropped:
+        return plan.with_line("note", f"{', '.join(dropped)}: ignored, as the job script decides that")
+    return plan
+
+
+def fitted(plan: Plan, cluster: Cluster) -> Plan:
+    from . import preflight
+
+    stages = [replace(stage, resources=preflight.check(cluster, plan, stage.resources)) for stage in plan.stages]
+    plan = replace(plan, stages=stages, settings=plan.settings.with_chosen(SLURM_CLUSTERS=cluster.other))
+    doubts = [doubt for stage in stages for doubt in preflight.doubts(cluster, plan, stage.resources)]
+    for doubt in dict.fromkeys(doubts):
+        plan = plan.with_line("warning", doubt)
+    return plan
+
+
 class Slurm(Backend):
     traits = Traits(has_queue=True, reserves_memory=True, container_runtimes=("apptainer", "singularity", "pyxis"))
 
-    def scheduler(self, optional: bool) -> Cluster | None:
+    def place(self, settings: Settings) -> str:
+        cluster = settings.chosen.get("SLURM_CLUSTERS")
+        return f"slurm, cluster {cluster}" if cluster else "slurm"
+
+    def scheduler(self, settings: Settings, optional: bool) -> Cluster | None:
         from . import cluster
 
-        return cluster.reach(optional)
+        name = settings["SLURM_CLUSTERS"]
+        if "," in name or name == "all":
+            raise UserError(f"SLURM_CLUSTERS={name} names several clusters, and a run's jobs must share one: choose it")
+        return cluster.reach(optional, name, settings["QOS"])
 
     def check(self, plan: Plan) -> Plan:
-        from . import preflight
-
-        cluster = self.scheduler(optional=plan.dry)
+        plan = check_variables(plan)
+        cluster = self.scheduler(plan.settings, optional=plan.dry)
         if not cluster:
             return plan.with_line("note", "no cluster answers here, so its limits are unchecked")
         try:
-            stages = [
-                replace(stage, resources=preflight.check(cluster, plan, stage.resources)) for stage in plan.stages
-            ]
+            return fitted(plan, cluster)
         except UserError as error:
             if plan.dry and plan.site.gpu:  # a dry run may be for another site than this one
                 return plan.with_line("warning", f"this cluster would refuse the job: {error}")
             raise
-        return replace(plan, stages=stages)
 
     def render(self, plan: Plan) -> dict[str, str]:
         from .directives import render_stage, script_name
@@ -48,20 +78,34 @@ class Slurm(Backend):
     def submit(self, plan: Plan, run: Run) -> None:
         from .directives import script_name
 
-        submitted: list[str] = []
-        try:
-            for stage, record in zip(plan.stages, run.record.stages, strict=True):
-                if stage.pending:
-                    after = submitted[-1:] or plan.after
-                    record.job = client.sbatch(str(plan.folder / script_name(plan, stage)), after)
-                    submitted.append(record.job)
-        except BaseException:
-            if submitted:
-                self.cancel(run, submitted)
-            raise
+        other = client.elsewhere(plan.settings["SLURM_CLUSTERS"])
+        run.record.cluster = other or client.local_config().get("ClusterName", "")
+        for stage, record in zip(plan.stages, run.record.stages, strict=True):
+            if not stage.pending:
+                continue
+            script = str(plan.folder / script_name(plan, stage))
+            after = run.latest_jobs[-1:] or plan.after
+            record.mark = slurm_commands.new_mark()
+            run.save()
+            try:
+                submitted = client.submit(script, after, record.mark, other)
+            except UserError as error:
+                if not isinstance(error, client.Unreachable):  # so it is certain that there is no job
+                    record.mark = ""
+                raise
+            record.job = submitted.job
+            run.record.cluster = submitted.cluster or run.record.cluster
+
+    def recover_ids(self, run: Run) -> None:
+        unanswered = [stage for stage in run.record.stages if stage.mark and not stage.job]
+        with contextlib.suppress(UserError, OSError):
+            for stage in unanswered:
+                if found := client.find_marked(stage.mark, client.elsewhere(run.record.cluster)):
+                    stage.job = found.job
+                    run.save()
 
     def live(self, questions: list[Question], patient: bool) -> list[Live | None]:
         return queue.answers(questions, patient)
 
     def cancel(self, run: Run, jobs: list[str]) -> None:
-        client.ask("scancel", *reversed(jobs))  # dependents first
+        client.ask("scancel", *reversed(jobs), cluster=client.elsewhere(run.record.cluster))  # dependents first

@@ -1,21 +1,17 @@
-"""Run Slurm's commands from the login node."""
+"""Slurm's commands as the launcher runs them: each failure is a message for the user."""
 
 from __future__ import annotations
 
-import getpass
+import contextlib
+import functools
 import os
 import re
-import subprocess
-import sys
+from collections.abc import Iterator
 
 from ...errors import UserError
-from ...runtime.retry import retry
-from ...runtime.slurm_variables import clean_environment
+from ...runtime import slurm_commands
+from ...runtime.slurm_commands import NoAnswer, Refused, Submitted
 
-TRANSIENT = (
-    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted|"
-    r"Connection refused|Communication connection failure|in standby mode|temporarily un"
-)
 NO_CLUSTER = r"configuration source|slurm\.conf|configuration file"
 
 
@@ -23,72 +19,67 @@ class Unreachable(UserError):
     """The controller did not answer."""
 
 
-def complaint(stderr: str) -> str:
-    """A command's messages on one line, without its name and without repeats."""
-    lines = [re.sub(r"^\w+: (error: )?", "", line) for line in stderr.splitlines() if line.strip()]
-    return "; ".join(dict.fromkeys(lines))
-
-
-def once(*command: str, timeout: float = 120) -> str:
+@contextlib.contextmanager
+def explained(program: str) -> Iterator[None]:
     try:
-        result = subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            env=clean_environment(os.environ),
-            timeout=timeout,
-            start_new_session=True,  # so that sbatch outlasts a dropped connection
-        )
+        yield
     except FileNotFoundError:
-        raise UserError(f"{command[0]} is not on this machine: log in to the cluster, or set BACKEND=local") from None
-    except subprocess.TimeoutExpired:
-        raise Unreachable(f"Slurm did not answer {command[0]} in {timeout:.0f} s: try again later") from None
-    if result.returncode == 0:
-        return result.stdout
-    said = complaint(result.stderr)
-    if re.search(TRANSIENT, said):
-        raise Unreachable(f"Slurm's controller does not answer ({said}): try again later, or set BACKEND=local")
-    if re.search(NO_CLUSTER, said):
-        raise UserError("Slurm is installed here but belongs to no cluster: to run here, `export BACKEND=local`")
-    raise UserError(f"{command[0]} refused: {said}")
+        raise UserError(f"{program} is not on this machine: log in to the cluster, or set BACKEND=local") from None
+    except NoAnswer as said:
+        raise Unreachable(
+            f"Slurm's controller does not answer ({said}): try again later, or set BACKEND=local"
+        ) from None
+    except Refused as said:
+        if re.search(NO_CLUSTER, str(said)):
+            raise UserError(
+                "Slurm is installed here but belongs to no cluster: to run here, `export BACKEND=local`"
+            ) from None
+        raise UserError(f"{program} refused: {said}") from None
 
 
 def patience() -> float:
     return float(os.environ.get("SLOWRUN_SLURM_PATIENCE", 120))
 
 
-def say_trying_again() -> None:
-    print("Slurm's controller does not answer; trying again", file=sys.stderr)
+def once(*command: str, cluster: str = "", timeout: float = 120) -> str:
+    with explained(command[0]):
+        return slurm_commands.run(*command, cluster=cluster, timeout=timeout)
 
 
-def ask(*command: str) -> str:
+def ask(*command: str, cluster: str = "") -> str:
     """Run a command that is safe to repeat, waiting out a controller that is briefly down."""
-    return retry(lambda: once(*command), Unreachable, patience(), pause=2, say=say_trying_again)
+    with explained(command[0]):
+        return slurm_commands.ask(*command, cluster=cluster, patience=patience())
 
 
-def find_marked(mark: str) -> str | None:
-    """The job that has this comment."""
-    try:
-        queue = ask("squeue", "-ah", "-t", "all", "-u", getpass.getuser(), "-o", "%F %k")
-    except Unreachable as error:
-        raise UserError(f"{error}. If a job with the comment {mark} shows up in the queue, scancel it") from None
-    return next((line.split()[0] for line in queue.splitlines() if line.endswith(mark)), None)
+def parse_config(listing: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) += (.*)$", listing, re.MULTILINE))
+
+
+@functools.cache
+def local_config() -> dict[str, str]:
+    """That of the cluster to which this machine belongs."""
+    return parse_config(ask("scontrol", "show", "config"))
+
+
+def elsewhere(cluster: str) -> str:
+    """The name, unless it is that of this machine's own cluster. Naming one takes accounting, which not all have."""
+    return "" if not cluster or cluster.lower() == local_config().get("ClusterName", "").lower() else cluster
+
+
+def find_marked(mark: str, cluster: str) -> Submitted | None:
+    with explained("squeue"):
+        return slurm_commands.find_marked(mark, cluster, patience=0)
+
+
+def submit(script: str, after: list[str], mark: str, cluster: str) -> Submitted:
+    arguments = []
+    if after:
+        arguments += [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"]
+    with explained("sbatch"):
+        return slurm_commands.submit([*arguments, script], mark, cluster, patience())
 
 
 def sbatch(script: str, after: list[str]) -> str:
-    """Submit exactly once. A request that timed out may have been taken all the same, so it carries a mark."""
-    mark = f"slowrun-{os.urandom(6).hex()}"
-    options = ["--parsable", f"--comment={mark}"]
-    if after:
-        options += [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"]
-    tried = False
-
-    def attempt() -> str:
-        nonlocal tried
-        if tried and (job := find_marked(mark)):
-            return job
-        tried = True
-        reply = once("sbatch", *options, script)
-        return reply.split()[-1].partition(";")[0]
-
-    return retry(attempt, Unreachable, patience(), pause=2, say=say_trying_again)
+    """The id of a job that belongs to no run."""
+    return submit(script, after, slurm_commands.new_mark(), cluster="").job

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import getpass
-import grp
 import math
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...config import gpus
 from ...config.sites import CpuPool, GpuPool
 from ...errors import UserError
 from ...formatting import parse_time, slurm_time
 from ...runtime.slurm_job import fields
-from .client import ask, once
+from . import access, client
 
 USUAL_CPUS = 8  # for a job without GPUs, or for each GPU
 USUAL_GB_PER_GPU = 32
@@ -45,6 +44,8 @@ class Limit:
     origin: str
     seconds: int | None
     caps: dict[str, float]  # by Slurm's names: node, cpu, mem (in GB), gres/gpu, gres/gpu:TYPE
+    flags: tuple[str, ...] = ()  # a QOS's, such as PartitionTimeLimit
+    allows_no_job: bool = False
 
     def gpus(self, gpu_type: str) -> int | None:
         caps = [self.caps[key] for key in ("gres/gpu", f"gres/gpu:{gpu_type}") if key in self.caps]
@@ -89,29 +90,66 @@ def parse_association(account: str, partition: str, qos: str, default_qos: str, 
     return Association(account, partition, names, default_qos, parse_limit(f"account {account}", *caps))
 
 
-def group_id(name: str) -> int:
-    try:
-        return grp.getgrnam(name).gr_gid
-    except KeyError:
-        return -1
+def parse_qos(name: str, flags: str, *limits: str) -> Limit:
+    *job_counts, wall, per_job, per_user, per_account, per_group = limits
+    limit = parse_limit(f"QOS {name}", wall, per_job, per_user, per_account, per_group)
+    return replace(limit, flags=tuple(flags.split(",")), allows_no_job="0" in job_counts)
 
 
 class Cluster:
     """Each fact is asked for once, and only if it is needed."""
 
+    def __init__(self, wanted: str = "", qos: str = "") -> None:
+        self.wanted = wanted  # SLURM_CLUSTERS
+        self.wanted_qos = qos  # which decides what partitions are open
+        self.parents: dict[str, str] = {}
+
+    @functools.cached_property
+    def other(self) -> str:
+        """Its name if it is not this machine's own cluster."""
+        return client.elsewhere(self.wanted)
+
+    def listing(self, *command: str) -> list[str]:
+        """Empty if the site keeps it private."""
+        try:
+            return client.ask(*command, cluster=self.other).splitlines()
+        except UserError as error:
+            if "permission denied" in str(error).lower():
+                return []
+            raise
+
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """A node is listed once for each of its partitions."""
-        return [parse_node(line) for line in ask("sinfo", "-ahN", "-o", "%N|%R|%c|%m|%G|%f").splitlines()]
+        """A node is listed once for each of its partitions. There are none under PrivateData=nodes."""
+        lines = self.listing("sinfo", "-ahN", "-o", "%N|%R|%c|%m|%G|%f")
+        return [parse_node(line) for line in lines if re.match(r"[^|]+\|[^|]+\|[0-9]", line)]
 
     @functools.cached_property
     def partitions(self) -> dict[str, dict[str, str]]:
-        found = map(fields, ask("scontrol", "-ao", "show", "partition").splitlines())
+        found = map(fields, self.listing("scontrol", "-ao", "show", "partition"))
         return {facts["PartitionName"]: facts for facts in found if "PartitionName" in facts}
 
     @functools.cached_property
     def config(self) -> dict[str, str]:
-        return dict(re.findall(r"^(\w+) += (.*)$", ask("scontrol", "show", "config"), re.MULTILINE))
+        if not self.other:
+            return client.local_config()
+        return client.parse_config(client.ask("scontrol", "show", "config", cluster=self.other))
+
+    @property
+    def name(self) -> str:
+        return self.config.get("ClusterName", "")
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in re.findall(r"[0-9]+", self.config.get("SLURM_VERSION", ""))[:2])
+
+    @property
+    def has_submit_plugin(self) -> bool:
+        """Such a plugin may give a job an account or a QOS that it did not ask for."""
+        return self.config.get("JobSubmitPlugins", "(null)") != "(null)"
+
+    def hides(self, what: str) -> bool:
+        return what in self.config.get("PrivateData", "")
 
     def array_limit(self) -> int:
         return int(self.config.get("MaxArraySize", 0))
@@ -122,21 +160,22 @@ class Cluster:
         if "slurmdbd" not in self.config.get("AccountingStorageType", "") or not shutil.which("sacctmgr"):
             return []
         try:
-            listing = once("sacctmgr", "-nP", "show", *query, timeout=20)
+            listing = client.once("sacctmgr", "-nP", "show", *query, timeout=20)
         except UserError:  # sbatch still has the last word
             return []
         return [line.split("|") for line in listing.splitlines()]
 
     @functools.cached_property
     def associations(self) -> list[Association]:
-        where = [f"user={getpass.getuser()}", f"cluster={self.config.get('ClusterName', '')}"]
+        where = [f"user={getpass.getuser()}", f"cluster={self.name}"]
         rows = self.accounting("assoc", *where, "format=account,partition,qos,defaultqos,maxwall,maxtres,grptres")
         return [parse_association(*row) for row in rows]
 
     @functools.cached_property
     def qos(self) -> dict[str, Limit]:
-        rows = self.accounting("qos", "format=name,maxwall,maxtres,maxtrespu,maxtrespa,grptres")
-        return {name: parse_limit(f"QOS {name}", *caps) for name, *caps in rows}
+        job_counts = "maxjobspu,maxsubmitpu,grpjobs,grpsubmit"
+        rows = self.accounting("qos", f"format=name,flags,{job_counts},maxwall,maxtres,maxtrespu,maxtrespa,grptres")
+        return {row[0]: parse_qos(*row) for row in rows}
 
     @property
     def accounts(self) -> list[str]:
@@ -144,7 +183,8 @@ class Cluster:
 
     @functools.cached_property
     def default_account(self) -> str:
-        named = [row[0] for row in self.accounting("user", getpass.getuser(), "format=defaultaccount")]
+        rows = self.accounting("user", getpass.getuser(), f"cluster={self.name}", "format=defaultaccount")
+        named = [row[0] for row in rows if row[0] in self.accounts]
         return next(iter(named + self.accounts), "")
 
     def association(self, account: str, partition: str) -> Association | None:
@@ -156,24 +196,44 @@ class Cluster:
                     return association
         return None
 
+    def lineage(self, account: str) -> list[str]:
+        """The account and its parents, up to `root` if the site shows them all."""
+        names = [account]
+        while names[-1] != "root":
+            child = names[-1]
+            if child not in self.parents:
+                rows = self.accounting("assoc", f"account={child}", f"cluster={self.name}", "format=parentname")
+                self.parents[child] = next((row[0] for row in rows if row[0]), "")  # a user's own rows have none
+            if not self.parents[child]:
+                break
+            names.append(self.parents[child])
+        return names
+
+    def job_qos(self, association: Association | None, qos: str) -> str:
+        """The QOS that a job runs under; empty if that is not known."""
+        if qos or not association:
+            return qos.lower()
+        if association.default_qos:
+            return association.default_qos
+        return association.qos[0] if len(association.qos) == 1 else "normal"
+
     def enforces(self, what: str) -> bool:
         return what in self.config.get("AccountingStorageEnforce", "")
 
     # Partitions
 
+    def obstacles(self, partition: str, account: str) -> list[access.Obstacle]:
+        applicant = access.Applicant(account, self.wanted_qos, bool(os.environ.get("SBATCH_RESERVATION")))
+        return access.obstacles(self, partition, applicant)
+
     def open_to(self, partition: str, account: str) -> bool:
-        facts = self.partitions[partition]
-        if facts.get("State") != "UP":
-            return False
-        groups = facts.get("AllowGroups", "ALL").split(",")
-        if groups != ["ALL"] and not any(group_id(name) in (os.getgid(), *os.getgroups()) for name in groups):
-            return False
-        mine = {account.lower()} if account else set(self.accounts)
-        if not mine:
-            return True
-        if facts.get("AllowAccounts", "ALL") != "ALL":
-            mine &= set(facts["AllowAccounts"].split(","))
-        return bool(mine - set(facts.get("DenyAccounts", "").split(",")))
+        """As far as can be known."""
+        return not any(obstacle.certain for obstacle in self.obstacles(partition, account))
+
+    def number(self, partition: str, field: str) -> int | None:
+        """None for UNLIMITED."""
+        value = self.partitions.get(partition, {}).get(field, "")
+        return int(value) if value.isdigit() else None
 
     def max_seconds(self, partition: str) -> int | None:
         return parse_time(self.partitions[partition].get("MaxTime", ""))
@@ -182,12 +242,14 @@ class Cluster:
         seconds = self.max_seconds(partition)
         return slurm_time(seconds) if seconds else ""
 
-    def merit(self, partition: str) -> tuple[bool, bool, float]:
-        """The default is best, then those least likely to be preempted, then the longest."""
+    def merit(self, partition: str, account: str) -> tuple[bool, bool, bool, bool, float]:
+        """What makes a partition the better choice, the weightiest first."""
         facts = self.partitions[partition]
+        is_surely_open = not self.obstacles(partition, account)
+        takes_one_node = (self.number(partition, "MinNodes") or 0) <= 1 and self.number(partition, "MaxNodes") != 0
         is_default = facts.get("Default") == "YES"
         is_safe = facts.get("PreemptMode", "OFF") == "OFF"
-        return is_default, is_safe, self.max_seconds(partition) or math.inf
+        return is_surely_open, takes_one_node, is_default, is_safe, self.max_seconds(partition) or math.inf
 
     def best_first(self, account: str, only: str = "") -> list[str]:
         """The partitions named in `only`, or else all the usable ones."""
@@ -195,7 +257,17 @@ class Cluster:
         if named:
             return named
         usable = [name for name in self.partitions if self.open_to(name, account)]
-        return sorted(usable, key=self.merit, reverse=True)
+        return sorted(usable, key=lambda name: self.merit(name, account), reverse=True)
+
+    def allows_gpus(self, partition: str, kind: str) -> bool:
+        """A partition's own QOS may keep jobs from the GPUs that its nodes have."""
+        name = self.partitions[partition].get("QoS", "N/A")
+        return name == "N/A" or name not in self.qos or self.qos[name].gpus(kind) != 0
+
+    def why_no_gpus(self, account: str) -> list[str]:
+        with_gpus = dict.fromkeys(node.partition for node in self.nodes if node.gpus)
+        found = {name: self.obstacles(name, account) for name in with_gpus if name in self.partitions}
+        return [access.describe(name, obstacles[0]) for name, obstacles in found.items() if obstacles]
 
     # Pools
 
@@ -218,6 +290,21 @@ class Cluster:
         name = re.sub(r"[^\w.+-]", "_", kind or feature or "gpu").lower()
         return name, pool
 
+    def counted_pools(self, partition: str) -> dict[str, GpuPool]:
+        """Where the nodes are hidden, a partition's totals may still say what it has."""
+        totals = parse_limit("", "", self.partitions[partition].get("TRES", "")).caps
+        kinds = [name.partition(":")[2] for name in totals if name.startswith("gres/gpu:")]
+        pools = {}
+        for kind in kinds or [""]:
+            if count := totals.get(f"gres/gpu:{kind}".rstrip(":")):
+                per_node = math.ceil(count / totals.get("node", 1))
+                pool = GpuPool(partition, max_time=self.time_text(partition), slurm_name=kind, per_node=per_node)
+                pools[kind.lower() or "gpu"] = pool
+        return pools
+
+    def shows_nodes(self) -> bool:
+        return bool(self.nodes)
+
     def gpu_pools(self, account: str, only: str = "") -> dict[str, GpuPool]:
         """A pool for each GPU type, from the best partition's fullest node. The fastest whole GPU comes first."""
         pools: dict[str, GpuPool] = {}
@@ -225,8 +312,11 @@ class Cluster:
             nodes = [node for node in self.nodes if node.partition == partition]
             for node in sorted(nodes, key=lambda node: -node.count("")):
                 for kind in node.gpus:
-                    name, pool = self.gpu_pool(node, kind)
-                    pools.setdefault(name, pool)
+                    if self.allows_gpus(partition, kind):
+                        name, pool = self.gpu_pool(node, kind)
+                        pools.setdefault(name, pool)
+            if not self.nodes:
+                pools = self.counted_pools(partition) | pools
         models = sorted(map(gpus.identify, pools), key=lambda gpu: (gpu.is_slice, -gpu.tflops))
         return {gpu.name: pools[gpu.name] for gpu in models}
 
@@ -246,11 +336,19 @@ class Cluster:
 
 
 @functools.cache
-def reach(optional: bool) -> Cluster | None:
+def reach(optional: bool, name: str = "", qos: str = "") -> Cluster | None:
     """The cluster. If it is optional, as for a dry run, then None unless it answers at once."""
     if optional:
         try:
-            once("sinfo", "-h", "-o", "%R", timeout=3)
+            client.once("scontrol", "show", "config", timeout=3)
         except UserError:
             return None
-    return Cluster()
+    cluster = Cluster(name, qos)
+    if cluster.other:
+        try:
+            client.once("scontrol", "show", "config", cluster=cluster.other, timeout=30)
+        except UserError as error:
+            if optional:
+                return None
+            raise UserError(f"SLURM_CLUSTERS={name} cannot be reached from here ({error}): unset it") from None
+    return cluster

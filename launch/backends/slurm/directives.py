@@ -42,6 +42,8 @@ def array_indices(stage: Stage) -> str:
 
 def placement(plan: Plan, resources: Resources) -> list[str]:
     wanted = {
+        # The backend has cleared one that is this machine's own, also where it is the profile's.
+        "clusters": plan.settings.chosen.get("SLURM_CLUSTERS", plan.settings["SLURM_CLUSTERS"]),
         "account": plan.settings["SLURM_ACCOUNT"],
         "partition": resources.pool.partition,
         "qos": resources.pool.qos,

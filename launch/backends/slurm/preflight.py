@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...config.limits import too_long
@@ -12,6 +13,7 @@ from ...config.sites import Site
 from ...errors import UserError, choices
 from ...formatting import plural
 from ...plan import Plan, Resources
+from . import access
 from .cluster import USABLE_MEMORY, Association, Cluster, Limit, Node
 
 AMOUNTS = {"NUM_GPUS": "gpus", "NUM_CPUS": "cpus", "MEMORY_GB": "memory_gb"}  # each setting's field of Resources
@@ -27,19 +29,16 @@ def check_qos(cluster: Cluster, association: Association, qos: str) -> None:
         raise UserError(f"QOS={qos} is not open to you: {choices(qos, association.qos)}")
 
 
-def job_qos(association: Association | None, qos: str) -> str:
-    """The QOS that a job runs under."""
-    if qos or not association:
-        return qos.lower()
-    if association.default_qos:
-        return association.default_qos
-    return association.qos[0] if len(association.qos) == 1 else "normal"
+def partition_limit(cluster: Cluster, partition: str, qos: Limit | None) -> Limit:
+    """A job's QOS may be flagged to lift the partition's limits."""
+    flags = qos.flags if qos else ()
+    seconds = None if "PartitionTimeLimit" in flags else cluster.max_seconds(partition)
+    nodes = None if "PartitionMaxNodes" in flags else cluster.number(partition, "MaxNodes")
+    return Limit(f"partition {partition}", seconds, {} if nodes is None else {"node": nodes})
 
 
-def partition_limit(cluster: Cluster, partition: str) -> Limit:
-    nodes = cluster.partitions[partition].get("MaxNodes", "")
-    caps = {"node": float(nodes)} if nodes.isdigit() else {}
-    return Limit(f"partition {partition}", cluster.max_seconds(partition), caps)
+def qos_of(cluster: Cluster, account: str, partition: str, qos: str) -> Limit | None:
+    return cluster.qos.get(cluster.job_qos(cluster.association(account, partition), qos))
 
 
 def in_force(layers: list[Limit]) -> list[Limit]:
@@ -55,17 +54,19 @@ def in_force(layers: list[Limit]) -> list[Limit]:
 
 def limits(cluster: Cluster, account: str, partition: str, qos: str) -> list[Limit]:
     """Without a partition, the site's plugin chooses it, and may rename the QOS."""
-    found = [partition_limit(cluster, partition)] if partition else []
     association = cluster.association(account, partition)
     if partition and association:
         check_qos(cluster, association, qos)
+    own_qos = qos_of(cluster, account, partition, qos)
+    found = [partition_limit(cluster, partition, own_qos)] if partition else []
     if not cluster.enforces("limits"):
         return found
-    partitions_qos = cluster.partitions.get(partition, {}).get("QoS", "")
-    layers = [cluster.qos[name] for name in (partitions_qos, job_qos(association, qos)) if name in cluster.qos]
+    layers = [cluster.qos.get(cluster.partitions.get(partition, {}).get("QoS", "")), own_qos]
+    if own_qos and "OverPartQOS" in own_qos.flags:
+        layers.reverse()
     if association:
         layers.append(association.limit)
-    return found + in_force(layers)
+    return found + in_force([layer for layer in layers if layer])
 
 
 def gpu_allowance(cluster: Cluster, settings: Settings, site: Site, partition: str, kind: str) -> int:
@@ -123,6 +124,8 @@ def check_nodes(cluster: Cluster, plan: Plan, resources: Resources, partition: s
         suitable = [node for node in suitable if node.count(kind)]
     by_name = {node.name: node for node in suitable if partition in ("", node.partition)}
     nodes = list(by_name.values())
+    if not cluster.nodes:  # they are hidden
+        return resources
     if not nodes and not partition:  # the site's plugin may know the GPUs by another name
         return resources
     if not nodes:
@@ -130,10 +133,12 @@ def check_nodes(cluster: Cluster, plan: Plan, resources: Resources, partition: s
 
     where = f"partition {partition}" if partition else "this cluster"
     label = resources.gpu.name if resources.gpu else "such"
+    most_cpus = cluster.number(partition, "MaxCPUsPerNode") or math.inf
+    most_gb = (cluster.number(partition, "MaxMemPerNode") or math.inf) / 1024
     offers: dict[str, Callable[[Node], float]] = {
         "NUM_GPUS": lambda node: node.count(kind),
-        "NUM_CPUS": lambda node: node.cpus,
-        "MEMORY_GB": lambda node: node.memory_gb,
+        "NUM_CPUS": lambda node: min(node.cpus, most_cpus),
+        "MEMORY_GB": lambda node: min(node.memory_gb, most_gb),
     }
     for setting, offer in offers.items():
         refusal = f"no {label} node in {where} has {setting}={getattr(resources, AMOUNTS[setting]):g}"
@@ -169,26 +174,46 @@ def check_limit(limit: Limit, plan: Plan, resources: Resources) -> Resources:
     return resources
 
 
-def candidate_partitions(cluster: Cluster, plan: Plan, resources: Resources) -> list[str]:
+def applicant_of(plan: Plan, resources: Resources) -> access.Applicant:
+    in_profile = any(option.startswith("--reservation=") for option in resources.pool.extra_args)
+    has_reservation = in_profile or bool(os.environ.get("SBATCH_RESERVATION"))
+    return access.Applicant(plan.settings["SLURM_ACCOUNT"], resources.pool.qos, has_reservation)
+
+
+def named_partitions(cluster: Cluster, plan: Plan, resources: Resources) -> list[str]:
     """Those that the job may land in; "" if the site chooses."""
     if "partition" in plan.site.forbid:
         return [""]
     if resources.pool.partition:
-        names = resources.pool.partition.split(",")
-    else:
-        names = [name for name, facts in cluster.partitions.items() if facts.get("Default") == "YES"]
-    usable = cluster.best_first(plan.settings["SLURM_ACCOUNT"])
-    for name in names:
-        if name not in cluster.partitions:
-            raise UserError(f"there is no partition {name}: {choices(name, usable)}")
-        if name not in usable:
-            raise UserError(
-                f"partition {name} is closed, or not open to your account: set PARTITION to {' or '.join(usable)}"
-            )
-    return names
+        return resources.pool.partition.split(",")
+    return [name for name, facts in cluster.partitions.items() if facts.get("Default") == "YES"]
+
+
+def check_access(cluster: Cluster, plan: Plan, resources: Resources, partition: str) -> None:
+    usable = [name for name in cluster.best_first(plan.settings["SLURM_ACCOUNT"]) if name != partition]
+    if partition not in cluster.partitions:
+        raise UserError(f"there is no partition {partition}: {choices(partition, usable)}")
+    for obstacle in access.obstacles(cluster, partition, applicant_of(plan, resources)):
+        if obstacle.certain:
+            instead = f"set PARTITION to {' or '.join(usable)}" if usable else "no other is open to you"
+            raise UserError(access.describe(partition, obstacle._replace(fix=obstacle.fix or instead)))
+
+
+def check_least_nodes(cluster: Cluster, plan: Plan, resources: Resources, partition: str) -> None:
+    least = cluster.number(partition, "MinNodes") or 0
+    if resources.nodes >= least:
+        return
+    qos = qos_of(cluster, plan.settings["SLURM_ACCOUNT"], partition, resources.pool.qos)
+    if not (qos and "PartitionMinNodes" in qos.flags):
+        raise UserError(f"partition {partition} takes only jobs of {least} nodes or more: use NUM_NODES={least}")
 
 
 def fit_partition(cluster: Cluster, plan: Plan, resources: Resources, partition: str) -> Resources:
+    if partition and partition not in cluster.partitions and cluster.hides("partitions"):
+        return resources
+    if partition:
+        check_access(cluster, plan, resources, partition)
+        check_least_nodes(cluster, plan, resources, partition)
     resources = check_nodes(cluster, plan, resources, partition)
     for limit in limits(cluster, plan.settings["SLURM_ACCOUNT"], partition, resources.pool.qos):
         resources = check_limit(limit, plan, resources)
@@ -199,7 +224,7 @@ def check(cluster: Cluster, plan: Plan, resources: Resources) -> Resources:
     """The request, with defaults that exceed a limit lowered to it. What the user asked for is never changed."""
     check_account(cluster, plan.settings["SLURM_ACCOUNT"])
     refusals = []
-    for partition in candidate_partitions(cluster, plan, resources):  # one that can start it is enough
+    for partition in named_partitions(cluster, plan, resources):  # one that can start it is enough
         try:
             return fit_partition(cluster, plan, resources, partition)
         except UserError as error:
@@ -207,3 +232,15 @@ def check(cluster: Cluster, plan: Plan, resources: Resources) -> Resources:
     if refusals:
         raise refusals[0]
     return resources
+
+
+def doubts(cluster: Cluster, plan: Plan, resources: Resources) -> Iterator[str]:
+    """What may keep the job from starting, but cannot be known from here."""
+    if not cluster.nodes:
+        yield "the cluster hides its nodes, so it is unchecked whether any has what the job asks for"
+    for partition in filter(None, named_partitions(cluster, plan, resources)):
+        if partition not in cluster.partitions:
+            yield f"the cluster does not show the partition {partition}, so its limits are unchecked"
+            continue
+        for obstacle in access.obstacles(cluster, partition, applicant_of(plan, resources)):
+            yield f"the job may never start, as {access.describe(partition, obstacle)}"

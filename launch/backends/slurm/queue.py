@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import getpass
+import contextlib
+import os
+import pwd
 
 from ...errors import UserError
 from ..base import Live, Question
-from .client import ask, once
+from . import client
 
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED", "RESV_DEL_HOLD")
 RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING", "STOPPED")
@@ -24,7 +26,7 @@ def parse_jobs(text: str) -> Known:
             continue
         job, state, reason, name = line.split("|", 3)
         job = job.partition("_[")[0]  # the tasks of an array that have not started may share a line
-        first_word = state.split()[0]  # as in "CANCELLED by 1001"
+        first_word = state.partition(" ")[0]  # as in "CANCELLED by 1001"
         if first_word in WAITING:
             known[job, name] = Live("pending", reason)
         elif first_word in RUNNING:
@@ -38,19 +40,31 @@ def array_id(job: str) -> str:
     return job.partition("_")[0]
 
 
-def in_queue(patient: bool) -> Known:
-    query = ["squeue", "-ahr", "-t", "all", "-u", getpass.getuser(), "-o", "%i|%T|%r|%j"]
-    return parse_jobs(ask(*query) if patient else once(*query, timeout=20))
+def users(questions: list[Question]) -> str:
+    """This one, and the colleagues whose runs are asked about. squeue refuses one that no longer exists."""
+    found = {os.getuid()}
+    for owner in {question.run.owner for question in questions}:
+        with contextlib.suppress(KeyError):
+            found.add(pwd.getpwuid(owner).pw_uid)
+    return ",".join(map(str, sorted(found)))
 
 
-def in_accounting(questions: list[Question]) -> Known:
+def in_queue(questions: list[Question], cluster: str, patient: bool) -> Known:
+    query = ["squeue", "-ahr", "-t", "all", "-u", users(questions), "-o", "%i|%T|%r|%j"]
+    return parse_jobs(
+        client.ask(*query, cluster=cluster) if patient else client.once(*query, cluster=cluster, timeout=20)
+    )
+
+
+def in_accounting(questions: list[Question], cluster: str) -> Known:
     """Accounting, where there is any, remembers why Slurm ended a job that could not say so itself."""
     silent = {array_id(job) for _, job, last_event in questions if not (last_event and last_event.get("message"))}
-    ids = sorted(silent, key=int)[-MOST_LOOKED_UP:]
+    ids = sorted(filter(str.isdigit, silent), key=int)[-MOST_LOOKED_UP:]
     if not ids:
         return {}
+    query = ["sacct", "-nPX", "-o", "jobid,state,reason,jobname%200", "-j", ",".join(ids)]
     try:
-        listing = once("sacct", "-nPX", "-o", "jobid,state,reason,jobname%200", "-j", ",".join(ids), timeout=10)
+        listing = client.once(*query, cluster=cluster, timeout=10)
     except UserError:
         return {}
     return {key: live for key, live in parse_jobs(listing).items() if live.state == "ended"}
@@ -64,15 +78,33 @@ def answer(question: Question, known: Known) -> Live | None:
 
 
 def may_be_alive(question: Question) -> bool:
-    has_ended = question.last_event and question.last_event.get("outcome") in FINAL_OUTCOMES
-    return bool(question.job) and not has_ended
+    run, job, last_event = question
+    has_ended = last_event and last_event.get("outcome") in FINAL_OUTCOMES
+    return bool(job) and not has_ended and job not in run.record.cancelled
+
+
+def ask_cluster(questions: list[Question], cluster: str, patient: bool) -> list[Live | None]:
+    try:
+        known = in_queue(questions, cluster, patient)
+    except UserError as error:
+        why = f"it is on the cluster {cluster}, which cannot be asked from here: {error}" if cluster else str(error)
+        return [Live("unknown", why) if may_be_alive(question) else None for question in questions]
+    forgotten = [question for question in questions if question.job and (question.job, question.run.name) not in known]
+    known = in_accounting(forgotten, cluster) | known
+    return [answer(question, known) for question in questions]
 
 
 def answers(questions: list[Question], patient: bool) -> list[Live | None]:
-    try:
-        known = in_queue(patient)
-    except UserError as error:
-        return [Live("unknown", str(error)) if may_be_alive(question) else None for question in questions]
-    forgotten = [question for question in questions if question.job and (question.job, question.run.name) not in known]
-    known = in_accounting(forgotten) | known
-    return [answer(question, known) for question in questions]
+    """This machine's own cluster is asked first. A job that it does not know may be another cluster's."""
+    found = ask_cluster(questions, "", patient)
+    if any(live and live.state == "unknown" for live in found):
+        return found
+    others: dict[str, list[int]] = {}
+    for index, question in enumerate(questions):
+        if not found[index] and may_be_alive(question) and (cluster := client.elsewhere(question.run.record.cluster)):
+            others.setdefault(cluster, []).append(index)
+    for cluster, indices in others.items():
+        there = ask_cluster([questions[index] for index in indices], cluster, patient)
+        for index, live in zip(indices, there, strict=True):
+            found[index] = live
+    return found

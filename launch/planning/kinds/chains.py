@@ -21,7 +21,10 @@ def ensemble_stage(draft: Draft, chains: Stage, run: Description) -> Stage:
     seconds = estimate.estimate(draft, chains.resources, scoring).wall_time + SECONDS_TO_LOAD_A_MEMBER * members
     hardware = resources.with_time(draft, chains.resources, seconds)
     program = [draft.script("ensemble.py"), *chains.program[1:]]
-    return Stage("ensemble", hardware, program, draft.folder, stop_seconds=chains.stop_seconds, trains=True)
+    whole = Point(data_sha256=chains.points[0].data_sha256)
+    return Stage(
+        "ensemble", hardware, program, draft.folder, points=[whole], stop_seconds=chains.stop_seconds, trains=True
+    )
 
 
 def stages(draft: Draft) -> list[Stage]:

@@ -14,6 +14,7 @@ from .. import data, resources, snapshot, trainer
 from ..draft import Draft
 
 DEFAULT_SECONDS = 4 * HOUR
+MOST_WATCHED = 200  # Python files of the project whose later edits a resume points out
 
 
 def module_program(draft: Draft, given: str) -> list[str]:
@@ -41,6 +42,7 @@ def script_program(draft: Draft, given: str) -> list[str]:
     if name not in project.copied:
         project = replace(project, copied=[*project.copied, name])
     draft.project = project
+    draft.note_original(script)
     copy = str(draft.folder / "project" / name)
     draft.pin(TRAINER=copy)
     return [copy]
@@ -55,6 +57,8 @@ def program(draft: Draft) -> list[str]:
         root = draft.project.root
         within = here.relative_to(root) if here.is_relative_to(root) else ""
         draft.cwd = str(Path("project", within))
+        for name in [name for name in draft.project.copied if name.endswith(".py")][:MOST_WATCHED]:
+            draft.note_original(root / name)
     return words
 
 

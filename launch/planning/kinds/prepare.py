@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 
 from ...config.settings import side_folder
 from ...config.sites import CpuPool
-from ...errors import NothingToDo, UserError
+from ...errors import NothingToDo
 from ...formatting import size
-from ...paths import COMMAND
 from ...plan import DataSize, Point, Preparation, Resources, Stage
-from .. import request, resources, trainer
+from .. import resources, trainer
 from ..draft import Draft
 
 FLAGS = {
@@ -88,14 +87,6 @@ def command(draft: Draft, out: str, flags: list[str]) -> tuple[list[str], Source
     return [*words, *flags, *(pin for pin in pins if pin not in flags)], source
 
 
-def refuse_to_repeat(draft: Draft, source: Source) -> None:
-    if source.done:
-        raise NothingToDo(f"{source.out} is already prepared; nothing to do")
-    other = None if draft.is_resume else draft.surroundings.preparation_of(source.out)
-    if other:
-        raise UserError(f"the run {other.name} is already preparing {source.out}: see `{COMMAND} status`")
-
-
 def part_count(draft: Draft, source: Source) -> int:
     if not draft.traits.has_queue or source.convert:
         return 1
@@ -122,11 +113,11 @@ def has_internet(draft: Draft, hardware: Resources) -> bool:
 
 def stages(draft: Draft) -> list[Stage]:
     settings = draft.settings
-    if not draft.traits.has_volume and "://" not in settings["DATA_DIR"]:
-        request.check_writable(draft, "DATA_DIR")
+    if not draft.dry and not draft.traits.has_volume and "://" not in settings["DATA_DIR"]:
+        settings.writable("DATA_DIR")
     words, source = command(draft, settings["DATA_DIR"], list(draft.flags))
-    if not draft.dry:
-        refuse_to_repeat(draft, source)
+    if source.done and not draft.dry:
+        raise NothingToDo(f"{source.out} is already prepared; nothing to do")
     parts = part_count(draft, source)
     hardware = resources.on_cpus(draft, memory_gb=8)
     hardware = resources.with_time(draft, hardware, START_SECONDS + source.likely_tokens / parts / TOKENS_PER_SECOND)
@@ -140,9 +131,9 @@ def stages(draft: Draft) -> list[Stage]:
 
     if not any(word.startswith("--workers") for word in words):
         words.append(f"--workers={hardware.cpus}")
-    writing = Stage("job", hardware, words, draft.folder / "code", torchrun=False)
+    writing = Stage("job", hardware, words, draft.folder / "code", torchrun=False, writes=f"{source.out}/manifest.json")
     if parts == 1:
         return [writing]
     points = [Point(f"part_{index}", [f"--part={index}", f"--parts={parts}"]) for index in range(parts)]
     parallel = settings.number("MAX_PARALLEL") or PARALLEL_PARTS
-    return [replace(writing, name="parts", points=points, parallel=parallel), writing]
+    return [replace(writing, name="parts", points=points, parallel=parallel, writes=""), writing]
