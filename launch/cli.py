@@ -14,6 +14,7 @@ from .config import jobs
 from .errors import NothingToDo, UserError, choices
 from .files import read_toml
 from .paths import COMMAND, ROOT
+from .runtime.python import put_own_packages_first_here
 
 
 def run_job(name: str, flags: list[str]) -> int:
@@ -61,6 +62,7 @@ def dispatch(argv: list[str]) -> int:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, so that what is half done is undone
     os.environ.pop("SLOWRUN_DATA_SHA256", None)  # when a job submits another, this is of the first one's data
+    put_own_packages_first_here()
     try:
         code = dispatch(sys.argv[1:])
         sys.stdout.flush()

@@ -14,6 +14,7 @@ from ..files import Json
 from ..plan import Plan, Resources
 
 LARGEST_BUNDLE = 900_000  # a ConfigMap holds 1 MiB
+ONLY_FOR_SUBMITTING = r"code/launch/(?!runtime/|__init__|aliases)|code/slurm/(sites|templates)/"
 
 
 def object_name(plan: Plan) -> str:
@@ -27,7 +28,8 @@ def object_name(plan: Plan) -> str:
 
 def bundle(plan: Plan) -> str:
     """The code snapshot as base64, so that it reaches the pods without an image being built."""
-    contents = {name: path.read_bytes() for name, path in plan.snapshot.items() if path.is_file()}
+    needed = {name: path for name, path in plan.snapshot.items() if not re.match(ONLY_FOR_SUBMITTING, name)}
+    contents = {name: path.read_bytes() for name, path in needed.items() if path.is_file()}
     contents |= {name: text.encode() for name, text in plan.files.items()}
     raw = io.BytesIO()
     with tarfile.open(fileobj=raw, mode="w") as archive:
@@ -56,10 +58,14 @@ def merged(ours: Json, theirs: Json) -> Json:
     return result
 
 
+def device_name(resources: Resources) -> str:
+    return "amd.com/gpu" if resources.gpu and resources.gpu.amd else "nvidia.com/gpu"
+
+
 def main_container(plan: Plan, resources: Resources, gpus: bool) -> Json:
     kube = plan.site.kubernetes
     memory = f"{round(1024 * resources.memory_gb)}Mi"
-    devices = {"nvidia.com/gpu": str(resources.gpus)} if gpus else {}
+    devices = {device_name(resources): str(resources.gpus)} if gpus else {}
     return {
         "name": "main",
         "image": plan.settings["CONTAINER_IMAGE"],
@@ -95,7 +101,7 @@ def pod_spec(plan: Plan, name: str, container: Json, gpus: bool) -> Json:
         spec["serviceAccountName"] = kube.service_account
     if gpus:
         spec["nodeSelector"] = getattr(resources.pool, "node_selector", {})
-        spec["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists"}]
+        spec["tolerations"] = [{"key": device_name(resources), "operator": "Exists"}]
         if kube.host_network:
             spec["hostNetwork"] = True
             spec["dnsPolicy"] = "ClusterFirstWithHostNet"

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import netrc
-import os
 import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +12,7 @@ from ..backends.slurm import client, preflight
 from ..config import sites
 from ..config.settings import Settings
 from ..config.sites import Site
-from ..environment import installer, places, programs
+from ..environment import installer, places, programs, wandb_client
 from ..errors import UserError
 from ..files import can_write_in, existing_parent
 from ..formatting import size
@@ -35,14 +31,19 @@ class Finding(NamedTuple):
 
 def check_environment(settings: Settings, site: Site) -> Iterator[Finding]:
     path = places.ready_location(settings)
-    result = subprocess.run([*programs.python(settings), "-c", installer.IMPORTS], capture_output=True, text=True)
+    result = programs.run_python(settings, ["-c", installer.IMPORTS], capture_output=True)
     if result.returncode:
-        raise UserError(f"{path}: {result.stderr.strip().splitlines()[-1]}: run `{SETUP}`")
+        raise programs.failure(f"importing the packages of {path}", result)
     version, cuda = result.stdout.split()[-2:]
     yield Finding("ok", f"{path}, with torch {version}")
-    for gpu in dict.fromkeys(setup.target_gpus(settings, site)):
+    for note in places.shadowing_notes(path):
+        yield Finding("warn", note)
+    targets = [] if settings["CONTAINER_IMAGE"] else setup.target_gpus(settings, site)
+    for gpu in dict.fromkeys(targets):
         if not gpu.runs(None if cuda == "None" else cuda):
             yield Finding("warn", f"this torch build cannot run on {gpu.name}. Fix: GPU_TYPE={gpu.name} {SETUP}")
+        elif not gpu.capability:
+            yield Finding("warn", f"the model of the GPU {gpu.name} is unknown. `{COMMAND} doctor --node` tries it")
     if not any(Path(programs.caches(settings)["TIKTOKEN_CACHE_DIR"]).glob("*")):
         yield Finding("warn", f"GPT-2's tokenizer is not in the cache. Fix: {SETUP}, where there is internet")
 
@@ -97,16 +98,21 @@ def check_account(settings: Settings, site: Site) -> Iterator[Finding]:
 
 
 def check_wandb(settings: Settings, site: Site) -> Iterator[Finding]:
-    logged_in = bool(os.environ.get("WANDB_API_KEY"))
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        logged_in = logged_in or any("wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts)
-    if not logged_in:
-        fix = "source activate_env.sh && wandb login"
+    """A run does not depend on wandb, so nothing here fails."""
+    try:
+        login = wandb_client.login(settings)
+    except UserError as error:
+        yield Finding("warn", str(error))
+        return
+    if not login.logged_in:
+        fix = wandb_client.login_command(settings)
         yield Finding("warn", f"not logged in, so runs keep only their own history. Fix, if you want it: {fix}")
+    elif not login.server_answers():
+        yield Finding("warn", f"logged in, but {login.server} does not answer. Runs log offline, for `{COMMAND} sync`")
     elif site.internet:
-        yield Finding("ok", "logged in")
+        yield Finding("ok", f"logged in to {login.server}")
     else:
-        yield Finding("ok", f"logged in; jobs log offline here, for `{COMMAND} sync`")
+        yield Finding("ok", f"logged in to {login.server}; jobs log offline here, for `{COMMAND} sync`")
 
 
 CHECKS: dict[str, Callable[[Settings, Site], Iterator[Finding]]] = {

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+import shutil
+import subprocess
 
 from ..backends import backend
 from ..config import gpus, sites
@@ -11,6 +14,7 @@ from ..config.sites import Site
 from ..environment import installer, places, programs
 from ..errors import UserError, choices
 from ..paths import COMMAND
+from ..planning import containers
 from .parser import Parser
 
 
@@ -22,7 +26,8 @@ def target_gpus(settings: Settings, site: Site) -> list[gpus.Gpu]:
     wanted = settings["GPU_TYPE"]
     if wanted:
         # A cluster may have names of its own.
-        if not (gpus.identify(wanted).is_known or wanted in site.gpu or where.traits.has_queue):
+        gpu = gpus.identify(wanted)
+        if not (gpu.is_known or gpu.amd or wanted in site.gpu or where.traits.has_queue):
             raise UserError(f"GPU_TYPE={wanted} is unknown: {choices(wanted, gpus.catalogue())}")
         is_only_a_default = not settings.chosen.get("GPU_TYPE")
         names = [wanted, *site.gpu] if is_only_a_default else [wanted]
@@ -35,8 +40,20 @@ def target_gpus(settings: Settings, site: Site) -> list[gpus.Gpu]:
     return [gpus.identify(name) for name in names]
 
 
+def pull_image(settings: Settings, runtime: str) -> None:
+    """Into the cache now, rather than in the first job's time and on each of its nodes."""
+    image = containers.image_name(settings["CONTAINER_IMAGE"], runtime)
+    if "://" in image:
+        print(f"==> pulling {image}; this can take half an hour", flush=True)
+        env = os.environ | containers.cache_variable(runtime, settings)
+        if subprocess.run([runtime, "exec", image, "true"], env=env).returncode:
+            print("warning: that failed, for the reason above, so the first job will pull it", flush=True)
+
+
 def install(settings: Settings, site: Site) -> None:
     installer.make_environment(settings, site, target_gpus(settings, site))
+    if site.container in ("apptainer", "singularity") and settings["CONTAINER_IMAGE"] and shutil.which(site.container):
+        pull_image(settings, site.container)
 
 
 def activation(settings: Settings) -> str:
@@ -45,6 +62,9 @@ def activation(settings: Settings) -> str:
     lines = []
     if modules := places.modules_of(path):
         lines.append(programs.load_modules(modules))
+    lines.append("unset PYTHONHOME")
+    for torch in path.glob("lib/python3*/site-packages/torch"):  # its own packages before a module's
+        lines.append(f'[ -z "${{PYTHONPATH:-}}" ] || export PYTHONPATH={shlex.quote(str(torch.parent))}:"$PYTHONPATH"')
     is_plain_path = shlex.quote(str(path)) == str(path)  # venv's own script would not keep any other as text
     if (path / "pyvenv.cfg").exists() and is_plain_path:
         lines.append(f"source {path}/bin/activate")  # it gives a prompt, and `deactivate`

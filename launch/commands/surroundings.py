@@ -36,7 +36,13 @@ class Surroundings:
         settings = self.settings
         is_needed = backend(settings["BACKEND"]).traits.shares_disk and not settings.on("DRY_RUN")
         path = places.ready_location(settings) if is_needed else places.location(settings)
-        return Environment(path, places.modules_of(path), programs.caches(settings))
+        return Environment(
+            path=path,
+            modules=places.modules_of(path),
+            variables=programs.caches(settings),
+            needs_image=places.is_from_conda_forge(path),
+            notes=places.shadowing_notes(path),
+        )
 
     def ask(self, arguments: list[str], request: Any = None) -> Any:
         return programs.ask(self.settings, arguments, request, self.code)

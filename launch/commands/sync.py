@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..config import sites
-from ..environment import programs
+from ..config.settings import Settings
+from ..environment import wandb_client
 from ..errors import UserError
 from ..formatting import plural
 from ..runs import lookup, state
@@ -14,19 +15,28 @@ from .parser import Parser
 
 def unsynced(folder: Path) -> list[Path]:
     """A run that restarted has an offline folder for each start, and they go up in order."""
-    return [offline for offline in sorted(folder.glob("wandb/offline-run-*")) if not any(offline.glob("*.synced"))]
+    logged = [offline for offline in sorted(folder.glob("wandb/offline-run-*")) if any(offline.glob("*.wandb"))]
+    return [offline for offline in logged if not wandb_client.is_synced(offline)]
+
+
+def check_login(settings: Settings) -> None:
+    login = wandb_client.login(settings)
+    if not login.logged_in:
+        raise UserError(f"you are not logged in to wandb: run `{wandb_client.login_command(settings)}`")
+    if not login.server_answers():
+        raise UserError(f"wandb's server, {login.server}, does not answer: sync later, or where there is internet")
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("sync", __doc__)
-    parser.add_argument("run", nargs="?", help="by default, every run that has ended")
+    parser.add_argument("run", nargs="?", help="by default, every run of yours that has ended")
     args = parser.parse_args(argv)
     settings, _ = sites.resolve()
-    runs = [lookup.find(settings, args.run)[0]] if args.run else lookup.every(settings)
+    runs = [lookup.find(settings, args.run)[0]] if args.run else lookup.own(lookup.every(settings))
     ended = [point for points in state.states(runs) for point in points if not point.active]
     folders = [offline for point in ended for offline in unsynced(point.folder)]
-    for folder in folders:
-        if programs.call(settings, ["-m", "wandb", "sync", "--append", str(folder)]).returncode:
-            raise UserError(f"wandb could not upload {folder}: run `wandb login`, and try again")
+    if folders:
+        check_login(settings)
+        wandb_client.upload(settings, folders)
     print(f"uploaded {plural(len(folders), 'offline folder')}")
     return 0

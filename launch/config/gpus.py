@@ -9,16 +9,22 @@ import subprocess
 from dataclasses import dataclass, replace
 
 from ..files import read_toml
-from ..paths import ROOT
+from ..paths import ROOT, config_folder
+from .schema import build
+
+MIG_SLICE = r"([0-9])g\.[0-9]+gb"  # as 3g.40gb: three slices of the GPU's compute, and 40 GB
+AMD_WORDS = r"amd|radeon|instinct|mi[0-9]{2,3}[ax]?"
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    capability: float = 8.0
-    memory_gb: float = 0  # 0: unknown, as is an unknown model's rate
+    capability: float = 0  # 0 is unknown, here and in the next two
+    memory_gb: float = 0
     tflops: float = 0
     per_node: int = 8
+    slices: int = 7  # into which MIG cuts it
+    amd: bool = False
 
     @property
     def is_known(self) -> bool:
@@ -27,41 +33,64 @@ class Gpu:
     @property
     def is_slice(self) -> bool:
         """A part of a GPU under MIG. NCCL cannot join several."""
-        return bool(re.search(r"[0-9]g\.[0-9]+gb", self.name))
+        return bool(re.search(MIG_SLICE, self.name))
 
     def runs(self, cuda: str | None) -> bool:
-        """Whether a torch built for this CUDA version has kernels for it."""
-        if not cuda:
-            return False
-        if self.capability < 7.5:
-            return float(cuda) <= 12.6
+        """Whether a torch built for this CUDA version may have kernels for it. A ROCm build has no such version."""
+        if self.amd or not cuda:
+            return self.amd and not cuda
+        if self.capability == 10.3:  # CUDA 12.8 cannot compile for it
+            return float(cuda) >= 12.9
         if self.capability >= 10:
             return float(cuda) >= 12.8
+        if 0 < self.capability < 7.5:
+            return float(cuda) <= 12.6
         return True
+
+    def answers_to(self, wanted: str) -> bool:
+        """Whether GPU_TYPE means this one: h100 means an NVIDIA H100 PCIe, and rtx5090 a GeForce RTX 5090."""
+        return words_of(wanted) <= words_of(self.name)
 
 
 @functools.cache
 def catalogue() -> dict[str, Gpu]:
-    return {name: Gpu(name, **facts) for name, facts in read_toml(ROOT / "slurm/gpus.toml").items()}
+    """The shipped models, and over them the user's own."""
+    models = {name: Gpu(name, **facts) for name, facts in read_toml(ROOT / "slurm/gpus.toml").items()}
+    own = config_folder() / "gpus.toml"
+    for name, facts in read_toml(own).items() if own.exists() else ():
+        model = build(Gpu, {"name": name.lower(), **facts} if isinstance(facts, dict) else facts, f"{own}: {name}")
+        models[model.name] = model
+    return models
 
 
-def model_of(name: str) -> Gpu | None:
-    for key, gpu in catalogue().items():
-        if re.search(rf"(?<![a-z0-9]){key}(?![a-z0-9])", name):
-            return gpu
-    return None
+def words_of(name: str) -> set[str]:
+    """Sites run some of them together, as in rtxpro6000 and h100nvl."""
+    spaced = re.sub(r"(rtx|gtx|tesla|pro(?=[0-9])|pcie|nvl|sxm|(?<=[0-9])(?:ada|ti))", r" \1 ", name.lower())
+    return set(re.findall(r"[a-z0-9]+", spaced))
+
+
+def model_of(name: str) -> Gpu:
+    words = words_of(name) | {"rtx"}  # which some leave out
+    matches = [gpu for key, gpu in catalogue().items() if words_of(key) <= words]
+    unknown = Gpu(name, amd=any(re.fullmatch(AMD_WORDS, word) for word in words))
+    return max(matches, key=lambda gpu: len(words_of(gpu.name)), default=unknown)
 
 
 def stated_memory(name: str) -> float | None:
     """The GiB that CUDA will report, if the name has a size: as in v100-32g, or the last one in h100_80gb_1g.10gb."""
     found = re.search(r"(?<![a-z0-9])([0-9]{1,3}) ?gb?$|([0-9]{1,3})gb(?!.*gb)", name)
-    return 0.99 * int(found[1] or found[2]) if found else None
+    if not found or "480gb" in name:  # a GH200 480GB is named for its host's memory
+        return None
+    return 0.99 * int(found[1] or found[2])
 
 
 def identify(name: str) -> Gpu:
     """The model behind a site's name for it, such as nvidia_a100-sxm4-80gb, under that name."""
-    model = model_of(name.lower()) or Gpu(name)
-    return replace(model, name=name, memory_gb=stated_memory(name.lower()) or model.memory_gb)
+    model = model_of(name)
+    gpu = replace(model, name=name, memory_gb=stated_memory(name.lower()) or model.memory_gb)
+    if share := re.search(MIG_SLICE, name.lower()):
+        gpu = replace(gpu, tflops=round(model.tflops * int(share[1]) / model.slices, 1))
+    return gpu
 
 
 def nvidia_smi(*arguments: str) -> str:

@@ -17,6 +17,7 @@ from .schema import build
 from .secrets import KNOWN_FORMS
 from .settings import Settings
 
+VERSION = 2  # it only adds keys to version 1
 SHIPPED = ROOT / "slurm/sites"
 SECRET = r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)($|_)"
 
@@ -30,6 +31,8 @@ class Pool:
     constraint: str = ""
     max_time: str = ""
     extra_args: list[str] = field(default_factory=list)
+    min_time: str = field(default="", kw_only=True)
+    login: str = field(default="", kw_only=True)  # a pattern for the host names from which such jobs are taken
 
 
 @dataclass
@@ -49,6 +52,7 @@ class GpuPool(Pool):
     memory_per_gpu: float = 32
     vram_gb: float = 0
     node_selector: dict[str, str] = field(default_factory=dict)
+    one_or_all: bool = False  # a job gets one GPU, or whole nodes
 
 
 @dataclass
@@ -73,17 +77,21 @@ class Site:
     detect: dict[str, str] = field(default_factory=dict)
     account_required: bool = False
     modules: list[str] = field(default_factory=list)
+    multi_node_modules: list[str] = field(default_factory=list)
     environment: str = "venv"
+    packages: list[str] = field(default_factory=list)
     pip_args: list[str] = field(default_factory=list)
     scratch: str = ""
     node_local: str = ""
     internet: bool = True
     requeue: bool = True
+    submit_from_jobs: bool = True
     max_array: int = 0
     gpu_request: str = "gres"
     forbid: list[str] = field(default_factory=list)
     extra_args: list[str] = field(default_factory=list)
     container: str = ""
+    trainer_image: str = ""
     container_args: list[str] = field(default_factory=list)
     interface: str = ""
     source_files: list[str] = field(default_factory=list)
@@ -131,9 +139,9 @@ def check_job_tables(tables: Json, path: Path) -> None:
 
 def load(path: Path) -> Site:
     table = read_toml(path)
-    site = build(Site, table, str(path))
-    if site.version != 1:
+    if isinstance(table.get("version"), int) and table["version"] > VERSION:
         raise UserError(f"{path} was written for a newer release: upgrade this one")
+    site = build(Site, table, str(path))
     check_job_tables(site.job, path)
     return replace(
         site,
@@ -181,9 +189,12 @@ def resolve(
     for name, value in site.settings_for(job).items():
         # Off the site, as in a dry run, a path such as $SCRATCH/env names a variable that is not set.
         only_on_site = name in settings.PLACES and not settings.expand(str(value))
-        if not chosen.get(name) and not only_on_site:
+        is_set_aside = name == "CONTAINER_IMAGE" and name in chosen  # even by an empty value
+        if not chosen.get(name) and not only_on_site and not is_set_aside:
             usable[name] = value
     defaults = settings.built_in(settings.expand(site.scratch))
     defaults |= job_defaults or {}
     defaults |= settings.from_file(usable, site.path)
+    if site.trainer_image and chosen.get("TRAINER") and "CONTAINER_IMAGE" not in chosen:
+        defaults["CONTAINER_IMAGE"] = site.trainer_image
     return Settings(chosen, defaults), site

@@ -3,9 +3,16 @@
 
 python_at_hand() {
     local candidate
+    unset PYTHONHOME  # a module's would point every other Python at the wrong library
     for candidate in "${ENV_PATH:-/nonexistent}/bin/python3" "$PLAYBOOK"/{.venv,.env-python}/bin/python3 \
         python3 python3.{12,11,13} "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[1-3]*/bin/python3 "$BOOTSTRAP"/bin/python3; do
-        if LAUNCHER_PYTHON=$(command -v "$candidate") && "$LAUNCHER_PYTHON" -Sc 'import tomllib' 2>/dev/null; then
+        LAUNCHER_PYTHON=$(command -v "$candidate") || continue
+        if "$LAUNCHER_PYTHON" -Sc 'import tomllib' 2>/dev/null; then
+            return 0
+        fi
+        if [ -n "${PYTHONPATH:-}" ] && "$LAUNCHER_PYTHON" -ESc 'import tomllib' 2>/dev/null; then
+            echo "warning: PYTHONPATH holds another Python's own library, so it is ignored" >&2
+            unset PYTHONPATH
             return 0
         fi
     done

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -19,12 +20,18 @@ from ..errors import UserError, choices
 from ..files import Json, read_json, read_toml, write_json
 from ..paths import IN_CHECKOUT, ROOT, SETUP
 from ..runtime import attempts
-from . import places, programs
-from .builds import choose_build
+from . import builds, places, programs
 
 IMPORTS = (
     "import torch, numpy, tiktoken, datasets, wandb, jinja2, safetensors; print(torch.__version__, torch.version.cuda)"
 )
+OLDEST_PIP = "24"  # older ones refuse packages of PyTorch's index, whose names are spelled in two ways
+CONDA_NAMES = {
+    "torch": "pytorch-cpu",
+    "huggingface-hub": "huggingface_hub",
+    "matplotlib": "matplotlib-base",
+    "ray[train]": "ray-train",
+}
 
 
 def requirement_groups() -> dict[str, list[str]]:
@@ -36,7 +43,10 @@ def requirement_groups() -> dict[str, list[str]]:
     for line in importlib.metadata.requires("slowrun-playbook") or []:
         requirement, _, marker = line.partition(";")
         extra = re.search(r"extra == .(\w+)", marker)
-        groups.setdefault(extra[1] if extra else "", []).append(requirement.strip())
+        if extra:
+            groups.setdefault(extra[1], []).append(requirement.strip())
+        else:  # pip judges its marker
+            groups.setdefault("", []).append(line)
     return groups
 
 
@@ -48,9 +58,11 @@ def requirements(extras: list[str]) -> list[str]:
     return [line for name in ("", *extras) for line in groups[name]]
 
 
-def answers(url: str) -> bool:
+def answers(url: str, any_status: bool = False) -> bool:
     try:
         urllib.request.urlopen(url, timeout=8).close()
+    except urllib.error.HTTPError:
+        return any_status
     except OSError:
         return False
     return True
@@ -66,27 +78,34 @@ class Installer:
         self.begun = path.with_name(f".{path.name}.creating")  # exists while the folder is ours, but no environment yet
         found_by_the_shell = os.environ.get("SLOWRUN_PYTHON_MODULE", "").split()
         self.modules = list(dict.fromkeys(site.modules + found_by_the_shell)) or places.modules_of(path)
+        self.old_glibc = "" if self.uses_sites_wheels or settings["TORCH_INDEX_URL"] else builds.too_old_glibc()
         cache = settings.path("CACHE_DIR")
         self.env = {
             "PIP_CACHE_DIR": str(cache / "pip"),
             "CONDA_PKGS_DIRS": str(cache / "conda"),
-            "PYTHONNOUSERSITE": "1",
+            "PIXI_CACHE_DIR": str(cache / "pixi"),
             **os.environ,
+            "PYTHONNOUSERSITE": "1",
         }
 
     @property
     def uses_sites_wheels(self) -> bool:
         return "--no-index" in self.site.pip_args
 
+    def words(self, command: tuple[str, ...]) -> list[str]:
+        """pip would take what is on a module's PYTHONPATH for installed. Only a site's own wheels count on that."""
+        unset = ["-u", "PYTHONHOME"] if self.uses_sites_wheels else ["-u", "PYTHONHOME", "-u", "PYTHONPATH"]
+        return programs.with_modules(self.modules, ["env", *unset, "sh", "-c", 'exec "$@"', "sh", *command])
+
     def run(self, what: str, *command: str) -> None:
         print(f"==> {what}", flush=True)
-        words = programs.with_modules(self.modules, list(command))
+        words = self.words(command)
         if subprocess.run(words, env=self.env, pass_fds=[self.lock]).returncode:
             raise UserError(f"{what} failed, for the reason above. Fix it, and run `{SETUP}` again")
 
     def output(self, *command: str) -> str:
         """Empty if the command fails."""
-        words = programs.with_modules(self.modules, list(command))
+        words = self.words(command)
         try:
             result = subprocess.run(words, env=self.env, pass_fds=[self.lock], capture_output=True, text=True)
         except OSError:
@@ -99,7 +118,10 @@ class Installer:
 
     def create(self) -> None:
         if self.output(self.python, "-c", "import pip, tomllib; print(1)"):
-            return
+            if not self.old_glibc or (self.path / "conda-meta").exists():
+                return
+            if (self.path / places.RECORD).exists():  # a venv of an earlier set-up's, which could never be finished
+                self.begun.touch()
         if self.path.exists() and any(self.path.iterdir()) and not self.begun.exists():
             raise UserError(
                 f"{self.path} holds other things than a Python 3.11+ environment with pip: choose another ENV_PATH"
@@ -110,15 +132,27 @@ class Installer:
             )
         self.begun.touch()
         shutil.rmtree(self.path, ignore_errors=True)  # only ever what an interrupted run of this left
-        if self.site.environment == "conda":
+        if self.site.environment == "conda" or self.old_glibc:
             self.create_with_conda()
         else:
             self.create_venv()
 
+    def conda_tool(self) -> list[str]:
+        for name in ("conda", "mamba", "micromamba", "pixi"):
+            if self.output("sh", "-c", f"command -v {name}"):
+                return ["pixi", "exec", "micromamba"] if name == "pixi" else [name]
+        why = f"glibc {self.old_glibc} is too old for torch's wheels" if self.old_glibc else "the site profile says so"
+        raise UserError(
+            f"the environment must come from conda-forge, as {why}: "
+            f"put conda, micromamba or pixi on the PATH, or load its module, and run `{SETUP}` again"
+        )
+
+    def conda(self, what: str, action: str, *specs: str) -> None:
+        options = ["-qy", "-p", str(self.path), "--override-channels", "-c", "conda-forge"]
+        self.run(what, *self.conda_tool(), action, *options, *specs)
+
     def create_with_conda(self) -> None:
-        tools = [name for name in ("conda", "mamba", "micromamba") if self.output("sh", "-c", f"command -v {name}")]
-        command = [tools[0] if tools else "conda", "create", "-qy", "-p", str(self.path)]
-        self.run(f"creating {self.path}", *command, "--override-channels", "-c", "conda-forge", "python=3.12", "pip")
+        self.conda(f"creating {self.path}", "create", "python=3.12", "pip")
 
     def create_venv(self) -> None:
         """On the modules' Python, if they have one that will do."""
@@ -134,6 +168,8 @@ class Installer:
         index = f"https://download.pytorch.org/whl/{build}"
         if answers(f"{index}/torch/"):
             return index
+        if build == builds.ROCM:  # pip's own index has only a CUDA build
+            raise UserError(f"{index} does not answer, and only it has torch for AMD: set TORCH_INDEX_URL to a mirror")
         print(f"note: {index} does not answer, so torch comes from pip's own index", flush=True)
         return ""
 
@@ -148,8 +184,10 @@ class Installer:
         self.pip(f"installing {wanted} ({build}); this can take some minutes", wanted, *options)
 
     def choose_torch(self, targets: list[gpus.Gpu], before: Json) -> tuple[str, str]:
+        if self.old_glibc:
+            return self.settings["TORCH_VERSION"] or builds.TORCH, places.CONDA_BUILD
         driver = float(self.settings["DRIVER_CUDA"] or 0) or gpus.driver_cuda()
-        version, build = choose_build([gpu.capability for gpu in targets], driver)
+        version, build = builds.build_for(targets, driver)
         if not targets and self.settings.number("NUM_GPUS") != 0:  # seeing no GPU is no reason to give up a CUDA build
             version, build = before.get("torch", (version, build))
         return self.settings["TORCH_VERSION"] or version, build
@@ -157,7 +195,28 @@ class Installer:
     def imports_work(self) -> bool:
         return bool(self.output(self.python, "-c", IMPORTS))
 
+    def upgrade_pip(self) -> None:
+        try:
+            self.pip("upgrading pip, if it is old", f"pip>={OLDEST_PIP}")
+        except UserError:
+            print("warning: going on with the old pip", flush=True)
+
+    def install_from_conda_forge(self, version: str, packages: list[str]) -> None:
+        """It still builds for glibc 2.17, where pip would find no wheels and try to compile."""
+        specs = []
+        for line in packages:
+            name, constraint = re.split(r"(?=[<>=]|$)", line.partition(";")[0], maxsplit=1)
+            if name == "torch" and version != "any":
+                constraint = f"={version}"
+            specs.append(CONDA_NAMES.get(name, name) + constraint)
+        self.conda("installing the packages from conda-forge; this can take some minutes", "install", *specs)
+        self.run("checking the packages", self.python, "-c", IMPORTS)
+
     def install_packages(self, version: str, build: str, packages: list[str], replace_torch: bool) -> None:
+        if self.old_glibc:
+            self.install_from_conda_forge(version, packages)
+            return
+        self.upgrade_pip()
         self.install_torch(version, build, force=replace_torch)
         self.pip("installing the other packages", *packages)
         if self.imports_work():
@@ -168,13 +227,19 @@ class Installer:
         self.pip("repairing the other packages", "--force-reinstall", *others)
         self.run("checking the packages", self.python, "-c", IMPORTS)
 
-    def report(self, build: str) -> None:
+    def report(self, build: str, targets: list[gpus.Gpu]) -> None:
         installed, cuda = self.output(
             self.python, "-c", "import torch; print(torch.__version__, torch.version.cuda)"
         ).split()
         print(f"==> {self.path} is ready, with torch {installed}", flush=True)
-        its_build = "cu" + cuda.replace(".", "")
-        if build not in ("cpu", its_build) and not self.uses_sites_wheels:
+        if self.old_glibc and targets:
+            fix = "they run in CONTAINER_IMAGE" if self.settings["CONTAINER_IMAGE"] else "set CONTAINER_IMAGE for them"
+            print(f"note: no torch for GPUs runs on glibc {self.old_glibc}, so this one is not for GPU jobs: {fix}")
+        if self.uses_sites_wheels:
+            return
+        for caveat in builds.caveats(targets, build):
+            print(f"warning: {caveat}")
+        if build.startswith("cu") and build != "cu" + cuda.replace(".", ""):
             print(
                 f"warning: these GPUs call for the {build} build. "
                 "Set TORCH_INDEX_URL to a mirror of it, remove the environment, and run this again"
@@ -185,7 +250,7 @@ class Installer:
         before = read_json(record_path)
         version, build = self.choose_torch(targets, before)
         extras = sorted({*before.get("extras", []), *filter(None, self.settings["EXTRAS"].split(","))})
-        packages = requirements(extras)
+        packages = requirements(extras) + self.site.packages
         finished: Json = {
             "schema_version": 1,
             "modules": self.modules,
@@ -201,7 +266,7 @@ class Installer:
             self.begun.unlink(missing_ok=True)
             self.install_packages(version, build, packages, replace_torch=torch_before != finished["torch"])
             write_json(record_path, finished)
-        self.report(build)
+        self.report(build, targets)
 
 
 def leave_link(path: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from typing import Any, NoReturn
 
 from ..config.settings import Settings
 from ..errors import UserError
-from ..paths import ROOT, SETUP
+from ..paths import ROOT, SETUP, with_our_commands
 from .places import is_ready, location, modules_of, not_ready, this_one_will_do
 
 CACHES = {
@@ -23,7 +24,13 @@ CACHES = {
     "HF_DATASETS_CACHE": "datasets",
     "WANDB_CACHE_DIR": "wandb",
     "WANDB_DATA_DIR": "wandb",
+    "SLOWRUN_CACHE_DIR": "",  # the trainer remembers its choice of GPU kernels there
 }
+# As `python -m`, from the folder that is its first argument.
+RUN_MODULE = (
+    "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 def load_modules(modules: list[str]) -> str:
@@ -38,18 +45,19 @@ def with_modules(modules: list[str], command: list[str]) -> list[str]:
 
 
 def python(settings: Settings) -> list[str]:
-    """A command for a Python with our dependencies: the jobs' own, or for a dry run any at hand."""
+    """A command for a Python with our dependencies, and those first: the jobs' own, or for a dry run any at hand."""
+    own_packages_first = ["-E", "-B", str(ROOT / "launch/runtime"), "python"]
     for path in (location(settings), ROOT / ".venv"):
         if is_ready(path):
-            return with_modules(modules_of(path), [str(path / "bin/python3")])
+            return with_modules(modules_of(path), [str(path / "bin/python3"), *own_packages_first])
     if this_one_will_do():
-        return [sys.executable]
+        return [sys.executable, *own_packages_first]
     raise not_ready(location(settings))
 
 
 def has_package(settings: Settings, name: str) -> bool:
     check = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({name!r}))"
-    return subprocess.run([*python(settings), "-c", check]).returncode == 0
+    return run_python(settings, ["-c", check]).returncode == 0
 
 
 def caches(settings: Settings) -> dict[str, str]:
@@ -58,44 +66,52 @@ def caches(settings: Settings) -> dict[str, str]:
 
 
 def variables(settings: Settings, code: Path = ROOT) -> dict[str, str]:
-    return {
-        **os.environ,
-        **caches(settings),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
-        "PYTHONSAFEPATH": "1",  # nothing is imported from the user's current folder
-        "PYTHONDONTWRITEBYTECODE": "1",
-    }
+    """They say nothing of where `code` is: a program's own child processes would inherit that."""
+    return {**os.environ, **caches(settings), "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def run_python(
+    settings: Settings, words: list[str], more: dict[str, str] | None = None, **options: Any
+) -> subprocess.CompletedProcess[str]:
+    """Nothing is imported from the user's current folder, which -c would put first."""
+    safely = ["-P"] if words[0] == "-c" else []
+    env = variables(settings) | (more or {})
+    return subprocess.run([*python(settings), *safely, *words], env=env, text=True, errors="replace", **options)
 
 
 def call(
     settings: Settings, arguments: list[str], code: Path = ROOT, **options: Any
 ) -> subprocess.CompletedProcess[str]:
     """Run one of the playbook's programs, given as a script's path within `code` or as -m and a module."""
-    env = variables(settings, code)
-    if arguments[0] != "-m":
-        arguments = [str(code / arguments[0]), *arguments[1:]]
-        del env["PYTHONSAFEPATH"]  # a script's own folder comes first, as it should
-    return subprocess.run([*python(settings), *arguments], env=env, text=True, **options)
+    if arguments[0] == "-m":
+        return run_python(settings, ["-c", RUN_MODULE, str(code), *arguments[1:]], **options)
+    return run_python(settings, [str(code / arguments[0]), *arguments[1:]], **options)
 
 
-def failure(arguments: list[str], result: subprocess.CompletedProcess[str]) -> UserError:
-    last_line = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.returncode}"
-    if last_line.startswith("error: "):
-        return UserError(last_line.removeprefix("error: "))
-    program = " ".join(arguments[:2]).removeprefix("-m ")
-    if "ModuleNotFoundError" in last_line or "ImportError" in last_line:
-        return UserError(f"{program} failed ({last_line}): run `{SETUP}`")
-    return UserError(f"{program} failed ({last_line}): if you have edited it, fix it")
+def failure(program: str, result: subprocess.CompletedProcess[str]) -> UserError:
+    """The program's own refusal, or else where it crashed."""
+    lines = result.stderr.strip().splitlines() or [f"exit code {result.returncode}"]
+    if lines[-1].startswith("error: "):
+        return UserError(with_our_commands(lines[-1].removeprefix("error: ")))
+    places = re.findall(r'^ +File "(/[^"]+)", line ([0-9]+)', result.stderr, re.MULTILINE)
+    where = f" at {places[-1][0]}, line {places[-1][1]}" if places else ""
+    message = f"{program} failed{where}: {lines[-1]}"
+    if "ModuleNotFoundError" not in lines[-1] and "ImportError" not in lines[-1]:
+        return UserError(message)
+    for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        if places and Path(places[-1][0]).is_relative_to(entry):
+            return UserError(f"{message}. That file comes from PYTHONPATH: unset it, or unload the module that sets it")
+    return UserError(f"{message}. Run `{SETUP}`")
 
 
 def ask(settings: Settings, arguments: list[str], request: Any = None, code: Path = ROOT) -> Any:
     """A program's JSON answer. Its refusal becomes ours."""
     result = call(settings, arguments, code, input=json.dumps(request), capture_output=True)
     if result.returncode:
-        raise failure(arguments, result)
+        raise failure(arguments[1] if arguments[0] == "-m" else arguments[0], result)
     answer = json.loads(result.stdout.splitlines()[-1])
     if isinstance(answer, dict) and "error" in answer:
-        raise UserError(answer["error"])
+        raise UserError(with_our_commands(answer["error"]))
     return answer
 
 

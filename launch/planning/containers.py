@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 
+from ..config.settings import Settings
 from ..errors import UserError
 from .draft import Draft
 
@@ -43,6 +44,12 @@ def check_image(draft: Draft) -> None:
         raise UserError(f"CONTAINER_IMAGE={image} does not exist: give an image file, or a registry name")
     if not draft.site.internet:
         raise UserError(f"compute nodes cannot pull {image}: pull it here, as with `apptainer pull`, and give the file")
+
+
+def cache_variable(runtime: str, settings: Settings) -> dict[str, str]:
+    """An image that is pulled by its name would otherwise fill the user's home."""
+    name = f"{runtime.upper()}_CACHEDIR"
+    return {name: os.environ.get(name) or str(settings.path("CACHE_DIR") / "images")}
 
 
 def pin_image(draft: Draft) -> None:

@@ -38,6 +38,8 @@ class Environment:
     path: Path
     modules: list[str]
     variables: dict[str, str]
+    needs_image: bool  # for GPUs, as no such build of torch runs on this machine
+    notes: list[str]
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import os
+import re
 from dataclasses import replace
 
 from ..config import settings
+from ..config.secrets import is_secret
 from ..plan import Plan, Stage
 from ..runtime.identity import SUBMISSION_FILE
+from ..runtime.slurm_variables import INHERITED
 from . import containers, request, snapshot
 from .draft import Draft
 from .kinds import KINDS
+
+OUR_OWN = r"SLOWRUN_(TEST_|SLURM_|PYTHON|JOB_ID|IN_CONTAINER|ENTERED|INTERNET|CACHE_DIR|S3_CACHE_DIR)"
 
 
 def make_plan(draft: Draft) -> Plan:
@@ -19,7 +25,19 @@ def make_plan(draft: Draft) -> Plan:
     python, modules = enter_environment(draft)
     containers.pin_image(draft)
     stages = KINDS[draft.kind](draft)
+    if draft.traits.has_queue and any(stage.resources.nodes > 1 for stage in stages):
+        modules += draft.site.multi_node_modules
     return finish(draft, stages, python, modules)
+
+
+def trainer_variables() -> dict[str, str]:
+    """SLOWRUN_<FIELD> sets a field of the trainer's. It is written down, as not every job inherits the environment."""
+    found = {}
+    for name, value in sorted(os.environ.items()):
+        is_a_field = re.fullmatch(r"SLOWRUN_\w+", name, re.ASCII) and not re.match(f"{INHERITED}|{OUR_OWN}", name)
+        if is_a_field and not is_secret(name, value):
+            found[name] = settings.check_text(name, value)
+    return found
 
 
 def enter_environment(draft: Draft) -> tuple[str, list[str]]:
@@ -33,7 +51,11 @@ def enter_environment(draft: Draft) -> tuple[str, list[str]]:
         site_modules = site.modules if draft.traits.has_queue else []
         modules = list(dict.fromkeys(site_modules + environment.modules))
         draft.env |= environment.variables
-    draft.env |= site.env
+        for note in environment.notes:
+            draft.say("note", note)
+    if draft.container in ("apptainer", "singularity") and draft.traits.shares_disk:
+        draft.env |= containers.cache_variable(draft.container, draft.settings)
+    draft.env |= site.env | trainer_variables()
     if not site.internet:
         draft.env["SLOWRUN_INTERNET"] = "0"
 

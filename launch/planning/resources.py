@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import os
+import socket
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,7 +13,7 @@ from ..config import gpus
 from ..config.limits import too_long
 from ..config.sites import CpuPool, GpuPool, Pool
 from ..errors import UserError, choices
-from ..formatting import DAY, parse_time
+from ..formatting import DAY, parse_time, slurm_time
 from ..plan import Resources
 from .draft import Draft, Scheduler
 
@@ -43,6 +45,17 @@ def both(*constraints: str) -> str:
     return "&".join(f"({text})" if "|" in text else text for text in given)
 
 
+def check_login_node(draft: Draft, pool: Pool) -> None:
+    """Some sites take each kind of job only from its own login nodes. From any other machine, sbatch will judge."""
+    host = socket.gethostname()
+    if not pool.login or fnmatch.fnmatch(host, pool.login):
+        return
+    pools = [draft.site.cpu, *draft.site.gpu.values()]
+    if any(other and other.login and fnmatch.fnmatch(host, other.login) for other in pools):
+        fix = "submit it there" if isinstance(pool, GpuPool) else "submit it there, or run it here with BACKEND=local"
+        draft.refuse_unless_dry(f"{draft.site.name} takes this job only from {pool.login}, not from {host}: {fix}")
+
+
 def with_choices(draft: Draft, pool: SomePool) -> SomePool:
     """The pool, with the user's partition and QOS in place of the site's."""
     settings = draft.settings
@@ -50,6 +63,8 @@ def with_choices(draft: Draft, pool: SomePool) -> SomePool:
     for name, option in (("PARTITION", "partition"), ("QOS", "qos"), ("SLURM_ACCOUNT", "account")):
         if option in site.forbid and settings[name] and draft.traits.has_queue:
             raise UserError(f"{site.name} takes no {option}: unset {name}")
+    if draft.traits.has_queue:
+        check_login_node(draft, pool)
     partition = settings["PARTITION"] or pool.partition
     qos = settings["QOS"] or pool.qos
     same_limit = partition == pool.partition and qos == pool.qos
@@ -58,6 +73,7 @@ def with_choices(draft: Draft, pool: SomePool) -> SomePool:
         partition=partition,
         qos=qos,
         constraint=both(pool.constraint, settings["CONSTRAINT"]),
+        min_time=pool.min_time if same_limit else "",
         max_time=pool.max_time if same_limit else "",
         extra_args=[*site.extra_args, *pool.extra_args, *site.extra_args_for(draft.job)],
     )
@@ -97,7 +113,10 @@ def with_time(draft: Draft, resources: Resources, estimate: float) -> Resources:
     limit = parse_time(resources.pool.max_time) if draft.traits.has_queue else None
     if given and limit and given > limit:
         raise too_long(draft.settings, limit, resources.pool.partition or draft.site.name)
-    rounded = TIME_STEP * math.ceil(estimate / TIME_STEP)
+    least = (parse_time(resources.pool.min_time) or 0) if draft.traits.has_queue else 0
+    if given and given < least:
+        raise UserError(f"{draft.site.name} takes no job under {slurm_time(least)}: use TIME={slurm_time(least)}")
+    rounded = max(least, TIME_STEP * math.ceil(estimate / TIME_STEP))
     return replace(resources, seconds=given or min(rounded, limit or 7 * DAY))
 
 
@@ -162,10 +181,10 @@ def choose_type(wanted: str, pools: dict[str, GpuPool]) -> str:
         return next(iter(pools))
     if wanted in pools:
         return wanted
-    if wanted in gpus.catalogue():
-        for name in pools:
-            if wanted in name.replace("-", "_").split("_") and not gpus.identify(name).is_slice:
-                return name
+    if gpus.identify(wanted).is_known:
+        for gpu in map(gpus.identify, pools):
+            if gpu.answers_to(wanted) and not gpu.is_slice:
+                return gpu.name
     raise UserError(f"there is no GPU_TYPE {wanted} here: {choices(wanted, pools)}")
 
 
@@ -183,7 +202,7 @@ def here(draft: Draft, nodes: int) -> Resources:
     """This machine's own GPUs. Asking for more than there are is refused later, unless the device is the CPU."""
     found = gpus.on_this_machine()
     wanted = draft.settings["GPU_TYPE"]
-    if wanted and not any(wanted in gpu.name.lower() for gpu in found):
+    if wanted and not any(gpu.answers_to(wanted) for gpu in found):
         if not gpus.identify(wanted).is_known:
             raise UserError(f"GPU_TYPE={wanted} is unknown: {choices(wanted, gpus.catalogue())}")
         if found and not draft.dry:
@@ -224,6 +243,11 @@ def on_gpus(draft: Draft, nodes: int) -> Resources:
         nodes = spread(count, pool.per_node, name)
         note = f"{count} GPUs are spread over {nodes} nodes"
         count //= nodes
+    if pool.one_or_all and count * nodes > 1 and count != pool.per_node:
+        raise UserError(
+            f"{draft.site.name} gives a job one {name} or whole nodes: "
+            f"use NUM_GPUS={pool.per_node}, or NUM_GPUS=1 NUM_NODES=1"
+        )
     if per_user and count * nodes > per_user:
         raise UserError(
             f"{draft.site.name} gives a user at most {per_user} {name} there: "
@@ -251,7 +275,8 @@ def for_training(draft: Draft) -> Resources:
 
 
 def require_local_gpus(draft: Draft, resources: Resources) -> None:
-    if not runs_here(draft) or draft.dry:
+    is_amd = resources.gpu and resources.gpu.amd  # only nvidia-smi is asked; the trainer will say if it sees none
+    if not runs_here(draft) or draft.dry or is_amd:
         return
     found = len(gpus.on_this_machine())
     if resources.gpus > found:

@@ -67,13 +67,16 @@ def checkout_around(start: Path) -> Path:
     return Path(top) if top and Path(top) != Path.home() else start
 
 
-def survey(root: Path, draft: Draft) -> Project:
-    """Sort the files of the user's project into those to copy, to link and to leave out."""
+def survey(root: Path, draft: Draft, start: Path | None = None) -> Project:
+    """Sort the files of the user's project into those to copy, to link and to leave out. `start` is its program."""
     too_much = UserError(f"{root} holds too much for a snapshot: give TRAINER a folder of its own")
     if root == Path.home():
         raise too_much
     project = Project(root)
     skip = {Path(draft.settings[name]) for name in ("RUNS_DIR", "LOG_DIR", "CACHE_DIR")}
+    if root == ROOT:  # a trainer that lies in the playbook's checkout has no use for these
+        folders = [ROOT / name for name in ("bench", "docs", "launch", "tests")]
+        skip |= {folder for folder in folders if not (start and start.is_relative_to(folder))}
     names = list(itertools.islice(walk(root, skip, project.secrets), MOST_FILES + 1))
     if len(names) > MOST_FILES:
         raise too_much

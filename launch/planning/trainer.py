@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import shutil
 from dataclasses import asdict, replace
 
+from ..config.gpus import Gpu
 from ..errors import UserError
 from ..files import existing_parent
 from ..formatting import duration, size, toml_value
-from ..paths import SETUP
+from ..paths import SETUP, config_folder
 from ..plan import DataSize, Point, Resources, Stage
 from . import estimate, resources
 from .description import Description
@@ -102,12 +104,34 @@ def check_gpus(draft: Draft, hardware: Resources, run: Description) -> None:
         return
     if gpu.tflops:
         draft.env["SLOWRUN_PEAK_TFLOPS"] = f"{gpu.tflops:g}"
-    uses_this_torch = draft.traits.shares_disk and not draft.container and not draft.traits.uses_ray
-    if not uses_this_torch or gpu.runs(run.torch_cuda):
+    if not gpu.capability:
+        draft.say(
+            "warning",
+            f"the model of the GPU {gpu.name} is unknown, so the estimate assumes the slowest paths, and its memory is "
+            f"unchecked. The trainer chooses on the node. {config_folder() / 'gpus.toml'} can describe it",
+        )
+    if draft.container:
+        check_image(draft, gpu)
+    elif draft.traits.shares_disk and not draft.traits.uses_ray:
+        check_torch_build(draft, gpu, run)
+
+
+def check_image(draft: Draft, gpu: Gpu) -> None:
+    """NVIDIA's images are named for their month, and are built with CUDA 13 from August 2025."""
+    image = draft.settings["CONTAINER_IMAGE"]
+    month = re.search(r"nvidia/pytorch:([0-9]{2}\.[0-9]{2})", image)
+    if month and month[1] >= "25.08" and not gpu.runs("13.0"):
+        draft.refuse_unless_dry(f"{image} has no kernels for {gpu.name}: choose another GPU_TYPE or CONTAINER_IMAGE")
+
+
+def check_torch_build(draft: Draft, gpu: Gpu, run: Description) -> None:
+    if gpu.runs(run.torch_cuda):
         return
     fix = f"which cannot use {gpu.name}: GPU_TYPE={gpu.name} {SETUP}"
     if run.torch_cuda:
         draft.refuse_unless_dry(f"torch here is a CUDA {run.torch_cuda} build, {fix}")
+    elif draft.surroundings.environment().needs_image:
+        draft.refuse_unless_dry("this machine's glibc is too old for a torch with GPU support: set CONTAINER_IMAGE")
     else:  # a login node may see another torch than the nodes do
         draft.say("warning", f"torch here is a CPU build, {fix}")
 
@@ -165,6 +189,9 @@ def trainer_stage(
         draft.say(
             "warning", f"starting and stopping may take {duration(overhead)}, leaving none of TIME to train: raise it"
         )
+    cannot_go_on = not draft.site.requeue and not draft.site.submit_from_jobs
+    if draft.traits.has_queue and hardware.seconds < guess.total and cannot_go_on:
+        draft.say("warning", "it may need more than one job, and here a job cannot start the next: `resume` it then")
     check_disk(draft, described)
 
     words = [draft.script(f"{program}.py"), *base_flags(draft, hardware)]

@@ -202,6 +202,8 @@ def with_placeholders(point: PointState) -> Explanation:
     never_started = point.state == "cancelled" and not point.events
     if never_started and point.run.record.after and not point.cancelled_here:
         return Explanation("its data is missing: the job that was to prepare it did not complete", PREPARE_AND_RESUME)
+    if point.state == "stopped" and point.last_event:
+        return Explanation(point.last_event.get("message", "").removesuffix(": resume the run"), "{resume}")
     if point.state in ("stopped", "cancelled"):
         return Explanation(step="{resume}")
     if damage := results.damage(point):

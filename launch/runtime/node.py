@@ -9,6 +9,7 @@ import sys
 import tempfile
 
 from . import network
+from .python import put_own_packages_first
 
 CACHES = {
     "TRITON_CACHE_DIR": "triton",
@@ -18,6 +19,7 @@ CACHES = {
 }
 # With a fixed rank and address, torchrun never has to guess from host names which node is the head.
 PLACE_OPTIONS = ("--node-rank=", "--master-addr=", "--master-port=")
+APPTAINER_LIBRARIES = "/.singularity.d/libs"  # where --nv puts the host's driver
 RUNTIME = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -47,6 +49,9 @@ def set_variables(args: argparse.Namespace) -> None:
     env.setdefault("OMP_NUM_THREADS", str(min(args.threads, cores)))
     if interface := gloo_interface():
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if os.path.exists(f"{APPTAINER_LIBRARIES}/libcuda.so.1"):  # Triton asks ldconfig, which knows only the image's own
+        env.setdefault("TRITON_LIBCUDA_PATH", APPTAINER_LIBRARIES)
+    put_own_packages_first(env)
     folder = local_folder(args.local_disk)
     for name, leaf in CACHES.items():
         env.setdefault(name, os.path.join(folder, leaf))

@@ -25,6 +25,7 @@ from . import attempts, identity, network, slurm_job
 from .attempts import Event
 from .peers import Peers
 from .processes import descendants
+from .python import put_own_packages_first
 
 # Exit codes.
 FAILED = 1
@@ -194,6 +195,8 @@ class Supervisor:
     # While it runs
 
     def run_program(self) -> int:
+        if self.args.command[0] != "srun":  # a step may have a container's Python, and `node` does this there
+            put_own_packages_first(os.environ)
         try:
             child = subprocess.Popen(self.args.command, start_new_session=True)
         except OSError as error:
@@ -311,6 +314,8 @@ class Supervisor:
         return self.hand_over(f"afterany:{self.job}", reason)
 
     def hand_over(self, dependency: str, reason: str) -> int:
+        if self.args.no_successor:
+            return self.end("stopped", STOPPED, f"{reason}, and here a job cannot submit another: resume the run")
         successor = slurm_job.submit_successor(self.args.sbatch_script, dependency)
         if not successor:
             return self.end("failed", FAILED, f"{reason}, and no successor could be submitted: resume the run")
@@ -325,6 +330,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("--sbatch-script", help="under Slurm: what to submit as a successor")
     parser.add_argument("--no-requeue", action="store_true", help="the site forbids it")
+    parser.add_argument("--no-successor", action="store_true", help="the site takes no jobs from its compute nodes")
     parser.add_argument("--foreign", action="store_true", help="the program may not know of STOP")
     parser.add_argument("--needs", action="append", default=[], help="a folder whose work must be complete first")
     parser.add_argument("--writes", default="", help="a file by which the jobs that need this work can know it")

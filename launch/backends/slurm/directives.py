@@ -120,6 +120,8 @@ def render_stage(plan: Plan, stage: Stage) -> str:
     supervise_options = [*script.supervise_options(stage), f"--sbatch-script={plan.folder / script_name(plan, stage)}"]
     if not plan.site.requeue:
         supervise_options.append("--no-requeue")
+    if not plan.site.submit_from_jobs:
+        supervise_options.append("--no-successor")
     address_query = ["rendezvous", "address"]
     if plan.site.interface:
         address_query.append(plan.site.interface)

@@ -24,7 +24,7 @@ def module_program(draft: Draft, given: str) -> list[str]:
         raise UserError(f'TRAINER="{given}" names no module: write it as "-m package.module", and its flags after --')
     top = module.partition(".")[0]
     if not draft.is_resume and (Path(top).is_dir() or Path(f"{top}.py").is_file()):
-        draft.project = snapshot.survey(Path.cwd(), draft)
+        draft.project = snapshot.survey(Path.cwd(), draft, Path.cwd() / top)
     return ["-m", module]
 
 
@@ -37,7 +37,7 @@ def script_program(draft: Draft, given: str) -> list[str]:
             return [given]
         raise UserError(f'TRAINER={given} is no file: give a script, or "-m package.module", and its flags after --')
     script = script.parent.resolve() / script.name
-    project = snapshot.survey(snapshot.checkout_around(script.parent), draft)
+    project = snapshot.survey(snapshot.checkout_around(script.parent), draft, script)
     name = str(script.relative_to(project.root))
     if name not in project.copied:
         project = replace(project, copied=[*project.copied, name])
