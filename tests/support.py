@@ -20,6 +20,7 @@ RELEASE = "4e16cd4"
 TRAINER = ROOT / "train/train_gpt.py"
 PROGRAMS = ROOT / "tests/programs"
 SMALL = ["--n-layer=2", "--n-embd=32", "--seq-len=32", "--total-batch-size=512"]
+PLAIN = {"TRAINER": PROGRAMS / "plain.py", "TORCHRUN": 0}  # a job that takes no time
 BRIEF = [*SMALL, "--max-train-steps=20", "--device=cpu"]
 # In SMALL's steps, eight groups make sixteen micro-batches of one row. Two run the same code three times as fast.
 TWO_GROUPS = {"SLOWRUN_MG_GROUPS": 2}
@@ -191,8 +192,8 @@ class Box:
         assert sorted(self.runs.glob("*")) == before
         return message
 
-    def start(self, *words, **env):
-        command = ["bash", ROOT / "submit.sh", *words]
+    def start(self, *words, root=ROOT, **env):
+        command = ["bash", root / "submit.sh", *words]
         return subprocess.Popen(
             command,
             cwd=self.folder,

@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
+import tomllib
 
 import pytest
-from support import BRIEF, Box, train
+from support import BRIEF, ROOT, Box, train
 
 from launch import record
 from launch.runs import diagnose, state
@@ -145,15 +146,6 @@ def test_doctor_gives_each_finding_its_fix(box):
     )
 
 
-def test_sync_uploads_offline_folders_in_order_and_once(box, folder):
-    for name in ("offline-run-2-x", "offline-run-1-x", "offline-run-0-x"):
-        (folder / "wandb" / name).mkdir(parents=True)
-    (folder / "wandb/offline-run-0-x/run-x.wandb.synced").touch()
-    (box.folder / "wandb.py").write_text(
-        "import sys; print(sys.argv[1], sys.argv[-1][-15:])"
-    )  # the service is out of reach
-    assert box("sync", PYTHONPATH=box.folder).stdout.splitlines() == [
-        "sync offline-run-1-x",
-        "sync offline-run-2-x",
-        "uploaded 2 offline folders",
-    ]
+def test_version(box):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert box("--version").stdout == f"slowrun-playbook {project['version']}\n"

@@ -1,16 +1,21 @@
 """Set-up from a fresh clone, and the installed package."""
 
 import os
+import re
 import shutil
 import site
 import socket
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, Box, environ, kill_tree, metrics, run, until
+from support import BRIEF, ROOT, Box, environ, kill_tree, metrics, need, run, until
+
+from launch.config.settings import Settings
+from launch.environment import programs
 
 
 @pytest.fixture
@@ -102,3 +107,80 @@ def test_the_installed_command_runs_the_demo(tmp_path, clone, origin):
     run(env / "bin/slowrun-playbook", "demo", cwd=tmp_path, RUN_NAME="demo")
     assert metrics(tmp_path / "runs/demo")["val_loss"] < 2
     run(env / "bin/slowrun-playbook", "verify", cwd=tmp_path)
+    assert run(env / "bin/slowrun-playbook", "--version").stdout.startswith("slowrun-playbook 0.")
+    advice = run(env / "bin/slowrun-playbook", "doctor", cwd=tmp_path).stdout
+    assert "wandb login" in advice and "slowrun-playbook prepare_data" in advice and ".sh" not in advice
+
+
+def test_a_modules_python_variables_do_not_beat_the_environment(box):
+    module = box.folder / "module"
+    for name in ("jinja2", "yaml", "only_here"):
+        (module / name).mkdir(parents=True)
+        (module / name / "__init__.py").write_text(
+            "" if name == "only_here" else "raise ImportError('a module has it')"
+        )
+    (box.folder / "project").mkdir()
+    (box.folder / "project/main.py").write_text("import jinja2, only_here, yaml")
+    result = box("train", TRAINER="project/main.py", TORCHRUN=0, PYTHONPATH=module, PYTHONHOME=module)
+    assert "PYTHONPATH also has jinja2, yaml" in result.stdout
+
+
+def test_packages_in_the_home_do_not_beat_the_environment(box):
+    """Unlike a venv, a conda environment is a whole Python, which reads ~/.local first. So is this one."""
+    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    base = Path(sys.base_prefix)
+    (box.folder / "env/bin").mkdir(parents=True)
+    shutil.copy(Path(sys.executable).resolve(), box.folder / "env/bin/python3")
+    (library := box.folder / "env/lib" / version).mkdir(parents=True)
+    for entry in (base / "lib" / version).iterdir():
+        (library / entry.name).symlink_to(site.getsitepackages()[0] if entry.name == "site-packages" else entry)
+    (in_home := box.folder / ".local/lib" / version / "site-packages").mkdir(parents=True)
+    (in_home / "jinja2.py").write_text("raise ImportError('from the home')")
+    box.env |= {"HOME": box.folder, "ENV_PATH": box.folder / "env"}
+    assert "from the home" in run(box.folder / "env/bin/python3", "-c", "import jinja2", ok=False, **box.env).stderr
+    (box.folder / "project").mkdir()
+    (box.folder / "project/main.py").write_text("import jinja2")
+    box("train", TRAINER="project/main.py", TORCHRUN=0)
+
+
+def test_a_crash_names_its_place_and_blames_no_edit():
+    crash = 'Traceback (most recent call last):\n  File "/code/train/describe.py", line 7, in main\nKeyError: 1'
+    error = programs.failure("train/describe.py", subprocess.CompletedProcess([], 1, "", crash))
+    assert str(error) == "train/describe.py failed at /code/train/describe.py, line 7: KeyError: 1"
+
+
+def test_a_programs_children_inherit_no_import_path_of_ours(tmp_path):
+    (tmp_path / "shows.py").write_text("import os; print([name for name in os.environ if 'PYTHON' in name])")
+    settings = Settings({"ENV_PATH": sys.prefix, "CACHE_DIR": str(tmp_path)})
+    names = programs.call(settings, ["-m", "shows"], tmp_path, capture_output=True).stdout
+    assert "PYTHONDONTWRITEBYTECODE" in names and "PYTHONSAFEPATH" not in names and "PYTHONPATH" not in names
+
+
+@pytest.mark.slow
+def test_an_old_pip_is_upgraded_before_it_meets_torchs_index(box):
+    """Debian 12's own Python brings pip 23.0.1."""
+    run("/usr/bin/python3", "-m", "venv", box.folder / "env")
+    with socket.create_server(("127.0.0.1", 0)) as index:
+        index.settimeout(180)
+        url = f"http://127.0.0.1:{index.getsockname()[1]}"
+        with box.start("setup", ENV_PATH="env", TORCH_INDEX_URL=url, no_proxy="127.0.0.1") as process:
+            try:
+                with index.accept()[0] as request:
+                    version = re.search(rb"User-Agent: pip/([0-9]+)", request.recv(4096))
+            finally:
+                kill_tree(process.pid)
+    assert int(version[1]) >= 24
+
+
+@pytest.mark.slow
+def test_on_glibc_2_17_set_up_takes_conda_forge_and_the_environment_trains(box):
+    """Python is told that this is its glibc, and so is the solver, which then takes only what runs there."""
+    need("micromamba")
+    (box.folder / "old").mkdir()
+    (box.folder / "old/sitecustomize.py").write_text("import platform; platform.libc_ver = lambda: ('glibc', '2.17')")
+    box.env |= {"ENV_PATH": box.folder / "env", "CACHE_DIR": os.environ["SLOWRUN_TEST_CACHE"]}
+    old = {"PYTHONPATH": box.folder / "old", "CONDA_OVERRIDE_GLIBC": "2.17"}
+    said = box("setup", GPU_TYPE="h100", NUM_GPUS=None, timeout=1500, **old).stdout
+    assert "from conda-forge" in said and "set CONTAINER_IMAGE" in said
+    box("train_tiny", "--", *BRIEF, NUM_GPUS=2)
+    shutil.rmtree(box.folder / "env")

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import yaml
 from services.kube import Kube
-from support import BRIEF, ROOT, SMALL, Box, environ, history, metrics, run, until
+from support import BRIEF, PLAIN, ROOT, SMALL, Box, environ, history, metrics, run, until
 from test_render import rendered  # noqa: F401
 
 from launch.config import jobs
@@ -81,9 +81,8 @@ def start_pods(box, kube, name):
     (mount / "code.tar.gz").write_bytes(base64.b64decode(files["binaryData"]["code.tar.gz"]))
     (container,) = job["template"]["spec"]["containers"]
     env = {entry["name"]: entry["value"] for entry in container["env"]}
-    assert env["SLOWRUN_HEAD"] == f"{name}-node-0-0.{name}" and container["envFrom"] == [
-        {"secretRef": {"name": "wandb"}}
-    ]
+    assert env["SLOWRUN_HEAD"] == (f"{name}-node-0-0.{name}" if job["completions"] > 1 else "127.0.0.1")
+    assert container["envFrom"] == [{"secretRef": {"name": "wandb"}}]
     env |= {
         "SLOWRUN_HEAD": "localhost",
         "PATH": f"{box.env['ENV_PATH']}/bin:/usr/bin:/bin",
@@ -114,3 +113,15 @@ def test_the_pods_train_through_an_eviction_and_a_resume(box, kube):
     assert metrics(folder)["world_size"] == 2 and "resumed from step" in box("logs").stdout
     box("verify")
     run("kubectl", "delete", "jobset", name, **kube.env)
+
+
+def test_another_run_of_the_same_name_on_the_volume_is_neither_continued_nor_reported(box, kube):
+    box.slowly()
+    box("train", "--", "new", **PLAIN)
+    name, folder = box.status("Run_1")[0]["job_id"], box.folder / "volume/slowrun/runs/Run_1"
+    folder.mkdir(parents=True)
+    done = {"event": "end", "job": "old", "submission": 1, "outcome": "completed"}
+    (folder / "attempts.jsonl").write_text(json.dumps(done))
+    assert [pod.wait(60) for pod in start_pods(box, kube, name)] == [78]
+    assert box.status("Run_1")[0]["state"] == "pending" and not (folder / "ran.jsonl").exists()
+    box("cancel")

@@ -60,7 +60,7 @@ def rendered(monkeypatch, capsys):
         return backend(plan.backend).render(plan)
 
     monkeypatch.setattr(programs, "ask", quick_ask)
-    monkeypatch.setattr(cluster, "reach", lambda optional: None)
+    monkeypatch.setattr(cluster, "reach", lambda *_: None)
     return files
 
 
@@ -78,6 +78,7 @@ def shellcheck(tmp_path, files):
     [
         ("idun_tiny.sbatch", "train_tiny", {"SITE": "idun", "SLURM_ACCOUNT": "ie-itk", "GPU_TYPE": "p100"}),
         ("trillium_sweep.sbatch", "train_slow", {"SITE": "trillium", "NUM_GPUS": 8, "SWEEP": "seed=1,2"}),
+        ("engaging_prepare.sbatch", "prepare_data", {"SITE": "engaging"}),
         ("spark_multinode.sh", "train_multinode", {"SITE": "dgx_spark", "HOSTS": "spark1,spark2"}),
     ],
 )
@@ -110,16 +111,16 @@ def test_every_profile_renders_every_job(rendered, tmp_path, site):
     ("where", "runtime", "words"),
     [
         ("slurm", "apptainer", "apptainer exec --nv --pwd"),
-        ("slurm", "pyxis", "--container-image='nvcr.io#nvidia/pytorch:25.09-py3'"),
+        ("slurm", "pyxis", "--container-image='nvcr.io#nvidia/pytorch:26.03-py3'"),
         ("local", "docker", "docker run --rm --init --gpus=all"),
-        ("local", "apptainer", "docker://nvcr.io/nvidia/pytorch:25.09-py3"),
+        ("local", "apptainer", "docker://nvcr.io/nvidia/pytorch:26.03-py3"),
     ],
 )
 def test_containers(rendered, tmp_path, data, where, runtime, words):
     (tmp_path / "site.toml").write_text(f'container = "{runtime}"')
     settings = {"SITE": tmp_path / "site.toml", "BACKEND": where, "GPU_TYPE": "h100", "DATA_DIR": data}
     files = rendered(
-        "train_tiny", "--total-batch-size=2048", CONTAINER_IMAGE="nvcr.io/nvidia/pytorch:25.09-py3", **settings
+        "train_tiny", "--total-batch-size=2048", CONTAINER_IMAGE="nvcr.io/nvidia/pytorch:26.03-py3", **settings
     )
     shellcheck(tmp_path, files)
     (text,) = files.values()
@@ -179,4 +180,23 @@ def test_a_dry_run_writes_nothing_and_needs_no_scheduler_or_data(box):
             "no token files",
         )
     )
+    assert re.search(r"parameters, [0-9,]+ FLOPs per token", result.stderr)
     assert list(box.folder.iterdir()) == []
+
+
+def test_the_users_own_jobs_and_templates_come_first(box):
+    own = box.folder / "config/slowrun-playbook"
+    for name in ("jobs", "templates"):
+        (own / name).mkdir(parents=True)
+    (own / "jobs/mine.toml").write_text(
+        f'help = "my job"\nflags = ["a"]\n[settings]\nTRAINER = "{PROGRAMS}/plain.py"\nTORCHRUN = 0'
+    )
+    # As Notepad saves it.
+    template = '{% extends "shipped/local.sh.j2" %}\r\n{% block arrive %}{{ super() }}echo my own\r\n{% endblock %}'
+    (own / "templates/local.sh.j2").write_text(template, encoding="utf-8-sig")
+    assert "my job" in box("help").stdout and "\nmy own\n" in box("mine", RUN_NAME="run").stdout
+    assert (box.runs / "run/ran.jsonl").read_text() == '["a"]\n'
+    (own / "templates/local.sh.j2").write_text("\n{{ plan.nodes }}")
+    assert f"{own}/templates/local.sh.j2, line 2" in box.refuses("mine")
+    (own / "jobs/mine.toml").unlink()
+    assert "already finished" in box("resume").stdout

@@ -97,7 +97,7 @@ def test_idun_is_recognised_by_its_host_name(monkeypatch):
         ('extra_args = ["--comment=a\\nrm x"]', "line break"),
         ('[env]\nWANDB_API_KEY = "x"', "Export it in your shell"),
         ("[job.trian]", "did you mean train?"),
-        ("version = 2", "newer release"),
+        ("version = 3", "newer release"),
         ("scratch = /work", "line 1"),
     ],
 )

@@ -5,15 +5,15 @@ import re
 import shutil
 
 import pytest
-from services.slurm import Slurm
+from services.slurm import VERSIONS, Slurm, only_on
 from support import BRIEF, PROGRAMS, ROOT, SMALL, Box, losses, metrics, run
 
 TWO_NODES = {"GPU_TYPE": "h100", "NUM_GPUS": 1, "NUM_NODES": 2}
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with Slurm() as slurm:
+@pytest.fixture(scope="module", params=VERSIONS)
+def cluster(request):
+    with Slurm(version=request.param) as slurm:
         yield slurm
 
 
@@ -47,7 +47,7 @@ def test_prepare_and_train_back_to_back_in_awkward_folders(box, cluster, text):
     )
     second = box("train_tiny", "--", *BRIEF, root=checkout, RUN_NAME="main", **TWO_NODES)
     (checkout / "train/train_gpt.py").write_text("raise SystemExit('the checkout was edited')")
-    assert "gres" not in cluster.job(job_of(first))["TRES"]
+    assert "TresPerNode" not in cluster.job(job_of(first))
     assert job_of(first) in cluster.job(job_of(second))["Dependency"]
     assert box.status("main")[0]["reason"] in (
         "it waits for the job before it",
@@ -70,7 +70,7 @@ def test_prepare_and_train_back_to_back_in_awkward_folders(box, cluster, text):
 def test_eight_gpus_are_granted_and_a_job_that_sees_none_stops(box, cluster):
     result = box("train_tiny", "--", *SMALL, GPU_TYPE="H100", NUM_GPUS=8, RUN_NAME="eight", CUDA_VISIBLE_DEVICES="")
     job = cluster.job(job_of(result))
-    assert (job["TresPerNode"], job["NumCPUs"], job["MinMemoryNode"]) == ("gres:gpu:h100:8", "64", "256G")
+    assert (job["TresPerNode"][5:], job["NumCPUs"], job["MinMemoryNode"]) == ("gpu:h100:8", "64", "256G")
     (row,) = box.wait("eight")
     assert (row["state"], row["reason"]) == ("failed", "it asked for GPUs and saw none")
     assert cluster.job(job_of(result))["JobState"] == "FAILED"
@@ -103,7 +103,7 @@ def test_sbatch_accepts_each_way_to_ask_for_gpus(box, cluster, style):
     result = box("train", TRAINER=PROGRAMS / "own_trainer.py", SITE="site.toml", NUM_GPUS=16, RUN_NAME="held")
     assert "16 GPUs are spread over 2 nodes" in result.stdout
     job = cluster.job(job_of(result))
-    assert (job["TresPerNode"], job["NumNodes"], job["Features"]) == ("gres:gpu:h100:8", "2-2", "fast")
+    assert (job["TresPerNode"][5:], job["NumNodes"], job["Features"]) == ("gpu:h100:8", "2-2", "fast")
     assert box.status("held")[0]["next"] == f"scontrol release {job_of(result)}"
 
 
@@ -149,10 +149,8 @@ def test_a_job_is_found_whatever_filters_the_shell_sets(box, cluster):
 
 
 def test_a_hangup_during_sbatch_leaves_the_job_on_record(box, cluster):
-    (box.folder / "bin").mkdir()
-    (box.folder / "bin/sbatch").write_text(f'#!/bin/sh\n{shutil.which("sbatch")} --hold "$@"\nkill -HUP $PPID\n')
-    (box.folder / "bin/sbatch").chmod(0o755)
-    box("train", TRAINER=PROGRAMS / "own_trainer.py", RUN_NAME="run", PATH=f"{box.folder}/bin:/usr/bin:/bin")
+    path = cluster.wrapped(box.folder, "sbatch", '$REAL --hold "$@"; kill -HUP $PPID')
+    box("train", TRAINER=PROGRAMS / "own_trainer.py", RUN_NAME="run", PATH=path)
     assert cluster.queue() == [box.status("run")[0]["job_id"]]
 
 
@@ -167,13 +165,7 @@ def test_before_its_first_checkpoint_a_run_is_not_resumed_on_other_data(box, clu
 @pytest.mark.slow
 def test_a_controller_that_is_briefly_down_gets_one_job(box, cluster):
     """First the controller is away. Then it takes the job, but its answer is lost."""
-    (box.folder / "bin").mkdir()
-    lossy = (
-        f'#!/bin/sh\n{shutil.which("sbatch")} "$@" >/dev/null\necho "sbatch: '
-        'error: Socket timed out on send/recv operation" >&2\nexit 1\n'
-    )
-    (box.folder / "bin/sbatch").write_text(lossy)
-    (box.folder / "bin/sbatch").chmod(0o755)
+    lossy = '$REAL "$@" >/dev/null; echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1'
     cluster("scontrol", "shutdown", "slurmctld")
     cluster.processes.pop("slurmctld").wait()
     process = box.start(
@@ -182,7 +174,7 @@ def test_a_controller_that_is_briefly_down_gets_one_job(box, cluster):
         "--sleep",
         TRAINER=PROGRAMS / "own_trainer.py",
         NUM_GPUS=1,
-        PATH=f"{box.folder}/bin:/usr/bin:/bin",
+        PATH=cluster.wrapped(box.folder, "sbatch", lossy),
     )
     assert "trying again" in process.stdout.readline()
     cluster.start("slurmctld")
@@ -192,6 +184,7 @@ def test_a_controller_that_is_briefly_down_gets_one_job(box, cluster):
 
 
 @pytest.mark.slow
+@only_on("system")
 @pytest.mark.parametrize("job", ["train_two_hour", "train_multinode"])
 def test_the_other_tracks_complete(box, job):
     box(job, "--", *SMALL, "--max-train-steps=230", "--device=cpu", NUM_GPUS=1, WAIT=1)
@@ -200,6 +193,7 @@ def test_the_other_tracks_complete(box, job):
 
 
 @pytest.mark.slow
+@only_on("system")
 def test_the_ensemble_beats_its_best_member(box):
     result = box(
         "train_unlimited",
@@ -220,6 +214,7 @@ def test_the_ensemble_beats_its_best_member(box):
 
 
 @pytest.mark.slow
+@only_on("system")
 def test_preparation_over_an_array_writes_the_same_bytes(box, cluster, text, data):
     from services.hub import Hub
     from support import documents

@@ -5,16 +5,16 @@ import time
 from pathlib import Path
 
 import pytest
-from services.slurm import Slurm
-from support import BRIEF, PROGRAMS, Box, missing, until
+from services.slurm import VERSIONS, Slurm, only_on
+from support import BRIEF, PLAIN, PROGRAMS, Box, missing, until
 
 pytestmark = pytest.mark.slow
 OWN = {"TRAINER": PROGRAMS / "own_trainer.py", "NUM_GPUS": 1}
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with Slurm(accounting=True) as slurm:
+@pytest.fixture(scope="module", params=VERSIONS)
+def cluster(request):
+    with Slurm(accounting=True, version=request.param) as slurm:
         yield slurm
 
 
@@ -24,6 +24,7 @@ def box(cluster, tmp_path, data):
     cluster.clear()
 
 
+@only_on("system")
 def test_init_writes_a_profile_that_trains_a_sweep(box, cluster):
     if not Path("/usr/share/lmod/lmod/init/bash").exists():
         missing("needs Lmod")
@@ -83,6 +84,52 @@ def test_limits_on_cpus_memory_and_groups_and_under_a_sites_own_choice_of_partit
         assert "3 x h100, 4 CPUs, 15.2 GB, for up to 03:00:00" in started.stdout
     finally:
         cluster("sacctmgr", "-i", "modify", "user", "root", "set", "defaultaccount=physics")
+
+
+def test_a_partition_for_another_qos_is_passed_over_though_it_is_longer(box, cluster):
+    cluster("sacctmgr", "-i", "add", "qos", "labqos")
+    dry = {"DRY_RUN": 1, "SLURM_ACCOUNT": "physics", **OWN}
+    with cluster.partition("lab", "AllowQos=labqos", "MaxTime=7-0", "Default=YES"):
+        assert " in gpu" in box("train", **dry).stderr
+        assert "not open to the QOS normal (AllowQos=labqos): set PARTITION" in box.refuses(
+            "train", PARTITION="lab", **dry
+        )
+        cluster("sacctmgr", "-i", "modify", "user", "root", "where", "account=physics", "set", "qos+=labqos")
+        assert "use QOS=labqos" in box.refuses("train", PARTITION="lab", **dry)
+        assert " in lab" in box("train", QOS="labqos", WAIT=1, SLURM_ACCOUNT="physics", NUM_GPUS=1, **PLAIN).stdout
+        cluster("scontrol", "update", "PartitionName=gpu", "Default=YES")
+    with cluster.partition("lab", "DenyQos=normal"):
+        assert "DenyQos=normal" in box.refuses("train", PARTITION="lab", **dry)
+
+
+def test_a_child_account_is_judged_as_this_slurm_judges_it(box, cluster):
+    cluster("sacctmgr", "-i", "add", "account", "optics", "parent=physics")
+    cluster("sacctmgr", "-i", "add", "user", "root", "account=optics")
+    child = {"SLURM_ACCOUNT": "optics", "PARTITION": "faculty", "NUM_GPUS": 1, "WAIT": 1, **PLAIN}
+    for field, is_open in (("AllowAccounts", cluster.is_newer), ("DenyAccounts", not cluster.is_newer)):
+        with cluster.partition("faculty", f"{field}=physics"):
+            if is_open:
+                assert "warning" not in box("train", timeout=60, **child).stdout
+            else:
+                assert f"not open to your account optics ({field}=physics)" in box.refuses("train", **child)
+
+
+def test_a_job_on_another_cluster_is_found_there_again(box, cluster):
+    cluster.add_cluster("annex")
+    try:
+        cluster("sacctmgr", "-i", "add", "account", "physics", "cluster=annex", ok=None)
+        cluster("sacctmgr", "-i", "add", "user", "root", "account=physics", "cluster=annex", ok=None)
+        (box.folder / "site.toml").write_text('extra_args = ["--clusters=annex"]')
+        box("train", RUN_NAME="by-variable", SLURM_CLUSTERS="annex", **OWN)
+        box("train", RUN_NAME="by-reply", SITE="site.toml", **OWN)
+        assert cluster.queue() == []
+        for name in ("by-variable", "by-reply"):
+            assert box.status(name)[0]["state"] == "pending"
+        box("cancel", "by-reply")
+        assert cluster("squeue", "-M", "annex", "-h", "-o", "%j").split()[-1:] == ["by-variable"]
+    finally:
+        cluster.stop("annex")
+    assert "it is on the cluster annex" in box.status("by-variable")[0]["reason"]
 
 
 def test_failures_are_explained_after_slurm_has_forgotten_them(box, cluster):

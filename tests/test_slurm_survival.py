@@ -1,19 +1,20 @@
 """A run outlives time limits, preemption and a dead node, but not a cancel."""
 
+import signal
 import time
 
 import pytest
-from services.slurm import Slurm
-from support import SMALL, Box, history, train, until
+from services.slurm import VERSIONS, Slurm, only_on
+from support import SMALL, Box, history, processes_naming, train, until
 
 pytestmark = pytest.mark.slow
 FLAGS = [*SMALL, "--num-epochs=9", "--device=cpu", "--checkpoint-every=20"]
 TWO_NODES = {"NUM_GPUS": 1, "NUM_NODES": 2, "RUN_NAME": "run"}
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with Slurm() as slurm:
+@pytest.fixture(scope="module", params=VERSIONS)
+def cluster(request):
+    with Slurm(version=request.param) as slurm:
         yield slurm
 
 
@@ -67,6 +68,7 @@ def test_a_time_limit_a_preemption_and_a_dead_node(box, cluster, undisturbed):
     assert len(list(box.logs.iterdir())) == 1 and "PREEMPTION" in box.log()
 
 
+@only_on("system")
 def test_a_successor_where_requeueing_is_forbidden_then_a_cancel_then_a_resume(box, cluster, undisturbed):
     (box.folder / "site.toml").write_text("requeue = false")
     box("train_tiny", "--", *FLAGS, TIME="1:30", SITE="site.toml", **TWO_NODES)
@@ -86,6 +88,7 @@ def test_a_successor_where_requeueing_is_forbidden_then_a_cancel_then_a_resume(b
     assert "already finished" in box("resume", "run").stdout
 
 
+@only_on("system")
 def test_the_ensemble_waits_for_chains_that_go_on_in_successors(box, cluster):
     (box.folder / "site.toml").write_text('requeue = false\nextra_args = ["--no-requeue"]')
     flags = [*SMALL, "--num-epochs=4", "--device=cpu"]
@@ -103,6 +106,7 @@ def test_the_ensemble_waits_for_chains_that_go_on_in_successors(box, cluster):
     box("verify", "run")
 
 
+@only_on("system")
 def test_a_signal_left_over_from_before_a_requeue_does_not_end_the_run(box, cluster):
     box("train_tiny", "--", *FLAGS, "--num-epochs=2", NUM_GPUS=1, RUN_NAME="run")
     job = box.status("run")[0]["job_id"]
@@ -115,6 +119,7 @@ def test_a_signal_left_over_from_before_a_requeue_does_not_end_the_run(box, clus
     box.completes("run")
 
 
+@only_on("system")
 def test_a_job_that_makes_no_progress_stops(box, cluster):
     box("train_tiny", "--", *FLAGS, NUM_GPUS=1, RUN_NAME="run")
     job = box.status("run")[0]["job_id"]
@@ -123,3 +128,32 @@ def test_a_job_that_makes_no_progress_stops(box, cluster):
         cluster("scontrol", "requeue", job)
     (row,) = box.wait("run")
     assert (row["state"], row["reason"]) == ("failed", "it restarted without making progress")
+
+
+@only_on("24.11")
+def test_a_slow_save_has_all_of_the_grace_time(box, cluster):
+    box.brake.write_text("45")
+    with cluster.partition("patient", "GraceTime=120", "PriorityTier=1"):
+        box("train_tiny", "--", *SMALL, "--num-epochs=3", "--device=cpu", PARTITION="patient", **TWO_NODES)
+        box.reaches("run", 5)
+        cluster("sbatch", "--wait", "-p", "urgent", "-N", "2", "--exclusive", "--wrap=true")
+        reached = len(history(box.runs / "run"))
+        box.brake.unlink()
+        box.completes("run")
+    assert f"resumed from step {reached}" in box.log()
+
+
+@only_on("24.11")
+def test_a_controller_outage_at_the_time_limit_loses_no_requeue(box, cluster):
+    box("train_tiny", "--", *SMALL, "--num-epochs=3", "--device=cpu", NUM_GPUS=1, RUN_NAME="run")
+    job = box.status("run")[0]["job_id"]
+    box.reaches("run", 3)
+    cluster("scontrol", "shutdown", "slurmctld")
+    cluster.processes.pop("slurmctld").wait()
+    (supervisor,) = processes_naming(f"--sbatch-script={box.runs}")
+    supervisor.send_signal(signal.SIGUSR1)  # the warning, as the controller's last act
+    time.sleep(125)
+    cluster.start("slurmctld")
+    box.brake.unlink()
+    box.completes("run")
+    assert cluster.job(job)["Restarts"] == "1" and "resumed from step" in box.log()

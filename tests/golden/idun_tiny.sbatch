@@ -25,15 +25,19 @@ RUNTIME="$JOB_DIR/code/launch/runtime"
 source "$JOB_DIR/code/slurm/modules.sh"
 module load Miniconda3/24.7.1-0
 export PATH="${PYTHON%/*}:$PATH"
+unset PYTHONHOME  # a module's would point this Python at another one's library
 export TIKTOKEN_CACHE_DIR=/nowhere/cache/tiktoken
 export HF_HUB_CACHE=/nowhere/cache/hub
 export HF_XET_CACHE=/nowhere/cache/xet
 export HF_DATASETS_CACHE=/nowhere/cache/datasets
 export WANDB_CACHE_DIR=/nowhere/cache/wandb
 export WANDB_DATA_DIR=/nowhere/cache/wandb
+export SLOWRUN_CACHE_DIR=/nowhere/cache
 export SLOWRUN_PEAK_TFLOPS=9.3
-export PYTHONUNBUFFERED=1 SLOWRUN_SUBMISSION=1
+export PYTHONUNBUFFERED=1
 
+# The job refuses a run folder, or data, other than it was submitted for.
+export SLOWRUN_SUBMISSION=1 SLOWRUN_SUBMISSION_ID=dry-1
 export SLOWRUN_RUN_DIR="$JOB_DIR" SLOWRUN_RUN_NAME=example
 cd "$JOB_DIR"
 

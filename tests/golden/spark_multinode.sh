@@ -13,13 +13,16 @@ if [ -z "${SLOWRUN_IN_CONTAINER:-}" ]; then
     # The host's network and IPC, with no limit on pinned memory, are what NCCL needs.
     exec docker run --rm --init --gpus=all --network=host --ipc=host --ulimit memlock=-1 --ulimit stack=67108864 \
         --user "$(id -u):$(id -g)" --env USER=slowrun --env HOME=/tmp \
-        "${options[@]}" --device=/dev/infiniband nvcr.io/nvidia/pytorch:25.09-py3 bash "$JOB_DIR/${0##*/}"
+        "${options[@]}" --device=/dev/infiniband nvcr.io/nvidia/pytorch:26.03-py3 bash "$JOB_DIR/${0##*/}"
 fi
 
 PYTHON=${SLOWRUN_PYTHON:-python3}
 RUNTIME="$JOB_DIR/code/launch/runtime"
 export SLOWRUN_PEAK_TFLOPS=100
-export PYTHONUNBUFFERED=1 SLOWRUN_SUBMISSION=1
+export PYTHONUNBUFFERED=1
+
+# The job refuses a run folder, or data, other than it was submitted for.
+export SLOWRUN_SUBMISSION=1 SLOWRUN_SUBMISSION_ID=dry-1
 
 # Programs run in the background, so that a TERM sent only to this script can be passed on while they save.
 trap 'kill -TERM "$!" 2>/dev/null; wait "$!" && exit 0; exit 143' TERM INT

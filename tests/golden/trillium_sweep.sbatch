@@ -2,7 +2,7 @@
 #SBATCH --job-name=example
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=32
+#SBATCH --cpus-per-task=96
 #SBATCH --gpus-per-node=h100:4
 #SBATCH --time=01:50:00
 #SBATCH --array=0-1%4
@@ -23,16 +23,20 @@ RUNTIME="$JOB_DIR/code/launch/runtime"
 source "$JOB_DIR/code/slurm/modules.sh"
 module load StdEnv/2023 gcc arrow python/3.12
 export PATH="${PYTHON%/*}:$PATH"
+unset PYTHONHOME  # a module's would point this Python at another one's library
 export TIKTOKEN_CACHE_DIR=/nowhere/cache/tiktoken
 export HF_HUB_CACHE=/nowhere/cache/hub
 export HF_XET_CACHE=/nowhere/cache/xet
 export HF_DATASETS_CACHE=/nowhere/cache/datasets
 export WANDB_CACHE_DIR=/nowhere/cache/wandb
 export WANDB_DATA_DIR=/nowhere/cache/wandb
+export SLOWRUN_CACHE_DIR=/nowhere/cache
 export SLOWRUN_INTERNET=0
 export SLOWRUN_PEAK_TFLOPS=989
-export PYTHONUNBUFFERED=1 SLOWRUN_SUBMISSION=1
+export PYTHONUNBUFFERED=1
 
+# The job refuses a run folder, or data, other than it was submitted for.
+export SLOWRUN_SUBMISSION=1 SLOWRUN_SUBMISSION_ID=dry-1
 case "$SLURM_ARRAY_TASK_ID" in
     0) POINT=seed=1 FLAGS=(--seed=1) ;;
     1) POINT=seed=2 FLAGS=(--seed=2) ;;
@@ -50,8 +54,8 @@ export SLOWRUN_HEAD SLOWRUN_PORT
 # srun       starts one torchrun on each node, and ends them all when one fails. It is given the CPUs again,
 #            because some Slurm versions do not pass them on.
 # node       fills in $SLURM_NODEID on each node, and moves the compile caches to that node's own disk.
-exec "$PYTHON" "$RUNTIME" supervise --gpus=8 --sbatch-script="$JOB_DIR"/job.sbatch -- \
-    srun --cpus-per-task=32 --kill-on-bad-exit=1 --export=ALL \
+exec "$PYTHON" "$RUNTIME" supervise --gpus=8 --sbatch-script="$JOB_DIR"/job.sbatch --no-successor -- \
+    srun --cpus-per-task=96 --kill-on-bad-exit=1 --export=ALL \
     "$PYTHON" "$RUNTIME" node --threads=1 --local-disk='$SLURM_TMPDIR' -- \
     torchrun --nnodes=2 --nproc-per-node=4 \
         --node-rank='$SLURM_NODEID' --master-addr="$SLOWRUN_HEAD" --master-port="$SLOWRUN_PORT" \

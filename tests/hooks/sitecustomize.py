@@ -1,10 +1,15 @@
-"""On the PYTHONPATH, this slows the real trainer down while the file named by BRAKE exists."""
+"""On the PYTHONPATH, this slows the real trainer down while the file named by BRAKE exists.
+
+If that file holds a number, the trainer's first fsync after a TERM takes so many seconds, as on a slow disk.
+"""
 
 import builtins
 import os
+import signal
 import time
 
-plain_print = builtins.print
+plain_print, plain_fsync, plain_signal = builtins.print, os.fsync, signal.signal
+delays = []
 
 
 def slow_print(*values, **options):
@@ -13,4 +18,21 @@ def slow_print(*values, **options):
         time.sleep(0.25)
 
 
-builtins.print = slow_print
+def slow_fsync(descriptor):
+    if delays:
+        time.sleep(delays.pop())
+    plain_fsync(descriptor)
+
+
+def noting_signal(number, handler):
+    def note(*arguments):
+        with open(os.environ["BRAKE"]) as brake:
+            delays[:] = map(float, brake.read().split())
+        handler(*arguments)
+
+    slow_disk = os.path.exists(os.environ["BRAKE"]) and os.path.getsize(os.environ["BRAKE"])
+    is_a_ranks = "RANK" in os.environ and number == signal.SIGTERM and callable(handler)
+    return plain_signal(number, note if slow_disk and is_a_ranks else handler)
+
+
+builtins.print, os.fsync, signal.signal = slow_print, slow_fsync, noting_signal

@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import stat
+import sys
 import time
+from pathlib import Path
 
 import psutil
-from support import free_port, kill_tree, listening, need, run, until
+import pytest
+from support import free_port, kill_tree, listening, missing, need, run, until
 
 from .daemons import Daemons
 
 CONFIG = """
-ClusterName=testbed
+ClusterName={name}
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmUser=root
@@ -71,18 +75,54 @@ StoragePort={ports[5]}
 StorageUser=root
 """
 NODES = ("gpu1", "gpu2", "cpu1")
+NEWER = Path(sys.prefix, "slurm-24.11")  # as install_slurm.sh makes it
+VERSIONS = ["system", pytest.param("24.11", marks=pytest.mark.slow)]
+
+
+def only_on(version):
+    """For a long test, so that the suite stays short. SLOWRUN_TEST_EVERY_SLURM=1 runs it on both all the same."""
+    versions = VERSIONS if os.environ.get("SLOWRUN_TEST_EVERY_SLURM") else [version]
+    return pytest.mark.parametrize("cluster", versions, indirect=True)
 
 
 class Slurm(Daemons):
-    def __init__(self, accounting=False):
+    def __init__(self, accounting=False, version="system"):
         need("slurmctld", "slurmd", "sbatch", "munged", *["slurmdbd", "mariadbd"] * accounting, root=True)
+        self.is_newer = version != "system"
+        if self.is_newer and not (NEWER / "bin-ready").exists():
+            missing(f"needs Slurm 24.11: bash tests/services/install_slurm.sh {NEWER}")
         super().__init__()
-        self.accounting, self.env = accounting, {"SLURM_CONF": self.folder / "slurm.conf"}
+        self.accounting = accounting
+        self.path = f"{NEWER}/bin-ready:{os.environ['PATH']}" if self.is_newer else os.environ["PATH"]
+        self.env = {"SLURM_CONF": self.folder / "slurm.conf", "PATH": self.path}
+        self.plugins = f"PluginDir={next(NEWER.glob('usr/lib/*/slurm-wlm'))}\n" if self.is_newer else ""
+
+    def program(self, name):
+        return shutil.which(name, path=self.path)
+
+    def wrapped(self, folder, name, script):
+        """A PATH on which a site's wrapper stands for a command. The script runs the real one as $REAL."""
+        (folder / "bin").mkdir(exist_ok=True)
+        (folder / "bin" / name).write_text(f"#!/bin/bash\nREAL={self.program(name)}\n{script}\n")
+        (folder / "bin" / name).chmod(0o755)
+        return f"{folder}/bin:{self.path}"
+
+    def write_config(self, path, **facts):
+        template = CONFIG + ACCOUNTING if self.accounting else CONFIG
+        path.write_text(template.format(**self.facts | facts) + self.plugins)
 
     def boot(self):
         folder = self.folder
-        facts = {"folder": folder, "host": socket.gethostname().split(".")[0], "ports": [free_port() for _ in range(6)]}
-        (folder / "slurm.conf").write_text((CONFIG + ACCOUNTING * self.accounting).format(**facts))
+        host = socket.gethostname().split(".")[0]
+        facts = self.facts = {
+            "name": "testbed",
+            "folder": folder,
+            "host": host,
+            "ports": [free_port() for _ in range(6)],
+        }
+        self.write_config(folder / "slurm.conf")
+        if self.is_newer:
+            (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
         (folder / "gres.conf").write_text(
             "".join(f"NodeName={n} Name=gpu Type=h100 File={folder}/{n}-[0-7]\n" for n in NODES[:2])
         )
@@ -96,10 +136,10 @@ class Slurm(Daemons):
         until((folder / "munge.socket").exists, what="munged")
         if self.accounting:
             self.boot_accounting(facts)
-        self.start("slurmctld", "slurmctld", "-D")
+        self.start("slurmctld", self.program("slurmctld"), "-D")
         until(lambda: listening(facts["ports"][0]), 60)
         for node in NODES:
-            self.start(node, "slurmd", "-D", "-N", node)
+            self.start(node, self.program("slurmd"), "-D", "-N", node, "-d", self.program("slurmstepd"))
         self.await_idle()
 
     def boot_accounting(self, facts):
@@ -116,13 +156,34 @@ class Slurm(Daemons):
             "--innodb-flush-log-at-trx-commit=0",
         )
         until(lambda: listening(ports[5]), 60)
-        (folder / "slurmdbd.conf").write_text(DATABASE.format(**facts))
+        (folder / "slurmdbd.conf").write_text(DATABASE.format(**facts) + self.plugins)
         (folder / "slurmdbd.conf").chmod(0o600)
-        self.start("slurmdbd", "slurmdbd", "-D")
+        self.start("slurmdbd", self.program("slurmdbd"), "-D")
         until(lambda: listening(ports[4]), 60)
         self("sacctmgr", "-i", "add", "cluster", "testbed")
         self("sacctmgr", "-i", "add", "account", "physics")
         self("sacctmgr", "-i", "add", "user", "root", "account=physics")
+
+    def add_cluster(self, name):
+        """A second controller on the same accounting. It has no running nodes, so its jobs stay in the queue."""
+        ports = [*(free_port() for _ in range(4)), *self.facts["ports"][4:]]
+        config = self.folder / f"{name}.conf"
+        self.write_config(config, name=name, ports=ports)
+        config.write_text(
+            config.read_text().replace("/state", f"/state-{name}").replace("/slurmctld.pid", f"/{name}.pid")
+        )
+        self("sacctmgr", "-i", "add", "cluster", name)
+        self.start(name, "env", f"SLURM_CONF={config}", self.program("slurmctld"), "-D")
+        until(lambda: "gpu" in self("sinfo", "-M", name, ok=None), 60, f"the cluster {name}")
+
+    @contextlib.contextmanager
+    def partition(self, name, *fields):
+        self("scontrol", "create", f"PartitionName={name}", "Nodes=gpu1,gpu2", *fields)
+        try:
+            yield
+        finally:
+            self.clear()
+            self("scontrol", "delete", f"PartitionName={name}")
 
     def __exit__(self, *_):
         self.kill_steps()
