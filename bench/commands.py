@@ -1,4 +1,4 @@
-"""How fast help and status answer, beside a Python that does nothing; and how long the demo takes.
+"""How long the demo takes, and how fast help and status answer, against the first release.
 
 python bench/commands.py
 """
@@ -6,44 +6,76 @@ python bench/commands.py
 from __future__ import annotations
 
 import os
+import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from measuring import ROOT, measure, verdict
+from measuring import ROOT, verdict
+
+RELEASE = ROOT / "tests/releases/4e16cd4.tar.xz"
+TURNS = 15
+NOISE = 1.05
 
 
-def seconds(word: str, scratch: str, tries: int = 5) -> float:
-    env, times = (
-        os.environ
-        | {"RUNS_DIR": f"{scratch}/runs", "LOG_DIR": f"{scratch}/logs", "RUN_NAME": "demo", "ENV_PATH": sys.prefix},
-        [],
-    )
-    for _ in range(tries):
-        start = time.perf_counter()
-        subprocess.run(["bash", ROOT / "submit.sh", word], env=env, check=True, stdout=subprocess.DEVNULL)
-        times.append(time.perf_counter() - start)
-    return sorted(times)[tries // 2]
+@dataclass(frozen=True)
+class Checkout:
+    code: Path
+    scratch: Path
+
+    def submit(self, word: str) -> None:
+        env = os.environ | {
+            "RUNS_DIR": str(self.scratch / "runs"),
+            "LOG_DIR": str(self.scratch / "logs"),
+            "RUN_NAME": "demo",
+            "ENV_PATH": sys.prefix,
+        }
+        subprocess.run(["bash", self.code / "submit.sh", word], env=env, check=True, stdout=subprocess.DEVNULL)
+
+    def cpu_seconds(self, word: str) -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self.submit(word)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return (after.ru_utime + after.ru_stime) - (before.ru_utime + before.ru_stime)
+
+    def copy_the_demo(self, copies: int) -> None:
+        runs = self.scratch / "runs"
+        unread = shutil.ignore_patterns("code", "data", "checkpoints")
+        for index in range(copies):
+            shutil.copytree(runs / "demo", runs / str(index), ignore=unread, copy_function=os.link)
+
+
+def compare(what: str, word: str, ours: Checkout, release: Checkout) -> None:
+    """In turns, so that both see the same load."""
+    turns = [(ours.cpu_seconds(word), release.cpu_seconds(word)) for _ in range(TURNS)]
+    seconds = statistics.median(now for now, _ in turns)
+    ratio = statistics.median(now / then for now, then in turns)
+    verdict(what, f"{seconds:.2f} s of CPU, {ratio:.2f} times the first release's", "no slower", ratio <= NOISE)
 
 
 def main() -> None:
-    idle = measure("-c", "pass").seconds
-    with tempfile.TemporaryDirectory() as scratch:
-        verdict("demo", f"{(took := seconds('demo', scratch, 1)):.0f} s", "90 s", took < 90)
-        for word in ("help", "status"):
-            verdict(
-                word,
-                f"{(took := seconds(word, scratch)):.2f} s, {took / idle:.0f}x an idle Python",
-                "0.5 s",
-                took < 0.5,
-            )
-        small = shutil.ignore_patterns("code", "data", "checkpoints", "*.safetensors")
-        for index in range(999):
-            shutil.copytree(Path(scratch, "runs/demo"), Path(scratch, f"runs/{index}"), ignore=small)
-        verdict("status with 1,000 runs", f"{(took := seconds('status', scratch)):.2f} s", "2 s", took < 2)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        shutil.unpack_archive(RELEASE, scratch / "release")
+        ours = Checkout(ROOT, scratch / "ours")
+        release = Checkout(scratch / "release", scratch / "theirs")
+
+        start = time.perf_counter()
+        ours.submit("demo")
+        took = time.perf_counter() - start
+        verdict("demo", f"{took:.0f} s", "90 s", took < 90)
+
+        release.submit("demo")
+        compare("help", "help", ours, release)
+        compare("status", "status", ours, release)
+        ours.copy_the_demo(999)
+        release.copy_the_demo(999)
+        compare("status with 1,000 runs", "status", ours, release)
 
 
 if __name__ == "__main__":

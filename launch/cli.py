@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import re
 import signal
@@ -63,6 +64,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, so that what is half done is undone
     os.environ.pop("SLOWRUN_DATA_SHA256", None)  # when a job submits another, this is of the first one's data
     put_own_packages_first_here()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a printed job is UTF-8 whatever the locale, like the written one
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         code = dispatch(sys.argv[1:])
         sys.stdout.flush()

@@ -80,10 +80,15 @@ def render(template: str, **values: Any) -> str:
     import jinja2
 
     try:
-        return templates().get_template(template).render(**values)
+        text = templates().get_template(template).render(**values)
     except RecursionError:
         raise UserError(f'a template for {template} extends itself: write {{% extends "shipped/NAME" %}}') from None
     except jinja2.TemplateNotFound as error:
         raise UserError(f"{place_of(error, template)}: there is no template {error.name}") from None
     except (jinja2.TemplateError, UnicodeDecodeError, TypeError) as error:
         raise UserError(f"{place_of(error, template)} cannot be rendered: {error}") from None
+    if not text.strip():
+        raise UserError(
+            f"{template} renders as nothing: fix or remove the empty one in {config_folder() / 'templates'}"
+        )
+    return text

@@ -108,7 +108,7 @@ def test_the_installed_command_runs_the_demo(tmp_path, clone, origin):
     assert metrics(tmp_path / "runs/demo")["val_loss"] < 2
     run(env / "bin/slowrun-playbook", "verify", cwd=tmp_path)
     assert run(env / "bin/slowrun-playbook", "--version").stdout.startswith("slowrun-playbook 0.")
-    advice = run(env / "bin/slowrun-playbook", "doctor", cwd=tmp_path).stdout
+    advice = run(env / "bin/slowrun-playbook", "doctor", cwd=tmp_path, BACKEND="local").stdout
     assert "wandb login" in advice and "slowrun-playbook prepare_data" in advice and ".sh" not in advice
 
 

@@ -89,6 +89,12 @@ def test_golden(rendered, golden, job, settings):
     assert text == (GOLDEN / golden).read_text()
 
 
+def test_the_docs_walk_through_the_job_as_it_is():
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/job-script.md").read_text(), re.DOTALL)
+    shown = set("".join(blocks).splitlines())
+    assert len(shown) > 15 and shown <= set((GOLDEN / "trillium_sweep.sbatch").read_text().splitlines())
+
+
 @pytest.mark.parametrize("site", sorted(path.stem for path in (ROOT / "slurm/sites").glob("*.toml")))
 def test_every_profile_renders_every_job(rendered, tmp_path, site):
     files, extra = {}, {"train": {"TRAINER": PROGRAMS / "own_trainer.py"}, "prepare_data": {"TRAIN_TOKENS": "11B"}}
@@ -198,5 +204,7 @@ def test_the_users_own_jobs_and_templates_come_first(box):
     assert (box.runs / "run/ran.jsonl").read_text() == '["a"]\n'
     (own / "templates/local.sh.j2").write_text("\n{{ plan.nodes }}")
     assert f"{own}/templates/local.sh.j2, line 2" in box.refuses("mine")
+    (own / "templates/local.sh.j2").write_text("")
+    assert "renders as nothing" in box.refuses("mine")
     (own / "jobs/mine.toml").unlink()
     assert "already finished" in box("resume").stdout

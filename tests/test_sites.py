@@ -162,6 +162,12 @@ def test_sbatchs_reply(reply, submitted):
     assert slurm_commands.parse_reply(reply) == submitted
 
 
+def test_a_command_that_the_jobs_own_term_ends_is_run_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm_commands, "PAUSE", 0)
+    first_time_terminated = 'if [ -e "$0" ]; then echo answer; else touch "$0"; kill -TERM $$; fi'
+    assert slurm_commands.ask("sh", "-c", first_time_terminated, str(tmp_path / "tried"), patience=5) == "answer\n"
+
+
 @pytest.mark.parametrize(
     "words",
     [

@@ -1,5 +1,6 @@
 """A run outlives time limits, preemption and a dead node, but not a cancel."""
 
+import re
 import signal
 import time
 
@@ -137,10 +138,10 @@ def test_a_slow_save_has_all_of_the_grace_time(box, cluster):
         box("train_tiny", "--", *SMALL, "--num-epochs=3", "--device=cpu", PARTITION="patient", **TWO_NODES)
         box.reaches("run", 5)
         cluster("sbatch", "--wait", "-p", "urgent", "-N", "2", "--exclusive", "--wrap=true")
-        reached = len(history(box.runs / "run"))
         box.brake.unlink()
         box.completes("run")
-    assert f"resumed from step {reached}" in box.log()
+    saved = re.search(r"stopped at step ([0-9]+) and saved", box.log())
+    assert f"resumed from step {saved[1]}\n" in box.log()
 
 
 @only_on("24.11")

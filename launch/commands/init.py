@@ -53,7 +53,7 @@ def places(cluster: Cluster, kind: str) -> str:
 def make_default(profile: Path) -> None:
     """Only the SITE line of the config file changes."""
     path = config_path()
-    lines = path.read_text().splitlines() if path.exists() else ["version = 1"]
+    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else ["version = 1"]
     lines = [line for line in lines if not re.match(r"\s*SITE\s*=", line)]
     lines.append(f"SITE = {toml_value(str(profile))}")
     write_text(path, "\n".join(lines) + "\n")

@@ -26,6 +26,7 @@ IMPORTS = (
     "import torch, numpy, tiktoken, datasets, wandb, jinja2, safetensors; print(torch.__version__, torch.version.cuda)"
 )
 OLDEST_PIP = "24"  # older ones refuse packages of PyTorch's index, whose names are spelled in two ways
+SLOW = "; this can take some minutes"
 CONDA_NAMES = {
     "torch": "pytorch-cpu",
     "huggingface-hub": "huggingface_hub",
@@ -101,7 +102,8 @@ class Installer:
         print(f"==> {what}", flush=True)
         words = self.words(command)
         if subprocess.run(words, env=self.env, pass_fds=[self.lock]).returncode:
-            raise UserError(f"{what} failed, for the reason above. Fix it, and run `{SETUP}` again")
+            step = what.removesuffix(SLOW)
+            raise UserError(f"{step} failed, for the reason above. Fix it, and run `{SETUP}` again")
 
     def output(self, *command: str) -> str:
         """Empty if the command fails."""
@@ -148,7 +150,8 @@ class Installer:
         )
 
     def conda(self, what: str, action: str, *specs: str) -> None:
-        options = ["-qy", "-p", str(self.path), "--override-channels", "-c", "conda-forge"]
+        """Not with --quiet, under which micromamba does not say why it fails."""
+        options = ["-y", "-p", str(self.path), "--override-channels", "-c", "conda-forge"]
         self.run(what, *self.conda_tool(), action, *options, *specs)
 
     def create_with_conda(self) -> None:
@@ -181,11 +184,11 @@ class Installer:
         if version == "any":
             wanted = next(line for line in requirements([]) if line.startswith("torch"))
         options = ["--index-url", index] if index else []
-        self.pip(f"installing {wanted} ({build}); this can take some minutes", wanted, *options)
+        self.pip(f"installing {wanted} ({build}){SLOW}", wanted, *options)
 
     def choose_torch(self, targets: list[gpus.Gpu], before: Json) -> tuple[str, str]:
-        if self.old_glibc:
-            return self.settings["TORCH_VERSION"] or builds.TORCH, places.CONDA_BUILD
+        if self.old_glibc:  # conda-forge's newest torch may want another protobuf than its wandb does
+            return self.settings["TORCH_VERSION"] or "any", places.CONDA_BUILD
         driver = float(self.settings["DRIVER_CUDA"] or 0) or gpus.driver_cuda()
         version, build = builds.build_for(targets, driver)
         if not targets and self.settings.number("NUM_GPUS") != 0:  # seeing no GPU is no reason to give up a CUDA build
@@ -209,7 +212,7 @@ class Installer:
             if name == "torch" and version != "any":
                 constraint = f"={version}"
             specs.append(CONDA_NAMES.get(name, name) + constraint)
-        self.conda("installing the packages from conda-forge; this can take some minutes", "install", *specs)
+        self.conda(f"installing the packages from conda-forge{SLOW}", "install", *specs)
         self.run("checking the packages", self.python, "-c", IMPORTS)
 
     def install_packages(self, version: str, build: str, packages: list[str], replace_torch: bool) -> None:

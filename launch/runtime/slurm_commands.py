@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from typing import NamedTuple
@@ -57,6 +58,8 @@ def run(*command: str, cluster: str = "", timeout: float = 120) -> str:
         raise NoAnswer(f"{command[0]} took over {timeout:.0f} s") from None
     if result.returncode == 0:
         return result.stdout
+    if result.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):  # Slurm signals every process of a job
+        raise NoAnswer(f"{command[0]} was terminated")
     said = complaint(result.stderr or result.stdout)
     raise NoAnswer(said) if re.search(TRANSIENT, said) else Refused(said)
 

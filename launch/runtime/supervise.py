@@ -283,7 +283,8 @@ class Supervisor:
     def conclude_under_slurm(self, code: int) -> int:
         situation = slurm_job.situation()
         if situation == "running" and code and not self.terminated:
-            if silent := slurm_job.silent_nodes():
+            silent = slurm_job.silent_nodes()
+            if silent and not self.terminated:  # a TERM has ended the roll call too
                 return self.run_again(f"node {', '.join(silent)} stopped responding")
             situation = slurm_job.situation()
             # A requeued job's step has the old one's id, so a node that comes back may pass on the old one's signal.

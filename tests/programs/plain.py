@@ -1,4 +1,4 @@
-"""A user's program without torch, for TORCHRUN=0. It notes its flags, and with `--while FILE` waits while that exists."""
+"""A program without torch, for TORCHRUN=0. It notes its flags, and with `--while FILE` waits while that exists."""
 
 import json
 import os
