@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import tiktoken
 
-TOKENS = {"train": 200_000, "val": 256 * 257}
+TOKENS = {"train": 420_000, "val": 256 * 257}
 BOS = 50256
 
 
