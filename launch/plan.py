@@ -164,6 +164,7 @@ class Plan:
     code: Path = Path()  # the playbook whose trainer is run
     launcher: str = "code"  # the folder there with the launch/runtime that the job script calls
     snapshot: dict[str, Path] = field(default_factory=dict)  # each file's place there, and where it comes from
+    links: dict[str, Path] = field(default_factory=dict)  # the same for large files, which are hard links if they can
     files: dict[str, str] = field(default_factory=dict)  # each further file's place, and its text
     originals: dict[str, str] = field(default_factory=dict)  # the user's files that are copied, and their SHA-256s
     project: Project | None = None

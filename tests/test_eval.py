@@ -230,6 +230,8 @@ def test_a_missing_or_damaged_file_is_named(tmp_path):
     clean = task.items()
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert task.items() == clean
+    (bundle / "eval_meta_data.csv").write_text("eval task , Random Baseline\r\n\r\n copa , 12.5\r\nsums,0\nwinograd,0")
+    assert core_tasks.choose_tasks(bundle, "copa")[0].baseline == 0.125
     for line in ('{"query": "a", "choices": ["b"], "gold": 1}', '{"query": "a", "choices": "bc", "gold": 0}', "[", "3"):
         path.write_text(f"\n{line}\n")
         with pytest.raises(gpt.UserError, match="copa.jsonl, line 2"):

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 import yaml
+from bundles import write_bundle
 from services.kube import Kube
 from support import BRIEF, PLAIN, ROOT, SMALL, Box, environ, history, metrics, run, until
 from test_render import rendered  # noqa: F401
@@ -125,3 +126,21 @@ def test_another_run_of_the_same_name_on_the_volume_is_neither_continued_nor_rep
     assert [pod.wait(60) for pod in start_pods(box, kube, name)] == [78]
     assert box.status("Run_1")[0]["state"] == "pending" and not (folder / "ran.jsonl").exists()
     box("cancel")
+
+
+def test_the_pods_fine_tune_and_score_models_on_their_volume(box, kube, saved):
+    box.slowly()
+    box.brake.unlink()
+    source = shutil.copytree(saved("nanochat").folder, box.folder / "volume/base")
+    assert "the pods cannot see" in box.refuses("eval", MODEL=saved("tiny").folder)
+    in_turn = {
+        "tuned": (["train", "--", "--max-train-steps=2"], {"INIT_FROM": source}),
+        "score": (["eval", "--", "--tasks=copa"], {"MODEL": "tuned", "EVAL_BUNDLE": write_bundle(box.folder / "b")}),
+    }
+    for run_name, (words, settings) in in_turn.items():
+        box(*words, RUN_NAME=run_name, **settings)
+        assert [pod.wait(300) for pod in start_pods(box, kube, box.status(run_name)[0]["job_id"])] == [0]
+        box.completes(run_name)
+    result = json.loads((box.runs / "score/eval.json").read_text())
+    assert result["val_loss"] == pytest.approx(metrics(box.runs / "tuned")["val_loss"])
+    assert (result["model"], result["tasks"]["copa"]["count"]) == (str(box.runs / "tuned"), 20)

@@ -1,10 +1,13 @@
 """Two hosts, each a network namespace with a real sshd and folders of its own."""
 
+import json
 import shutil
 
 import pytest
+from bundles import write_bundle
 from services.hosts import Hosts
 from support import ROOT, SMALL, Box, metrics, run, train, until
+from trained import evaluate_here
 
 pytestmark = pytest.mark.slow
 FLAGS = [*SMALL, "--num-epochs=4", "--device=cpu", "--checkpoint-every=5"]
@@ -68,3 +71,15 @@ def test_an_unknown_host_key_or_a_missing_gpu_starts_nothing(desk):
     (desk.hosts.folder / "known_hosts").write_text("")
     assert "Host key verification failed" in desk.refuses("train_tiny", "--", *FLAGS)
     until(lambda: [len(desk.hosts.processes_on(name)) for name in ("one", "two")] == [1, 1], 20)
+
+
+def test_a_model_and_its_tasks_are_carried_to_the_hosts(desk, data, saved):
+    desk.brake.unlink()
+    model = shutil.copytree(saved("cosine").folder, desk.folder / "edited")
+    (desk.folder / "my.txt").write_text("Some text to score, of more than two rows of thirty-two bytes each, in all.")
+    flags = ["--text", desk.folder / "my.txt", "--tasks=copa"]
+    bundle = write_bundle(desk.folder / "bundle")
+    desk("eval", "--", *flags, MODEL="edited", EVAL_BUNDLE=bundle, WAIT=1)
+    found = json.loads((desk.runs / "run/eval.json").read_text())
+    here = evaluate_here(model, desk.folder / "here", *flags, "--bundle", bundle)
+    assert found == here | {key: pytest.approx(here[key]) for key in ("val_loss", "bits_per_byte")}

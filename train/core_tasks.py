@@ -217,8 +217,12 @@ class Task:
 def read_baselines(path: Path) -> dict[str, str]:
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
-            return {row["Eval Task"]: row["Random baseline"] for row in csv.DictReader(file)}
-    except (OSError, KeyError, UnicodeError, csv.Error):
+            heading, *rows = ([cell.strip() for cell in row] for row in csv.reader(file, skipinitialspace=True))
+        names = [name.lower() for name in heading]
+        label = names.index("eval task")
+        baseline = names.index("random baseline")
+        return {row[label]: row[baseline] for row in rows if len(row) > max(label, baseline)}
+    except (OSError, ValueError, csv.Error):
         raise UserError(
             f"{path} is missing, or is no comma-separated UTF-8 with `Eval Task` and `Random baseline`: restore it"
         ) from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -101,10 +100,6 @@ def read_text(path: Path) -> str:
     if not text.strip():
         raise gpt.UserError(f"--text {path} is empty: give a file with text")
     return text
-
-
-def digest(documents: Sequence[str]) -> str:
-    return hashlib.sha256("\0".join(documents).encode()).hexdigest()
 
 
 def text_rows(documents: Sequence[str], encode: Callable[[str], list[int]], context: int) -> Tensor:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import signal
 import statistics
 import sys
 import time
@@ -56,6 +57,7 @@ class Evaluation:
         self.result: dict[str, Any] = {"val_loss": None, "bits_per_byte": None, "tasks": {}}
         self.parts = len(self.tasks) + int(self.material is not None)
         self.reported = -math.inf
+        self.is_signalled = False
 
     # Records
 
@@ -87,9 +89,12 @@ class Evaluation:
         return advance
 
     def stop_if_asked(self) -> None:
-        asked = bool(self.folder and self.world.writes and (self.folder / "STOP").exists())
-        if self.world.agree(asked)[0]:
+        by_file = bool(self.folder and self.world.writes and (self.folder / "STOP").exists())
+        if self.world.agree(by_file or self.is_signalled)[0]:
             raise Stopped
+
+    def request_stop(self, *_: Any) -> None:
+        self.is_signalled = True
 
     def identity(self) -> dict[str, Any]:
         """The head of eval.json. Results are kept from an earlier start only if this is the same."""
@@ -167,7 +172,8 @@ class Evaluation:
 
     def encoder(self) -> Callable[[str], list[int]]:
         encode = self.subject.codec().encode
-        return lambda text: [self.subject.bos, *encode(text)]
+        # JSON can hold half a surrogate pair, which UTF-8 cannot.
+        return lambda text: [self.subject.bos, *encode(text.encode(errors="replace").decode())]
 
     # The loss
 
@@ -242,7 +248,7 @@ class Evaluation:
             for index, question, its_scores in zip(mine, questions, scores, strict=True):
                 correct += task.is_right(items[index], question, its_scores)
                 cropped += question.is_cropped
-            if in_round.stop < len(items):
+            if in_round.stop < len(items):  # a finished task is kept first
                 self.stop_if_asked()
         correct, cropped = world.sum(torch.tensor([correct, cropped], device=world.device)).tolist()
         accuracy = correct / len(items)
@@ -330,8 +336,14 @@ def main() -> None:
         args = eval_request.parse(sys.argv[1:])
     except gpt.UserError as error:
         gpt.leave(1, f"error: {error}")
+
+    def evaluate(_: gpt.Config, world: gpt.World) -> None:
+        evaluation = Evaluation(args, world)
+        signal.signal(signal.SIGTERM, evaluation.request_stop)
+        evaluation.run()
+
     sys.argv[1:] = [f"--device={args.device}"]  # all that `launch` needs to join the ranks
-    gpt.launch(lambda _, world: Evaluation(args, world).run())
+    gpt.launch(evaluate)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,7 +61,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--precision", default="auto", choices=("auto", *gpt.DTYPES), help="auto: as the run had it, where possible")
     add("--device-batch-size", type=count, help="rows of a full context in a batch; by default 8 on a GPU")
     add("--run-dir", default=os.environ.get("SLOWRUN_RUN_DIR", ""), help="where eval.json goes")
-    add("--model-name", default="", help=argparse.SUPPRESS)  # what to record, where --model is a copy
+    for name in ("--model-name", "--text-name"):  # what to record, where the job is given a copy
+        add(name, default="", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
 
     scores_no_tokens = args.text is not None or args.val is False
@@ -114,6 +116,7 @@ class Subject:
 
     def open_run(self, args: argparse.Namespace) -> None:
         self.saved = saved = SavedModel.open(args.model)
+        saved.require_trainer()
         self.name = str(saved.folder)
         self.bos = saved.about["bos"]
         config = saved.about["config"]
@@ -159,10 +162,12 @@ class Material:
     documents: list[str] = dataclasses.field(default_factory=list)
 
 
-def text_material(path: Path) -> Material:
-    text = eval_loss.read_text(path.expanduser())
-    about = {"kind": "text", "path": str(path.expanduser().absolute()), "sha256": eval_loss.digest([text])}
-    return Material(about | {"own": False}, documents=[text])
+def text_material(args: argparse.Namespace) -> Material:
+    path = args.text.expanduser().absolute()
+    text = eval_loss.read_text(path)
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    about = {"kind": "text", "path": args.text_name or str(path), "sha256": digest, "own": False}
+    return Material(about, documents=[text])
 
 
 def token_material(args: argparse.Namespace, subject: Subject) -> Material:
@@ -194,7 +199,7 @@ def token_material(args: argparse.Namespace, subject: Subject) -> Material:
 
 def choose_material(args: argparse.Namespace, subject: Subject) -> Material | None:
     if args.text is not None:
-        return text_material(args.text)
+        return text_material(args)
     if args.tasks is None or args.val:
         return token_material(args, subject)
     if args.val is False or subject.hub:

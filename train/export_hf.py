@@ -173,9 +173,7 @@ def export(saved: SavedModel, target: Path) -> Form:
         raise gpt.UserError(f"{target} exists, and is no empty folder: remove it, or choose another")
     hub_model.library()
     saved.codec()
-    digest = saved.about.get("trainer_sha256")
-    if digest not in (None, gpt.own_digest()) and not saved.trainer:
-        raise gpt.UserError(f"the trainer that wrote {saved.path} is not beside it: put its run's trainer.py there")
+    saved.require_trainer()
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:

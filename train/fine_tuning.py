@@ -94,8 +94,8 @@ def recipe_for(source: Source, argv: Sequence[str]) -> dict[str, Any]:
         return {name: inherited.get(name, getattr(FineTuneConfig(), name)) for name in names if name in own_fields()}
 
     defaults = {name: value for name, value in DEFAULTS.items() if name in own_fields()}
-    if given.lr_multiplier is not None or "lr_multiplier" in chosen:
-        defaults["init_lr_factor"] = 1.0
+    has_own_rates = given.lr_multiplier is not None or "lr_multiplier" in chosen
+    defaults["init_lr_factor"] = 1.0 if has_own_rates else FineTuneConfig().init_lr_factor
     return recipe | as_in_the_source(ADDITIONS) | defaults | chosen | as_in_the_source(SHAPE) | {"track": ""}
 
 

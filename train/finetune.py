@@ -19,6 +19,8 @@ from train_gpt import UserError, leave, make_parser
 def enter(start: init_source.Start) -> ModuleType:
     """fine_tuning.py, built on the chosen trainer."""
     if start.trainer != init_source.SHIPPED_TRAINER:
+        if b"\nFORMAT_VERSION" not in start.trainer.read_bytes():  # another program might train as it is imported
+            raise UserError(f"{start.trainer} is no copy of train_gpt.py, so it cannot start from a run: name one")
         try:
             with_trainer.use_trainer(start.trainer)
         except Exception as error:

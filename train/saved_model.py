@@ -13,6 +13,14 @@ import train_gpt as gpt
 from safetensors import safe_open
 
 
+def newest_weights(run: Path) -> Path:
+    """A run that has gone on after a limit still has the final weights of its first ending, which are older."""
+    checkpoints = gpt.Checkpoints(run).whole()
+    if checkpoints and gpt.read_json(run / "metrics.json").get("status", "completed") != "completed":
+        return checkpoints[-1] / "state.safetensors"
+    return gpt.weights_of(run)
+
+
 @dataclass(frozen=True)
 class SavedModel:
     """Only the file's header is read, so this is quick on a login node."""
@@ -23,7 +31,7 @@ class SavedModel:
 
     @staticmethod
     def open(run_or_file: str | Path) -> SavedModel:
-        path = gpt.weights_of(Path(run_or_file).expanduser()).absolute()
+        path = newest_weights(Path(run_or_file).expanduser().absolute())
         try:
             with safe_open(path, "pt") as file:
                 about = json.loads(file.metadata()["slowrun"])
@@ -51,6 +59,11 @@ class SavedModel:
     def trainer(self) -> Path | None:
         """The trainer that wrote it, if the run folder has that."""
         return gpt.trainer_of(self.path, self.about.get("trainer_sha256"))
+
+    def require_trainer(self) -> None:
+        """Another trainer's weights may fit this one's model, and mean something else in it."""
+        if self.about.get("trainer_sha256") not in (None, gpt.own_digest()) and not self.trainer:
+            raise gpt.UserError(f"the trainer that wrote {self.path} is not beside it: put its run's trainer.py there")
 
     def metrics(self) -> dict[str, Any]:
         """Its run's metrics.json; empty for a file on its own."""

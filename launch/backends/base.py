@@ -15,7 +15,11 @@ if TYPE_CHECKING:  # `status` needs neither, and is quicker without them
     from .slurm.cluster import Cluster
 
 # What a backend with a disk of its own brings home.
-RESULTS = ("metrics.json", "history.jsonl", "attempts.jsonl", "config.json", "benchmark.json", "ensemble.json")
+RESULTS = (
+    *("metrics.json", "history.jsonl", "attempts.jsonl", "config.json"),
+    *("benchmark.json", "ensemble.json", "eval.json"),
+)
+MODEL_FILES = ("model.safetensors", "tokenizer.json", "trainer.py")
 
 
 class Question(NamedTuple):
@@ -103,4 +107,4 @@ def note_job(run: Run, job: str) -> None:
 
 
 def results(weights: bool) -> list[str]:
-    return [*RESULTS, "model.safetensors"] if weights else list(RESULTS)
+    return [*RESULTS, *MODEL_FILES] if weights else list(RESULTS)

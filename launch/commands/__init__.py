@@ -11,6 +11,7 @@ COMMANDS = {
     "verify": "exit non-zero unless a run finished soundly",
     "report": "compare runs, and write a page of their curves",
     "sample": "generate text from a run",
+    "export": "write a run's model as a folder that transformers loads: --hf DIR",
     "sync": "upload runs that logged to wandb offline",
     "doctor": "check environment, data, disk, account and wandb; --node checks a compute node",
     "init": "read this cluster, and write a site profile for it",

@@ -13,17 +13,18 @@ from ..environment import programs
 from ..errors import NothingToDo, UserError
 from ..files import read_json
 from ..paths import COMMAND
+from ..planning.trainer import last_value
 from ..record import Run
-from ..runs import claims, edits, lookup, results, state
+from ..runs import claims, edits, limits, lookup, results, state
 from ..runs.state import PointState
 from . import submit
 from .parser import Parser
 
 # These decide what the run is, so they are refused if they differ: ignoring them would mislead.
-DEFINING = ("RECIPE", "TRAINER", "SWEEP", "CHAINS")
+DEFINING = ("RECIPE", "TRAINER", "SWEEP", "CHAINS", "INIT_FROM")
 # These define a preparation. For a training run they are left over from one, and are passed over.
 PREPARING = ("DATA_SOURCE", "TOKENIZER", "TRAIN_TOKENS", "VAL_TOKENS", "DATA_FORMAT", "DATA_PARTS")
-FIXED = (*DEFINING, *PREPARING, "RUN_NAME", "RUNS_DIR")
+FIXED = (*DEFINING, *PREPARING, "MODEL", "RUN_NAME", "RUNS_DIR")
 
 
 def is_other_data(run: Run, given: str) -> bool:
@@ -40,7 +41,9 @@ def is_other_data(run: Run, given: str) -> bool:
 def refuse_redefinition(run: Run, typed: dict[str, str]) -> None:
     job = submit.job_of(run)
     has = job.settings | run.record.settings
-    names = (*DEFINING, *PREPARING) if job.kind == "prepare" else DEFINING
+    names: tuple[str, ...] = (*DEFINING, *PREPARING) if job.kind == "prepare" else DEFINING
+    if job.kind == "eval":
+        names = ("MODEL",)
     for name in names:
         given = typed.get(name, "").rstrip("/")
         # A path or a dataset is on record in full, so it is compared by what was most likely typed.
@@ -129,7 +132,9 @@ def set_metrics_aside(point: PointState) -> None:
 
 def resume(run: Run, points: list[PointState], flags: list[str], leaf: str | None) -> submit.Started:
     damaged = to_rebuild(points)
-    unfinished = [point for point in points if point.state != "completed" or point.leaf in damaged]
+    new_limits = {flag: value for flag in limits.LIMITS.values() if (value := last_value(flags, flag))}
+    reopened = {*damaged, *limits.lifted(points, new_limits)}
+    unfinished = [point for point in points if point.state != "completed" or point.leaf in reopened]
     if not unfinished and flags:
         raise UserError(f"{run.name} has already finished, so {flags[0]} cannot change it: start a new run")
     if not unfinished:
@@ -140,6 +145,7 @@ def resume(run: Run, points: list[PointState], flags: list[str], leaf: str | Non
 
     done = {point.leaf for point in points} - {point.leaf for point in unfinished}
     plan = submit.make(run.record.job, flags, run, settings_for(run), done=done)
+    plan = limits.for_the_first_release(plan, unfinished)
     for name, damage in damaged.items():
         plan = plan.with_line("note", f"{Path(run.name, name)}: {damage}, and is rebuilt from the last checkpoint")
     for warning in edits.warnings(run):

@@ -142,7 +142,7 @@ def submit(plan: Plan, before: RunRecord | None = None) -> int:
 
 def show_flags(name: str, job: Job, settings: Settings) -> int:
     print(f"{name}: {job.help}\n\nIts flags go after --:\n", flush=True)
-    program = PROGRAMS.get(job.kind, ["train/train_gpt.py"])
+    program = PROGRAMS.get(job.kind, ["train/finetune.py" if settings["INIT_FROM"] else "train/train_gpt.py"])
     return programs.call(settings, [*program, "--help"]).returncode
 
 

@@ -14,12 +14,15 @@ from ..record import Run
 from ..runs.state import points_of
 
 ORDER = (
+    "starts",
     "source",
     "data",
     "files",
     "preview",
     "trainer",
     "model",
+    "loss",
+    "tasks",
     "length",
     "memory",
     "disk",

@@ -12,9 +12,10 @@ from ..backends.slurm.cluster import Cluster
 from ..config.settings import Settings
 from ..config.sites import Site
 from ..environment import places, programs
-from ..planning.draft import Environment, RunningPreparation
-from ..runs import preparations
+from ..planning.draft import Environment, FoundModel, RunningPreparation
+from ..runs import models, preparations
 from ..runs.state import PointState
+from ..runtime import attempts
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,20 @@ class Surroundings:
         remote = point.run.record.remote
         folder = Path(remote.folder) if remote else point.folder
         return RunningPreparation(point.run.name, point.job, folder, self.can_await(point), size)
+
+    def find_model(self, word: str) -> FoundModel:
+        path, point = models.find(self.settings, word, for_a_job=True)
+        on_volume = str(path) if path.is_relative_to(self.site.kubernetes.mount) else ""
+        if not point:
+            return FoundModel(str(path), path, on_volume)
+        remote = point.run.record.remote
+        if remote and remote.volume:
+            on_volume = str(Path(remote.folder, point.leaf))
+        # Without a queue, a job that watches a folder would take an earlier ending for the one that it waits for.
+        has_ended_before = attempts.completed(point.all_events)
+        same_disk = bool(remote) != backend(self.settings["BACKEND"]).traits.shares_disk
+        can_wait = self.can_await(point) and same_disk and (point.has_own_job or not has_ended_before)
+        return FoundModel(point.name, path, on_volume, point.active, point.job, can_wait)
 
     def can_await(self, point: PointState) -> bool:
         """A queue holds a job until another of its own has ended. Elsewhere, a job watches the other's folder."""

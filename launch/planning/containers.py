@@ -83,7 +83,7 @@ def linked_folders(draft: Draft) -> set[str]:
 def mounts(draft: Draft) -> list[str]:
     if not draft.container or not draft.traits.shares_disk:
         return []
-    places = {str(draft.folder), draft.settings["CACHE_DIR"], *linked_folders(draft)}
+    places = {str(draft.folder), draft.settings["CACHE_DIR"], *linked_folders(draft), *draft.reads}
     places.update(os.path.dirname(name) for name in draft.data.train_files + draft.data.val_files)
     if draft.after or os.path.isdir(draft.settings["DATA_DIR"]):
         places.add(draft.settings["DATA_DIR"])

@@ -45,6 +45,7 @@ class Description:
     disk_bytes: float
 
     notes: list[str] = field(default_factory=list)
+    init: Json = field(default_factory=dict)  # of a run that fine-tunes another: see train/describe_finetune.py
 
     # These are sent only for data that could be read.
     tokenizer: str = ""

@@ -53,6 +53,18 @@ class RunningPreparation:
     size: DataSize
 
 
+@dataclass(frozen=True)
+class FoundModel:
+    """Another run's weights, or a file of them."""
+
+    name: str
+    path: Path  # a folder or a file, on this machine
+    on_volume: str  # the same as pods see it; empty if they do not
+    is_training: bool = False
+    job: str = ""  # the one that trains it
+    can_be_awaited: bool = False
+
+
 class Surroundings(Protocol):
     """commands/surroundings.py answers these, so that planning knows no backend, environment or other run."""
 
@@ -69,6 +81,8 @@ class Surroundings(Protocol):
         """The JSON answer of one of the run's own programs."""
 
     def preparation_of(self, data_dir: str) -> RunningPreparation | None: ...
+
+    def find_model(self, word: str) -> FoundModel: ...
 
 
 @dataclass
@@ -95,6 +109,9 @@ class Draft:
     container: str = ""
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    copies: dict[str, Path] = field(default_factory=dict)  # further files of the snapshot
+    links: dict[str, Path] = field(default_factory=dict)
+    reads: list[str] = field(default_factory=list)  # further folders that a container must see
     originals: dict[str, str] = field(default_factory=dict)
     project: Project | None = None
     cwd: str = ""

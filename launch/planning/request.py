@@ -36,6 +36,8 @@ def check_settings(draft: Draft) -> None:
     for name in ("SWEEP", "TRAINER"):
         if draft.settings[name] and draft.kind not in ("train", "prepare"):
             raise UserError(f"{draft.job} takes no {name}: unset it, or use the job `train`")
+    if draft.settings["INIT_FROM"] and draft.kind == "chains":
+        raise UserError(f"{draft.job} takes no INIT_FROM: unset it, or use the job `train`")
     if draft.site.account_required and draft.traits.has_queue and not draft.settings["SLURM_ACCOUNT"]:
         draft.refuse_unless_dry(
             f"{draft.site.name} needs an account: export SLURM_ACCOUNT=... "

@@ -33,6 +33,14 @@ def last_value(flags: list[str], name: str) -> str | None:
     return value
 
 
+def without(flags: list[str], name: str) -> list[str]:
+    """The flags less one that takes a value, in any of those forms."""
+    spelled = [word.partition("=")[0].replace("_", "-") for word in flags]
+    places = [index for index, word in enumerate(spelled) if word == name]
+    values = [index + 1 for index in places if "=" not in flags[index]]
+    return [word for index, word in enumerate(flags) if index not in places + values]
+
+
 def base_flags(draft: Draft, hardware: Resources) -> list[str]:
     """What the settings say to the trainer. The user's own flags follow, and so win."""
     flags = []
@@ -65,7 +73,8 @@ def describe(
         "expected": asdict(expected) if expected else None,
         "look": look,
     }
-    answer = draft.surroundings.ask(["train/describe.py"], request)
+    script = "train/describe_finetune.py" if program == "finetune" else "train/describe.py"
+    answer = draft.surroundings.ask([script], request)
     described = [Description.from_answer(run) for run in answer["runs"]]
     first = described[0]
     if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones

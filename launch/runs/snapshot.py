@@ -3,8 +3,19 @@
 from __future__ import annotations
 
 import shutil
+from pathlib import Path
 
 from ..plan import Plan
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """A hard link takes no room, and outlives the original."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # it is on another disk, or is a colleague's
+        shutil.copy(source, target)
 
 
 def take(plan: Plan) -> None:
@@ -13,6 +24,8 @@ def take(plan: Plan) -> None:
         if source != copy:  # on a resume, most of it is there
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
+    for name, source in plan.links.items():
+        link_or_copy(source.resolve(), plan.folder / name)
     if not plan.project:
         return
     for name in plan.project.linked:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...plan import Stage
 from ..draft import Draft
-from . import benchmark, chains, check_node, demo, prepare, train
+from . import benchmark, chains, check_node, demo, evaluate, prepare, train
 
 KINDS: dict[str, Callable[[Draft], list[Stage]]] = {
     "prepare": prepare.stages,
@@ -15,6 +15,12 @@ KINDS: dict[str, Callable[[Draft], list[Stage]]] = {
     "benchmark": benchmark.stages,
     "check_node": check_node.stages,
     "demo": demo.stages,
+    "eval": evaluate.stages,
 }
 # The program whose flags `JOB -- --help` lists, where that is not the trainer.
-PROGRAMS = {"prepare": ["-m", "data_prep"], "chains": ["train/chain.py"], "benchmark": ["train/benchmark.py"]}
+PROGRAMS = {
+    "prepare": ["-m", "data_prep"],
+    "chains": ["train/chain.py"],
+    "benchmark": ["train/benchmark.py"],
+    "eval": ["train/eval_model.py"],
+}

@@ -8,18 +8,21 @@ from ...errors import UserError
 from ...plan import Stage
 from .. import data, resources, sweep, trainer
 from ..draft import Draft
-from . import own_trainer
+from . import finetune, own_trainer
 
 PARALLEL_POINTS = 4
 
 
 def stages(draft: Draft) -> list[Stage]:
+    fine_tunes = finetune.is_wanted(draft)
     settings = draft.settings
-    if not (settings["RECIPE"] or settings["TRAINER"] or trainer.last_value(draft.flags, "--recipe")):
+    if not (fine_tunes or settings["RECIPE"] or settings["TRAINER"] or trainer.last_value(draft.flags, "--recipe")):
         raise UserError(f"{draft.job} needs RECIPE=my.toml, a shipped one such as RECIPE=cpu, or TRAINER=my_script.py")
     points = sweep.sweep_points(draft)
     hardware = resources.for_training(draft)
-    if settings["TRAINER"]:
+    if fine_tunes:
+        stage = finetune.stage(draft, hardware, points)
+    elif settings["TRAINER"]:
         stage = own_trainer.stage(draft, hardware, points)
     else:
         described, needs = data.describe_with_data(draft, hardware, "train_gpt", points)

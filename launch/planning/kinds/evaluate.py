@@ -1,0 +1,266 @@
+"""The job `eval`: score MODEL on DATA_DIR's validation tokens, on a text, or on tasks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...errors import UserError
+from ...files import read_json
+from ...formatting import MINUTE, duration, plural, shortlist, size
+from ...paths import with_our_commands
+from ...plan import Resources, Stage, TrainingData
+from .. import data, estimate, resources, snapshot, trainer
+from ..draft import Draft, FoundModel
+
+SET_FOR_YOU = {"--model": "MODEL", "--bundle": "EVAL_BUNDLE", "--run-dir": "RUNS_DIR and RUN_NAME"}
+BYTES_PER_PARAMETER = 8  # the weights in fp32, and as much again while they are loaded
+SECONDS_TO_LOAD_A_MEMBER = 10
+USUAL_PARAMETERS = 1_500_000_000  # of a model that cannot be seen yet: that of the one-hour track
+
+
+@dataclass(frozen=True)
+class Work:
+    """The answer of train/describe_eval.py. What cannot be seen from here keeps its default."""
+
+    has_loss: bool
+    notes: list[str]
+
+    model_folder: str = ""
+    model_files: list[str] = field(default_factory=list)
+    trainer: str = ""
+    tiktoken_files: list[str] = field(default_factory=list)
+    parameters: int = 0
+    flops_per_token: float = 4 * USUAL_PARAMETERS
+    members: int = 1
+
+    missing: str = ""  # why the data cannot be read
+    loss_tokens: int = 10**7
+    is_own_data: bool = False
+    data_files: dict[str, list[str]] = field(default_factory=dict)  # by split
+    fingerprint: str = ""
+
+    bundle: str = ""
+    bundle_files: list[str] = field(default_factory=list)
+    tasks: dict[str, int] = field(default_factory=dict)  # each one's items
+    task_tokens: int = 0
+    is_core: bool = False
+
+
+def absolute(path: str) -> str:
+    return path if not path or "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def is_on_volume(draft: Draft, path: str) -> bool:
+    return draft.traits.has_volume and Path(path).is_relative_to(draft.site.kubernetes.mount)
+
+
+def can_see(draft: Draft, path: str) -> bool:
+    """Whether this machine has what the job will find at a path."""
+    return not is_on_volume(draft, path) or Path(draft.site.kubernetes.mount, "slowrun").exists()
+
+
+def pin_paths(draft: Draft) -> None:
+    """The job starts in another directory, as a resume may."""
+    for flag, name in SET_FOR_YOU.items():
+        if trainer.last_value(draft.flags, flag) is not None:
+            raise UserError(f"{flag} is set for you: use {name}")
+    for flag in ("--text", "--input-bin", "--input-val-bin"):
+        if path := trainer.last_value(draft.flags, flag):
+            draft.flags = [*trainer.without(draft.flags, flag), f"{flag}={absolute(path)}"]
+    draft.pin(EVAL_BUNDLE=absolute(draft.settings["EVAL_BUNDLE"]))
+
+
+def find_model(draft: Draft) -> FoundModel | None:
+    """None for a model in transformers' format, and for one on a volume that cannot be seen."""
+    given = draft.settings["MODEL"]
+    if not given:
+        draft.refuse_unless_dry(f"{draft.job} needs MODEL: a run, a file of weights, or hf:NAME")
+        return None
+    name = given.removeprefix("hf:")
+    if name != given:
+        if os.path.isdir(absolute(name)):
+            draft.pin(MODEL=f"hf:{absolute(name)}")
+        return None
+    if not can_see(draft, given):
+        return None
+    model = draft.surroundings.find_model(given)
+    if model.is_training and not model.can_be_awaited:
+        raise UserError(
+            f"{model.name} is still training, and this job cannot wait for it: "
+            "submit when it has finished, or name a checkpoint's file"
+        )
+    if draft.traits.has_volume and not model.on_volume:
+        raise UserError(f"the pods cannot see {model.path}: give MODEL a run on their volume, or hf:NAME")
+    draft.pin(MODEL=str(model.path))
+    return model
+
+
+def ask(draft: Draft, model: FoundModel | None, data_dir: str) -> Work:
+    settings = draft.settings
+    given = settings["MODEL"]
+    flags = [f"--model={given}", f"--input-bin={data_dir}", f"--bundle={settings['EVAL_BUNDLE']}", *draft.flags]
+    if draft.is_resume and (draft.folder / "text.txt").exists():
+        flags.append(f"--text={draft.folder / 'text.txt'}")
+    request = {
+        "flags": flags,
+        "has_model": can_see(draft, given.removeprefix("hf:")) and not (model and model.is_training),
+        "has_data": can_see(draft, data_dir),
+        "has_text": can_see(draft, trainer.last_value(draft.flags, "--text") or ""),
+        "has_bundle": can_see(draft, settings["EVAL_BUNDLE"]),
+        "fetch": not draft.dry and not draft.traits.has_volume,  # pods fetch a model for themselves
+        "fetch_bundle": not draft.dry or os.path.isfile(settings["EVAL_BUNDLE"]),
+        "cache": settings["CACHE_DIR"],
+    }
+    return Work(**draft.surroundings.ask(["train/describe_eval.py"], request))
+
+
+def carry(draft: Draft, place: str, root: str, files: Iterable[str]) -> str:
+    """Where the job finds a folder's files: where they are if it can see them, and else in its own folder."""
+    if draft.traits.shares_disk:
+        draft.reads.append(root)
+        return root
+    if is_on_volume(draft, root):
+        return root
+    for name in files:
+        if Path(name).is_relative_to(root):
+            travelling = draft.copies if draft.traits.has_volume else draft.links
+            travelling[f"{place}/{os.path.relpath(name, root)}"] = Path(name)
+    return str(draft.folder / place)
+
+
+def carry_trainer(draft: Draft, path: Path) -> None:
+    """To where load_model looks for it: by its digest, or for the first release by its run's record."""
+    run = next((folder for folder in path.parents if (folder / "run.json").exists()), None)
+    if path.name.startswith("trainer") and not (run and (run / "project") in path.parents):
+        draft.links["model/trainer.py"] = path
+    elif run:
+        beside = snapshot.files_under(run / "project", "project")
+        names = ["run.json", str(path.relative_to(run)), *(name for name, _ in beside)]
+        draft.links |= {f"model/{name}": run / name for name in names}
+
+
+def model_flags(draft: Draft, model: FoundModel | None, work: Work) -> list[str]:
+    given = draft.settings["MODEL"]
+    if draft.traits.has_volume:
+        if given.startswith("hf:/") and not is_on_volume(draft, given.removeprefix("hf:")):
+            raise UserError(f"the pods cannot see {given}: put that folder on their volume")
+        place = model.on_volume if model else given
+    elif not work.model_folder:  # it is still training, or has not been fetched for a dry run
+        if model:
+            draft.reads.append(str(model.path))
+        place = given
+    else:
+        folder = carry(draft, "model", work.model_folder, work.model_files)
+        if not model:
+            place = f"hf:{folder}"
+        else:
+            place = os.path.normpath(Path(folder, os.path.relpath(model.path, work.model_folder)))
+        if draft.traits.named_hosts and work.trainer:
+            carry_trainer(draft, Path(work.trainer))
+        if draft.traits.named_hosts and work.tiktoken_files:
+            cache = os.path.dirname(work.tiktoken_files[0])
+            draft.env["TIKTOKEN_CACHE_DIR"] = carry(draft, "tiktoken", cache, work.tiktoken_files)
+    if place == given:
+        return [f"--model={given}"]
+    name = work.model_folder if model and work.model_folder else given
+    return [f"--model={place}", f"--model-name={name}"]
+
+
+def task_flags(draft: Draft, work: Work) -> list[str]:
+    given = draft.settings["EVAL_BUNDLE"]
+    pods_fetch_it = draft.traits.has_volume and (not given or "://" in given or is_on_volume(draft, given))
+    if work.bundle and not pods_fetch_it:
+        return [f"--bundle={carry(draft, 'bundle', work.bundle, work.bundle_files)}"]
+    return [f"--bundle={given}"] if given and trainer.last_value(draft.flags, "--tasks") else []
+
+
+def text_flags(draft: Draft) -> list[str]:
+    """The job gets the text as it is now."""
+    text = trainer.last_value(draft.flags, "--text")
+    if not text:
+        return []
+    if is_on_volume(draft, text):
+        return [f"--text={text}"]
+    draft.copies["text.txt"] = draft.folder / "text.txt" if draft.is_resume else Path(text)
+    return [f"--text={draft.folder / 'text.txt'}", f"--text-name={text}"]
+
+
+def wait_for_inputs(draft: Draft, model: FoundModel | None, work: Work, data_dir: str) -> list[Path]:
+    needs = []
+    preparation = data.find_preparation(draft, data_dir) if work.missing else None
+    if preparation:
+        needs += data.wait_for(draft, preparation, data_dir)
+    elif work.missing:
+        message = with_our_commands(work.missing)
+        own = read_json(model.path / "config.json").get("config", {}).get("input_bin") if model else None
+        if own and own != data_dir:
+            message = f"there are no token files at {data_dir}: for the run's own data, set DATA_DIR={own}"
+        draft.refuse_unless_dry(message)
+    if model and model.is_training:
+        draft.after = [*draft.after, model.job]
+        needs.append(Path(model.on_volume) if draft.traits.has_volume else model.path)
+    return needs
+
+
+def summarise(draft: Draft, model: FoundModel | None, work: Work, data_dir: str) -> None:
+    name = model.name if model else draft.settings["MODEL"]
+    draft.say("model", f"{name}, once job {model.job} has trained it" if model and model.is_training else name)
+    if work.has_loss:
+        line = trainer.last_value(draft.flags, "--text") or f"the validation tokens of {data_dir}"
+        if work.is_own_data:
+            line += ", which are the run's own"
+        if work.members > 1:
+            line += f", by a mixture of {work.members} checkpoints"
+        draft.say("loss", f"on {line}")
+    if work.tasks:
+        which = "all of CORE" if work.is_core else shortlist(list(work.tasks))
+        draft.say("tasks", f"{which}: {plural(sum(work.tasks.values()), 'item')}")
+    for note in work.notes:
+        draft.say("note", note)
+
+
+def sized(draft: Draft, hardware: Resources, work: Work) -> Resources:
+    gpu = None if draft.on_cpu else hardware.gpu
+    need = BYTES_PER_PARAMETER * (work.parameters or USUAL_PARAMETERS)
+    if gpu:
+        resources.require_local_gpus(draft, hardware)
+        if gpu.memory_gb and 2 * work.parameters > gpu.memory_gb * trainer.GIB:
+            raise UserError(
+                f"the weights take {size(2 * work.parameters)} or more on each GPU: choose a larger GPU_TYPE"
+            )
+        flops = 1e12 * (gpu.tflops or estimate.UNKNOWN_TFLOPS) * estimate.MFU_EAGER / 2
+    else:
+        flops = estimate.CPU_FLOPS_PER_CORE * hardware.cpus / hardware.processes
+    tokens = work.task_tokens + (work.members * work.loss_tokens if work.has_loss else 0)
+    scoring = tokens * work.flops_per_token / (flops * hardware.ranks) + SECONDS_TO_LOAD_A_MEMBER * work.members
+    if work.parameters:
+        draft.say("estimate", f"{duration(estimate.START_SECONDS + scoring)} in all")
+    hardware = resources.need_memory(draft, hardware, hardware.processes * (2 + need / trainer.GIB))
+    return resources.with_time(draft, hardware, max(15 * MINUTE, estimate.START_SECONDS + 2 * scoring))
+
+
+def stages(draft: Draft) -> list[Stage]:
+    pin_paths(draft)
+    if draft.traits.has_queue and not draft.settings["NUM_GPUS"] and not draft.settings["NUM_NODES"]:
+        draft.pin(NUM_GPUS="1")  # it starts sooner than a node's worth, and is enough
+    hardware = resources.for_training(draft)
+    draft.on_cpu = not hardware.gpus or trainer.last_value(draft.flags, "--device") == "cpu"
+    data_dir = trainer.last_value(draft.flags, "--input-bin") or draft.settings["DATA_DIR"]
+    model = find_model(draft)
+    work = ask(draft, model, data_dir) if draft.settings["MODEL"] else Work(has_loss=True, notes=[])
+    summarise(draft, model, work, data_dir)
+    needs = wait_for_inputs(draft, model, work, data_dir)
+
+    words = [draft.script("eval_model.py"), *model_flags(draft, model, work), *task_flags(draft, work)]
+    words.append("--device=cuda" if hardware.gpus else "--device=cpu")
+    if work.has_loss and not trainer.last_value(draft.flags, "--text"):
+        val_bin = trainer.last_value(draft.flags, "--input-val-bin") or ""
+        files = work.data_files
+        draft.data = TrainingData(data_dir, val_bin, files.get("train", []), files.get("val", []), work.fingerprint)
+        words.append(f"--input-bin={data_dir}")
+    words += [*trainer.without(draft.flags, "--text"), *text_flags(draft)]
+    # It takes no steps, so the supervisor must judge its progress as it does another's program.
+    return [Stage("job", sized(draft, hardware, work), words, draft.folder, foreign=True, needs=needs)]
