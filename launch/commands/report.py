@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import statistics
 from pathlib import Path
 
@@ -11,9 +10,10 @@ from ..config import sites
 from ..environment import programs
 from ..errors import UserError
 from ..files import Json, read_json, write_text
-from ..formatting import HOUR, duration, table
+from ..formatting import duration, table
 from ..render import render
 from ..runs import charts, lookup, state
+from ..runs.accounting import gpu_hours
 from ..runs.history import finite, history_of
 from ..runs.state import PointState
 from .parser import Parser
@@ -25,16 +25,6 @@ OUTSIDE_THE_RULES = (
 )
 
 Rows = list[list[str]]  # the first is the heading
-
-
-def gpu_hours(point: PointState) -> float:
-    held = 0.0
-    for start, end in itertools.pairwise(point.all_events):
-        if start["event"] == "start" and end["event"] == "end":
-            held += (end["time"] - start["time"]) * start.get("gpus", 0)
-    if point.metrics.get("device") == "cuda":  # a killed job notes no end, but its trainer has kept count
-        held = max(held, point.metrics.get("device_seconds", 0))
-    return held / HOUR
 
 
 def config_of(point: PointState) -> Json:
