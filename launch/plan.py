@@ -95,6 +95,7 @@ class Project:
     linked: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
+    shortcuts: dict[str, str] = field(default_factory=dict)  # links that only the snapshot has, and where they lead
 
 
 @dataclass(frozen=True)

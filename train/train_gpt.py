@@ -374,7 +374,10 @@ def constant(value: float, *shape: int) -> nn.Parameter:
 
 
 def normal(std: float, *shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape).normal_(std=std))
+    weight = torch.empty(shape)
+    if not weight.is_meta:  # for an estimate, which has no values, torch would take seconds to load its compiler
+        weight.normal_(std=std)
+    return nn.Parameter(weight)
 
 
 def input_matrix(cfg: Config, outputs: int, inputs: int) -> nn.Parameter:

@@ -116,10 +116,14 @@ def main(argv: list[str]) -> None:
         sys.argv = [str(program), *argv[2:]]
         runpy.run_path(str(program), run_name="__main__")
     except Exception as error:
-        if not (place := place_in(error, path)):
-            raise
+        place = place_in(error, path)
         first_line = "".join(str(error).splitlines()[:1])
-        sys.exit(f"error: {place}: {type(error).__name__}: {first_line}")
+        message = f"error: {place or path}: {type(error).__name__}: {first_line}"
+        if program.name == "describe.py":
+            sys.exit(f"{message}. Fix that; or, if the file runs only on a compute node, set CHECK_TRAINER=0")
+        if not place:
+            raise
+        sys.exit(message)
 
 
 if __name__ == "__main__":

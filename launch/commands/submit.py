@@ -12,6 +12,7 @@ from ..backends import backend
 from ..config import jobs, sites
 from ..config.jobs import Job
 from ..config.settings import Settings
+from ..config.trainers import is_copy
 from ..environment import places, programs
 from ..errors import UserError, choices
 from ..paths import COMMAND, ROOT, SETUP
@@ -143,13 +144,16 @@ def submit(plan: Plan, before: RunRecord | None = None) -> int:
 def show_flags(name: str, job: Job, settings: Settings) -> int:
     print(f"{name}: {job.help}\n\nIts flags go after --:\n", flush=True)
     program = PROGRAMS.get(job.kind, ["train/finetune.py" if settings["INIT_FROM"] else "train/train_gpt.py"])
+    if is_copy(settings["TRAINER"]) and job.kind == "train" and not settings["INIT_FROM"]:
+        program = [os.path.abspath(os.path.expanduser(settings["TRAINER"]))]
     return programs.call(settings, [*program, "--help"]).returncode
 
 
 def main(name: str, flags: list[str]) -> int:
     job = jobs.load(name)
     settings, _ = resolve(name, job, None)
-    if {"-h", "--help"} & set(flags) and not settings["TRAINER"]:
+    knows_the_flags = not settings["TRAINER"] or is_copy(settings["TRAINER"])
+    if {"-h", "--help"} & set(flags) and knows_the_flags:
         return show_flags(name, job, settings)
     is_demo = job.kind == "demo" and not settings.on("DRY_RUN")
     if is_demo and not places.is_ready(places.location(settings)):

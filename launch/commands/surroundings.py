@@ -48,6 +48,9 @@ class Surroundings:
     def ask(self, arguments: list[str], request: Any = None) -> Any:
         return programs.ask(self.settings, arguments, request, self.code)
 
+    def has_module(self, name: str) -> bool:
+        return programs.has_module(self.settings, name)
+
     def preparation_of(self, data_dir: str) -> RunningPreparation | None:
         found = preparations.being_prepared(self.settings, data_dir)
         if not found:

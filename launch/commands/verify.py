@@ -13,6 +13,7 @@ from ..config.settings import Settings
 from ..environment import programs
 from ..errors import UserError
 from ..files import Json, read_json
+from ..paths import ROOT
 from ..runs import diagnose, lookup, results, state
 from ..runs.history import finite, history_of
 from ..runs.state import PointState
@@ -75,14 +76,20 @@ def check_losses(metrics: Json, rows: list[Json]) -> Iterator[Check]:
         yield Check("loss_fell", last < first, f"the validation loss went from {first:.4f} to {last:.4f}")
 
 
+def ran_a_copy(point: PointState) -> bool:
+    """Of train_gpt.py, unchecked: under CHECK_TRAINER=0, or submitted by the first release."""
+    return {"schema_version", "config", "data"} <= read_json(point.folder / "config.json").keys()
+
+
 def check_weights(point: PointState, settings: Settings) -> Check:
     path = point.folder / "model.safetensors"
     if not path.exists():
         return failed_with_advice("weights", "there are no weights", point)
     if not results.is_whole(path):
         return failed_with_advice("weights", "the weights do not load", point)
+    code = ROOT if point.stage.foreign else point.run.code  # the first release's sampler knows only its own model
     try:
-        count = programs.ask(settings, ["train/sample.py", str(path), "--check"], code=point.run.code)
+        count = programs.ask(settings, ["train/sample.py", str(path), "--check"], code=code)
     except UserError as error:
         return Check("weights", False, str(error))
     as_reported = count == point.metrics.get("parameter_count")
@@ -160,7 +167,7 @@ def checks(point: PointState, args: argparse.Namespace, settings: Settings) -> I
         rows, damage = history_of(point.folder)
         yield from check_losses(metrics, rows)
         yield check_history(metrics, rows, damage)
-        if not point.stage.foreign:  # another trainer's weights are its own affair
+        if not point.stage.foreign or ran_a_copy(point):  # another trainer's weights are its own affair
             yield check_weights(point, settings)
     yield from check_demands(point, args)
 

@@ -67,7 +67,8 @@ SETTINGS = {
     "INIT_FROM": Setting(*TEXT, "a run, or a file of weights, to fine-tune"),
     "MODEL": Setting(*TEXT, "for eval: a run, a file of weights, or hf:NAME"),
     "EVAL_BUNDLE": Setting(*TEXT, "for eval: the tasks' folder, zip file or address; default: nanochat's"),
-    "TRAINER": Setting(*TEXT, 'your own torchrun program: a script, or "-m package.module"'),
+    "TRAINER": Setting(*TEXT, 'an edited train_gpt.py, or any torchrun program: a script, or "-m package.module"'),
+    "CHECK_TRAINER": Setting(*SWITCH, "0: queue TRAINER unchecked, as if only the compute nodes can import it"),
     "TORCHRUN": Setting(*SWITCH, "0: start a TRAINER of one process with plain python"),
     "CONTAINER_IMAGE": Setting(r"[^-].*", "an image's name or path", "train in this image"),
     "SWEEP": Setting(*TEXT, 'a grid of flags, as in "weight-decay=0.4,0.8 seed=1,2,3"'),
@@ -196,6 +197,7 @@ def built_in(scratch: str | None) -> dict[str, str]:
         "HOST_DIR": "slowrun",
         "KUBE_KIND": "jobset",
         "TORCHRUN": "1",
+        "CHECK_TRAINER": "1",
     }
 
 

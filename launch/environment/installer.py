@@ -289,6 +289,17 @@ def fetch_tokenizer(settings: Settings) -> None:
         print("==> GPT-2's tokenizer is in the cache", flush=True)
 
 
+def fetch_flash_attention_3(settings: Settings) -> None:
+    """Its package holds no kernels: they are on the hub, which a job never asks."""
+    fetch = "import kernels; kernels.install_kernel('kernels-community/flash-attn3', version=1)"
+    result = programs.run_python(settings, ["-c", fetch], capture_output=True)
+    if result.returncode:
+        why = "".join(result.stderr.strip().splitlines()[-1:])
+        print(f"warning: FlashAttention 3 was not fetched, so runs will choose among the other kernels: {why}")
+    else:
+        print("==> FlashAttention 3 is in the cache", flush=True)
+
+
 def make_environment(settings: Settings, site: Site, targets: list[gpus.Gpu]) -> None:
     path = places.location(settings, for_setup=True)
     cache = settings.path("CACHE_DIR")
@@ -302,4 +313,7 @@ def make_environment(settings: Settings, site: Site, targets: list[gpus.Gpu]) ->
         if not pip_has_done_it:
             Installer(settings, site, path, lock.fileno()).install(targets)
     leave_link(path)
-    fetch_tokenizer(settings.with_chosen(ENV_PATH=str(path)))
+    settings = settings.with_chosen(ENV_PATH=str(path))
+    fetch_tokenizer(settings)
+    if "fa3" in settings["EXTRAS"].split(","):
+        fetch_flash_attention_3(settings)

@@ -31,6 +31,18 @@ RUN_MODULE = (
     "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
+# Exits 0 if `python -m` would find its argument. It imports no package on the way, as that may need a GPU.
+FIND_MODULE = """
+import importlib.machinery, importlib.util, os, sys
+sys.path.insert(0, os.getcwd())
+top, *rest = sys.argv[1].split(".")
+spec = importlib.util.find_spec(top)
+for part in [*rest, "__main__"]:
+    folders = spec and spec.submodule_search_locations
+    if folders or part != "__main__":
+        spec = folders and importlib.machinery.PathFinder.find_spec(part, list(folders))
+sys.exit(not spec)
+"""
 
 
 def load_modules(modules: list[str]) -> str:
@@ -58,6 +70,10 @@ def python(settings: Settings) -> list[str]:
 def has_package(settings: Settings, name: str) -> bool:
     check = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({name!r}))"
     return run_python(settings, ["-c", check]).returncode == 0
+
+
+def has_module(settings: Settings, name: str) -> bool:
+    return run_python(settings, ["-c", FIND_MODULE, name]).returncode == 0
 
 
 def caches(settings: Settings) -> dict[str, str]:

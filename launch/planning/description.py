@@ -44,6 +44,7 @@ class Description:
     snapshots: int
     disk_bytes: float
 
+    trials: bool = False  # it will time its candidate kernels before it starts
     notes: list[str] = field(default_factory=list)
     init: Json = field(default_factory=dict)  # of a run that fine-tunes another: see train/describe_finetune.py
 

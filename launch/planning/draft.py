@@ -80,6 +80,9 @@ class Surroundings(Protocol):
     def ask(self, arguments: list[str], request: Any = None) -> Any:
         """The JSON answer of one of the run's own programs."""
 
+    def has_module(self, name: str) -> bool:
+        """Whether `python -m` would find it, from the current folder."""
+
     def preparation_of(self, data_dir: str) -> RunningPreparation | None: ...
 
     def find_model(self, word: str) -> FoundModel: ...
@@ -114,6 +117,7 @@ class Draft:
     reads: list[str] = field(default_factory=list)  # further folders that a container must see
     originals: dict[str, str] = field(default_factory=dict)
     project: Project | None = None
+    copy: str = ""  # where an edited train_gpt.py can be read now; TRAINER is where the job will find it
     cwd: str = ""
     data: TrainingData = TrainingData()
     preparation: Preparation | None = None

@@ -22,6 +22,7 @@ MICRO_BATCH_SECONDS = 0.05  # what even a tiny one takes
 DISK_BYTES_PER_SECOND = 200e6
 START_SECONDS = 120
 COMPILE_SECONDS = 420
+TRIAL_SECONDS = 600  # an allowance for the choice of kernels, which a card's first run makes
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ def estimate(draft: Draft, resources: Resources, run: Description) -> Estimate:
     validation = run.validation_tokens * per_token / 2  # it has no backward pass
     save = run.checkpoint_bytes / speed.write_bytes_per_second
     starting = START_SECONDS + (COMPILE_SECONDS if run.compile else 0)
+    if run.trials:
+        starting += TRIAL_SECONDS
     return Estimate(
         starting=starting,
         training=training,

@@ -18,6 +18,8 @@ SLIPS = {
     "TRAIN_TOKEN": "TRAIN_TOKENS",
     "VAL_TOKEN": "VAL_TOKENS",
 }
+# A preparation passes them over, as they may be exported for the training that follows it.
+TAKEN_BY = {"SWEEP": ("train", "prepare"), "TRAINER": ("train", "chains", "benchmark", "prepare")}
 
 
 def check_words(draft: Draft) -> None:
@@ -33,8 +35,8 @@ def check_settings(draft: Draft) -> None:
     for slip, name in SLIPS.items():
         if slip in os.environ and name not in os.environ:
             draft.say("warning", f"{slip} is no setting: did you mean {name}?")
-    for name in ("SWEEP", "TRAINER"):
-        if draft.settings[name] and draft.kind not in ("train", "prepare"):
+    for name, kinds in TAKEN_BY.items():
+        if draft.settings[name] and draft.kind not in kinds:
             raise UserError(f"{draft.job} takes no {name}: unset it, or use the job `train`")
     if draft.settings["INIT_FROM"] and draft.kind == "chains":
         raise UserError(f"{draft.job} takes no INIT_FROM: unset it, or use the job `train`")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import shutil
 from dataclasses import asdict, replace
 
 from ..config.gpus import Gpu
 from ..errors import UserError
-from ..files import existing_parent
+from ..files import Json, existing_parent
 from ..formatting import duration, size, toml_value
 from ..paths import SETUP, config_folder
 from ..plan import DataSize, Point, Resources, Stage
@@ -19,6 +20,7 @@ from .draft import Draft
 
 GIB = 2**30
 HOST_BYTES_PER_GPU_RANK = 2 * GIB
+OUTPUT_FLAGS = ("--save-result", "--output-json", "--logit-avg-dir")
 
 
 def last_value(flags: list[str], name: str) -> str | None:
@@ -50,6 +52,23 @@ def base_flags(draft: Draft, hardware: Resources) -> list[str]:
     return flags
 
 
+def program_words(draft: Draft, program: str) -> list[str]:
+    """How the job starts one of the programs in train/, built on the user's copy of the trainer if there is one."""
+    if not draft.copy:
+        return [draft.script(f"{program}.py")]
+    if program == "train_gpt":
+        return [draft.settings["TRAINER"]]
+    return [draft.script("with_trainer.py"), draft.settings["TRAINER"], f"{program}.py"]
+
+
+def ask(draft: Draft, program: str, request: Json) -> Json:
+    if program == "finetune":
+        return draft.surroundings.ask(["train/describe_finetune.py"], request)
+    if draft.copy:
+        return draft.surroundings.ask(["train/with_trainer.py", draft.copy, "describe.py"], request)
+    return draft.surroundings.ask(["train/describe.py"], request)
+
+
 def describe(
     draft: Draft,
     hardware: Resources,
@@ -73,12 +92,12 @@ def describe(
         "expected": asdict(expected) if expected else None,
         "look": look,
     }
-    script = "train/describe_finetune.py" if program == "finetune" else "train/describe.py"
-    answer = draft.surroundings.ask([script], request)
+    answer = ask(draft, program, request)
     described = [Description.from_answer(run) for run in answer["runs"]]
     first = described[0]
     if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones
         pin_recipe(draft, last_value(flags, "--recipe"), first)
+    pin_output_flags(draft, len(points))
     pin_data_flags(draft, first, data)
     draft.on_cpu = first.on_cpu
     if not first.on_cpu:
@@ -86,17 +105,41 @@ def describe(
     return described
 
 
-def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
-    """Write the user's own recipe into the run folder. A shipped one is in the snapshot."""
-    shipped = [path.stem for path in (draft.code / "train/recipes").glob("*.toml")]
-    pinned = str(draft.folder / "recipe.toml")
-    if not recipe or recipe in (*shipped, pinned):
-        return
+def recipe_text(run: Description) -> str:
     lines = ["# The recipe as it was at submission, with all that it extends."]
     lines += [f"{key} = {toml_value(value)}" for key, value in run.recipe.items()]
-    draft.files["recipe.toml"] = "\n".join(lines) + "\n"
+    return "\n".join(lines) + "\n"
+
+
+def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
+    """Write the recipe into the run folder, unless it is a shipped one, which the stock trainer has beside it."""
+    is_shipped = not recipe or recipe in [path.stem for path in (draft.code / "train/recipes").glob("*.toml")]
+    pinned = str(draft.folder / "recipe.toml")
+    if recipe == pinned or (is_shipped and not draft.copy):
+        return
+    draft.files["recipe.toml"] = recipe_text(run)
     draft.flags.append(f"--recipe={pinned}")
-    draft.note_original(recipe)
+    if recipe and not is_shipped:
+        draft.note_original(recipe)
+
+
+def with_recipe(draft: Draft, point: Point, run: Description) -> Point:
+    """In a sweep over recipes, a copy of the trainer is given each as a file."""
+    name = last_value(point.flags, "--recipe")
+    if not (name and draft.copy):
+        return point
+    draft.files[f"recipe.{name}.toml"] = recipe_text(run)
+    return replace(point, flags=[*without(point.flags, "--recipe"), f"--recipe={draft.folder}/recipe.{name}.toml"])
+
+
+def pin_output_flags(draft: Draft, points: int) -> None:
+    """The job starts in another folder than the user stands in."""
+    for flag in OUTPUT_FLAGS:
+        path = last_value(draft.flags, flag)
+        if path and points > 1:
+            raise UserError(f"every point would write to the one {flag}: leave it out, as each has its own folder")
+        if path and not os.path.isabs(path):
+            draft.flags = [*without(draft.flags, flag), f"{flag}={os.path.abspath(os.path.expanduser(path))}"]
 
 
 def pin_data_flags(draft: Draft, run: Description, data: str) -> None:
@@ -203,9 +246,11 @@ def trainer_stage(
         draft.say("warning", "it may need more than one job, and here a job cannot start the next: `resume` it then")
     check_disk(draft, described)
 
-    words = [draft.script(f"{program}.py"), *base_flags(draft, hardware)]
+    words = [*program_words(draft, program), *base_flags(draft, hardware)]
     if not last_value(draft.flags, "--input-bin"):
         words.append(f"--input-bin={run.input_bin}")
     words += draft.flags
     points = [with_data(draft, point, its) for point, its in zip(points, described, strict=True)]
-    return Stage("job", hardware, words, draft.folder, points=points, stop_seconds=round(guess.stopping), trains=True)
+    points = [with_recipe(draft, point, its) for point, its in zip(points, described, strict=True)]
+    cwd = draft.folder / draft.cwd
+    return Stage("job", hardware, words, cwd, points=points, stop_seconds=round(guess.stopping), trains=True)

@@ -22,8 +22,7 @@ def to_scripts(run: Run) -> list[str]:
 def to_originals(run: Run) -> list[str]:
     """To the user's recipe or trainer, and to the playbook's own."""
     changed = [path for path, digest in run.record.originals.items() if sha256_of(path) not in ("", digest)]
-    runs_our_trainer = any(stage.trains and not stage.foreign for stage in run.record.stages)
-    if runs_our_trainer:
+    if run.trains and not run.record.settings.get("TRAINER"):
         for ours in sorted([*ROOT.glob("train/*.py"), *ROOT.glob("train/recipes/*.toml")]):
             its = run.code / ours.relative_to(ROOT)
             if its.exists() and not filecmp.cmp(ours, its, shallow=False):

@@ -33,3 +33,5 @@ def take(plan: Plan) -> None:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to((plan.project.root / name).resolve())
     (plan.folder / plan.cwd).mkdir(parents=True, exist_ok=True)
+    for name, target in plan.project.shortcuts.items():
+        (plan.folder / "project" / name).symlink_to(target)

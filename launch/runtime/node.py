@@ -47,6 +47,7 @@ def set_variables(args: argparse.Namespace) -> None:
     env["SLOWRUN_NODE"] = env.get("SLOWRUN_HOST") or env.get("SLURMD_NODENAME") or socket.gethostname()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else args.threads
     env.setdefault("OMP_NUM_THREADS", str(min(args.threads, cores)))
+    env.setdefault("GOMP_SPINCOUNT", "3000")  # on a busy CPU, threads that spin for longer starve the one they wait for
     if interface := gloo_interface():
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
     if os.path.exists(f"{APPTAINER_LIBRARIES}/libcuda.so.1"):  # Triton asks ldconfig, which knows only the image's own

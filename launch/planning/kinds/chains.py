@@ -9,6 +9,7 @@ from ...plan import Point, Stage
 from .. import data, estimate, resources, trainer
 from ..description import Description
 from ..draft import Draft
+from . import copies
 
 MOST_MEMBERS = 256
 SECONDS_TO_LOAD_A_MEMBER = 10
@@ -20,10 +21,11 @@ def ensemble_stage(draft: Draft, chains: Stage, run: Description) -> Stage:
     scoring = replace(run, tokens=0, steps=1, validations=2 * min(MOST_MEMBERS, members))
     seconds = estimate.estimate(draft, chains.resources, scoring).wall_time + SECONDS_TO_LOAD_A_MEMBER * members
     hardware = resources.with_time(draft, chains.resources, seconds)
-    program = [draft.script("ensemble.py"), *chains.program[1:]]
+    flags = chains.program[len(trainer.program_words(draft, "chain")) :]
+    program = [*trainer.program_words(draft, "ensemble"), *flags]
     whole = Point(data_sha256=chains.points[0].data_sha256)
     return Stage(
-        "ensemble", hardware, program, draft.folder, points=[whole], stop_seconds=chains.stop_seconds, trains=True
+        "ensemble", hardware, program, chains.cwd, points=[whole], stop_seconds=chains.stop_seconds, trains=True
     )
 
 
@@ -34,6 +36,7 @@ def stages(draft: Draft) -> list[Stage]:
         raise UserError(f"an array here holds {limit} tasks: lower CHAINS")
     points = [Point(f"chain_{index}", [f"--chain={index}"]) for index in range(count)]
     hardware = resources.for_training(draft)
+    copies.take(draft)
     described, needs = data.describe_with_data(draft, hardware, "chain", points)
     chains = trainer.trainer_stage(draft, hardware, "chain", points, described)
     chains = replace(chains, name="chains", needs=needs, parallel=draft.settings.number("MAX_PARALLEL") or 0)

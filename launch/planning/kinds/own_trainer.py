@@ -14,7 +14,18 @@ from .. import data, resources, snapshot, trainer
 from ..draft import Draft
 
 DEFAULT_SECONDS = 4 * HOUR
+SLOWRUN_DATA = "fineweb_data"
 MOST_WATCHED = 200  # Python files of the project whose later edits a resume points out
+
+
+def require_module(draft: Draft, module: str) -> None:
+    """Only where the job will have the same packages as this machine."""
+    same_packages = draft.traits.shares_disk and not draft.container
+    if same_packages and draft.settings.on("CHECK_TRAINER") and not draft.surroundings.has_module(module):
+        draft.refuse_unless_dry(
+            f"there is no module {module} to run, in {Path.cwd()} or in the environment: submit from the folder that "
+            "holds it, or install it. If only the compute nodes have it, set CHECK_TRAINER=0"
+        )
 
 
 def module_program(draft: Draft, given: str) -> list[str]:
@@ -22,6 +33,8 @@ def module_program(draft: Draft, given: str) -> list[str]:
     module = given.removeprefix("-m").strip()
     if not all(part.isidentifier() for part in module.split(".")):
         raise UserError(f'TRAINER="{given}" names no module: write it as "-m package.module", and its flags after --')
+    if not draft.is_resume:
+        require_module(draft, module)
     top = module.partition(".")[0]
     if not draft.is_resume and (Path(top).is_dir() or Path(f"{top}.py").is_file()):
         draft.project = snapshot.survey(Path.cwd(), draft, Path.cwd() / top)
@@ -62,7 +75,7 @@ def program(draft: Draft) -> list[str]:
     return words
 
 
-def caveats(draft: Draft, points: list[Point]) -> list[str]:
+def snapshot_caveats(draft: Draft) -> list[str]:
     notes = []
     project = draft.project
     if project and project.linked:
@@ -71,6 +84,11 @@ def caveats(draft: Draft, points: list[Point]) -> list[str]:
         notes.append(f"large checkpoints are left out of the snapshot: {shortlist(project.left_out)}")
     if project and project.secrets:
         notes.append(f"files that may hold secrets are left out of the snapshot: {shortlist(project.secrets)}")
+    return notes
+
+
+def caveats(draft: Draft, points: list[Point]) -> list[str]:
+    notes = snapshot_caveats(draft)
     if len(points) > 1:
         notes.append("the points share one working folder: have each write under $SLOWRUN_RUN_DIR")
     if draft.traits.named_hosts:
@@ -78,20 +96,48 @@ def caveats(draft: Draft, points: list[Point]) -> list[str]:
     return notes
 
 
+def link_slowrun_data(draft: Draft, script: Path, is_awaited: bool) -> None:
+    """Slowrun's own scripts read ./fineweb_data, unless a flag names other files."""
+    project = draft.project
+    if not (project and draft.traits.shares_disk and script.is_file()):
+        return
+    if SLOWRUN_DATA.encode() not in script.read_bytes():
+        return
+    place = Path(draft.cwd, SLOWRUN_DATA).relative_to("project")
+    has_its_own = any(Path(name).is_relative_to(place) for name in (*project.copied, *project.linked))
+    if has_its_own or trainer.last_value(draft.flags, "--input-bin"):
+        return
+    data_dir = draft.settings["DATA_DIR"]
+    if not (is_awaited or os.path.exists(f"{data_dir}/fineweb_train.pt")):
+        draft.say(
+            "warning", f"{script.name} mentions {SLOWRUN_DATA}, but {data_dir} has no fineweb_train.pt"
+        )
+        return
+    draft.project = replace(project, shortcuts={str(place): data_dir})
+    draft.say("data", f"{data_dir}, as ./{SLOWRUN_DATA}")
+
+
 def set_variables(draft: Draft, hardware: Resources) -> None:
-    """A copy of train_gpt.py reads these in place of the flags that we do not know it to have."""
+    """An unchecked copy of train_gpt.py reads these in place of the flags that we do not know it to have."""
     draft.env["SLOWRUN_INPUT_BIN"] = draft.settings["DATA_DIR"]
     draft.env["SLOWRUN_DEVICE"] = "cuda" if hardware.gpus else "cpu"
     if recipe := draft.settings["RECIPE"]:
         draft.env["SLOWRUN_RECIPE"] = os.path.abspath(recipe) if os.path.isfile(recipe) else recipe
 
 
+def is_plain_python(draft: Draft, hardware: Resources) -> bool:
+    if draft.settings.on("TORCHRUN"):
+        return False
+    if hardware.ranks > 1 or draft.traits.uses_ray:
+        raise UserError("TORCHRUN=0 starts one process, and not on Ray: unset it, or use NUM_GPUS=1 NUM_NODES=1")
+    return True
+
+
 def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
     settings = draft.settings
     if trainer.last_value(draft.flags, "--device") != "cpu":
         resources.require_local_gpus(draft, hardware)
-    if not settings.on("TORCHRUN") and (hardware.ranks > 1 or draft.traits.uses_ray):
-        raise UserError("TORCHRUN=0 starts one process, and not on Ray: unset it, or use NUM_GPUS=1 NUM_NODES=1")
+    plain_python = is_plain_python(draft, hardware)
     words = program(draft)
     hardware = resources.with_time(draft, hardware, DEFAULT_SECONDS)
     set_variables(draft, hardware)
@@ -105,6 +151,7 @@ def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
 
     preparation = data.find_preparation(draft, settings["DATA_DIR"])
     needs = data.wait_for(draft, preparation, settings["DATA_DIR"]) if preparation else []
+    link_slowrun_data(draft, Path(settings["TRAINER"]).expanduser(), bool(preparation))
     return Stage(
         "job",
         hardware,
@@ -114,5 +161,5 @@ def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
         points=points,
         needs=needs,
         trains=True,
-        plain_python=not settings.on("TORCHRUN"),
+        plain_python=plain_python,
     )

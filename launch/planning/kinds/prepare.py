@@ -24,6 +24,7 @@ TOKENS_PER_PART = 10**9
 MOST_PARTS = 32
 PARALLEL_PARTS = 8
 START_SECONDS = 1500
+BPE_SECONDS = 3600  # an allowance for training a tokenizer
 TOKENS_PER_SECOND = 300_000  # a slow day on the hub
 
 
@@ -100,7 +101,8 @@ def summarise(draft: Draft, source: Source) -> None:
     draft.say("source", source.source.removeprefix("hf:"))
     draft.say("data", f"{source.out}: {train} train and {val} val tokens, {source.format} format")
     if source.train_tokens:
-        draft.say("disk", f"{size(2 * source.likely_tokens)}, and as much again while preparing")
+        token_bytes = 2 if source.vocab <= 2**16 else 4
+        draft.say("disk", f"{size(token_bytes * source.likely_tokens)}, and as much again while preparing")
     for note in source.notes:
         draft.say("note", note)
     if not source.hub and source.out.endswith("/fineweb_data"):
@@ -117,10 +119,14 @@ def stages(draft: Draft) -> list[Stage]:
         settings.writable("DATA_DIR")
     words, source = command(draft, settings["DATA_DIR"], list(draft.flags))
     if source.done and not draft.dry:
-        raise NothingToDo(f"{source.out} is already prepared; nothing to do")
+        warnings = [f"warning: {note}" for note in source.notes]
+        raise NothingToDo("\n".join([f"{source.out} is already prepared; nothing to do", *warnings]))
     parts = part_count(draft, source)
     hardware = resources.on_cpus(draft, memory_gb=8)
-    hardware = resources.with_time(draft, hardware, START_SECONDS + source.likely_tokens / parts / TOKENS_PER_SECOND)
+    seconds = START_SECONDS + source.likely_tokens / parts / TOKENS_PER_SECOND
+    if (source.tokenizer_spec or "").startswith("bpe:"):
+        seconds += BPE_SECONDS
+    hardware = resources.with_time(draft, hardware, seconds)
 
     summarise(draft, source)
     download = []

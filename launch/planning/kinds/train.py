@@ -8,7 +8,7 @@ from ...errors import UserError
 from ...plan import Stage
 from .. import data, resources, sweep, trainer
 from ..draft import Draft
-from . import finetune, own_trainer
+from . import copies, finetune, own_trainer
 
 PARALLEL_POINTS = 4
 
@@ -22,10 +22,12 @@ def stages(draft: Draft) -> list[Stage]:
     hardware = resources.for_training(draft)
     if fine_tunes:
         stage = finetune.stage(draft, hardware, points)
-    elif settings["TRAINER"]:
+    elif settings["TRAINER"] and not copies.is_checked(draft):
         stage = own_trainer.stage(draft, hardware, points)
     else:
+        copies.take(draft)
+        plain_python = bool(draft.copy) and own_trainer.is_plain_python(draft, hardware)
         described, needs = data.describe_with_data(draft, hardware, "train_gpt", points)
         stage = trainer.trainer_stage(draft, hardware, "train_gpt", points, described)
-        stage = replace(stage, needs=needs)
+        stage = replace(stage, needs=needs, plain_python=plain_python)
     return [replace(stage, parallel=settings.number("MAX_PARALLEL") or PARALLEL_POINTS)]

@@ -1,0 +1,38 @@
+"""TRAINER=my_gpt.py, an edited copy of train_gpt.py. It describes its own run, and is treated as the stock file is."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ...config.trainers import is_copy
+from ...errors import UserError
+from ..draft import Draft
+from . import own_trainer
+
+
+def is_checked(draft: Draft) -> bool:
+    """A run of the first release has no program that could ask a copy, and goes on as it began."""
+    can_ask = (draft.code / "train/with_trainer.py").exists()
+    return can_ask and draft.settings.on("CHECK_TRAINER") and is_copy(draft.settings["TRAINER"])
+
+
+def take(draft: Draft) -> None:
+    """Have the job run the copy, from a snapshot of its project."""
+    given = draft.settings["TRAINER"]
+    if not given:
+        return
+    if not is_checked(draft):
+        raise UserError(
+            f"{draft.job} needs a TRAINER that is a copy of train_gpt.py, and CHECK_TRAINER=1. "
+            "For any other program, use the job `train`"
+        )
+    draft.copy = os.path.abspath(os.path.expanduser(given))
+    (in_snapshot,) = own_trainer.program(draft)
+    draft.say("trainer", f"{given}, a copy of train_gpt.py")
+    for note in own_trainer.snapshot_caveats(draft):
+        draft.say("note", note)
+    if draft.project:  # the copy imports it for s3:// data, and a resume may move the data there
+        beside = Path(in_snapshot).with_name("s3_files.py").relative_to(draft.folder)
+        if str(beside.relative_to("project")) not in draft.project.copied:
+            draft.copies[str(beside)] = draft.code / "train/s3_files.py"

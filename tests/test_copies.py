@@ -1,0 +1,108 @@
+"""An edited copy of the trainer, and other people's trainers, as TRAINER."""
+
+import json
+import re
+import shutil
+
+import pytest
+from support import BRIEF, ROOT, SMALL, TRAINER, history, losses, metrics, train
+from trainers import after, write_copy
+
+COSINE = ("F.silu(", "torch.cos(")
+GREEDY = ["--temperature=0", "--tokens=30", "--prompt=The "]
+
+
+def documented_edits():
+    """Each diff of docs/try-an-idea.md, as its text before and after."""
+    edits = []
+    for block in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/try-an-idea.md").read_text(), re.DOTALL):
+        lines = block.splitlines(keepends=True)
+        edits.append(tuple("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-"))
+    return edits
+
+
+@pytest.mark.slow
+def test_the_documented_edits_are_stopped_resumed_on_two_ranks_verified_and_sampled(box, data):
+    edits = documented_edits()
+    assert len(edits) == 7  # of the four ideas, in one copy
+    copy = write_copy(box.folder / "idea/my_gpt.py", *edits)
+    flags = [*SMALL, "--max-train-steps=40", "--device=cpu", "--rope-base=500", "--dropout=0"]
+    box.slowly()
+    process = box.start("train_tiny", "--", *flags, TRAINER="idea/my_gpt.py", RUN_NAME="idea")
+    box.reaches("idea", 3)
+    box("cancel", "idea")
+    summary = process.communicate()[0]
+    assert "a copy of train_gpt.py" in summary and "estimate" in summary
+    folder = box.runs / "idea"
+    assert 3 <= metrics(folder)["steps_completed"] < 40
+
+    box.brake.unlink()
+    train(data, box.folder / "straight", *flags, program=copy)
+    copy.write_text("raise SystemExit('edited since')")
+    assert "keeps its own copy" in box("resume", "idea", NUM_GPUS=2).stdout
+    assert losses(folder) == pytest.approx(losses(box.folder / "straight"), abs=2e-3)
+    assert all(row["train/objective"] != row["train/loss"] for row in history(folder))
+    assert json.loads((folder / "config.json").read_text())["config"]["rope_base"] == 500
+
+    box("verify", "idea")
+    assert box("sample", "idea", *GREEDY).stdout.startswith("The ")
+    (folder / "model.safetensors").unlink()
+    assert "there are no weights" in box("verify", "idea", ok=False).stdout
+
+
+def test_a_copy_checks_its_own_flags_and_takes_every_recipe(box):
+    flag = after('    seq_len: int = opt(2048, "context length", low=4)', 'gain: float = opt(1.0, "mine", low=0)')
+    write_copy(box.folder / "idea/my_gpt.py", flag)
+    box.env |= {"TRAINER": "idea/my_gpt.py", "RUN_NAME": "idea"}
+    assert "--gain" in box.refuses("train_tiny", "--", *BRIEF, SWEEP="gain=1,-1")
+    job = box("train_slow", "--", *BRIEF, "--n-layer=22", SWEEP="recipe=tiny,slow", DRY_RUN=1).stdout
+    assert "/project/my_gpt.py" in job and "recipe.slow.toml" in job and "--foreign" not in job
+
+
+def test_a_copy_that_cannot_be_imported_is_refused_with_its_line(box):
+    copy = write_copy(box.folder / "idea/my_gpt.py", ("import numpy as np\n", "import only_on_the_nodes\n"))
+    line = TRAINER.read_text().splitlines().index("import numpy as np") + 1
+    message = box.refuses("train_tiny", "--", *BRIEF, TRAINER=copy)
+    assert f"{copy}, line {line}: ModuleNotFoundError" in message and "CHECK_TRAINER=0" in message
+    assert "--foreign" in box("train_tiny", "--", *BRIEF, TRAINER=copy, CHECK_TRAINER=0, DRY_RUN=1).stdout
+
+
+@pytest.mark.slow
+def test_a_copy_of_the_first_release_trains_the_recipe_that_it_had(box, data, release):
+    import train_gpt as gpt
+
+    copy = write_copy(box.folder / "idea/old.py", COSINE, original=release / "train/train_gpt.py")
+    flags = [*BRIEF, "--n-layer=22", "--max-train-steps=8"]
+    summary = box("train_slow", "--", *flags, TRAINER=copy, RUN_NAME="old").stdout
+    assert "before the meta-gradient step" in summary
+    shutil.copytree(release / "train/recipes", copy.with_name("recipes"))
+    train(data, box.folder / "by_hand", "--recipe=slow", *flags, program=copy)
+    assert losses(box.runs / "old") == pytest.approx(losses(box.folder / "by_hand"), abs=1e-4)
+    box("verify", "old")
+    own, _, _ = gpt.load_model(box.runs / "old")
+    assert type(own).__module__ != "train_gpt"
+
+
+@pytest.mark.slow
+def test_chains_and_their_ensemble_run_on_a_copy(box):
+    write_copy(box.folder / "idea/my_gpt.py", COSINE)
+    flags = [*SMALL, "--device=cpu", "--num-epochs=2", "--mg-every=0", "--total-batch-size=4096"]
+    box("train_unlimited", "--", *flags, TRAINER="idea/my_gpt.py", CHAINS=1, RUN_NAME="chains")
+    for folder in (box.runs / "chains/chain_0", box.runs / "chains"):
+        assert metrics(folder)["status"] == "completed" and "torch.cos(" in (folder / "trainer.py").read_text()
+
+
+def test_a_missing_module_is_refused(box):
+    (box.folder / "package").mkdir()
+    (box.folder / "package/main.py").write_text("raise SystemExit('not to be imported')")
+    for name in ("absent", "package.absent", "package", "package.main.more", "json.absent"):
+        assert f"no module {name} to run" in box.refuses("train", TRAINER=f"-m {name}")
+    for name in ("package.main", "json.tool", "unittest"):
+        assert "no module" not in box("train", TRAINER=f"-m {name}", DRY_RUN=1).stderr
+
+
+def test_slowruns_own_scripts_find_their_data(box):
+    (script := box.folder / "slowrun/tiny/train.py").parent.mkdir(parents=True)
+    script.write_text("import os; print('found', os.path.getsize('fineweb_data/fineweb_train.pt'))")
+    size = (box.env["DATA_DIR"] / "fineweb_train.pt").stat().st_size
+    assert f"found {size}" in box("train", TRAINER=script, TORCHRUN=0).stdout
