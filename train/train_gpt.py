@@ -5239,6 +5239,7 @@ class Progress:
     trainers: list[str] = field(default_factory=list)  # the SHA-256 of each trainer that has taken its steps
     mg_groups: list[int] = field(default_factory=list)  # each number of groups that its steps have formed
     paths: list[dict[str, Any]] = field(default_factory=list)  # each set of Kernels that it has run on
+    flops: float | None = 0.0  # as executed; None if version 1, which did not count them, began the run
 
 
 def add_once(seen: list[Any], item: Any) -> None:
@@ -5570,6 +5571,8 @@ class Trainer(Resumable):
         speed = tokens / seconds
         left = round(self.pace * (steps - progress.step))
         _, executed_flops = self.schedule.flops(self.model, progress.step - 1)
+        if progress.flops is not None:
+            progress.flops += tokens * executed_flops
         mfu = speed * executed_flops / (self.peak * self.world.size)
         self.world.say(
             f"step {progress.step}/{steps} ({progress.step / steps:.0%})  "
@@ -5695,7 +5698,7 @@ class Trainer(Resumable):
                 x.copy_(tensors[name][piece.span])
             world.share(x)
 
-        self.progress = Progress(**about["progress"])
+        self.progress = Progress(**{"flops": None} | about["progress"])
         self.optimizer.updates, loss_scale, clean_steps = about["counters"]
         if self.model.kernels.precision == about["precision"]:
             self.engine.loss_scale = loss_scale

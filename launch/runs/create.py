@@ -14,7 +14,7 @@ from ..files import write_bytes, write_text
 from ..paths import COMMAND
 from ..plan import Plan, Stage
 from ..record import RECORD_FILES, SUBMIT_LOCK, Run, RunRecord, StageRecord
-from . import claims, interrupts, snapshot
+from . import claims, interrupts, provenance, snapshot
 
 NOT_RECORDED = ("DRY_RUN", "WAIT", "TORCH_INDEX_URL")  # the last may hold a password
 
@@ -70,7 +70,7 @@ class Changes:
 
     def __init__(self, plan: Plan, scripts: dict[str, str]) -> None:
         self.plan = plan
-        self.texts = plan.files | scripts
+        self.texts = plan.files | scripts | provenance.files(plan)
         self.entries = set(plan.folder.iterdir())
         paths = [plan.folder / name for name in (*self.texts, *RECORD_FILES)]
         self.replaced = {path: path.read_bytes() for path in paths if path.exists()}
