@@ -91,8 +91,8 @@ def test_report_compares_runs_and_keeps_names_as_text(box, folder):
         edit(copy / "config.json", config=json.loads((copy / "config.json").read_text())["config"] | {"seed": seed})
         edit(copy / "metrics.json", best_val_loss=loss)
     lines = box("report", "<script>alert(1)", "other").stdout.splitlines()
-    assert lines[0].split()[:3] == ["run", "state", "seed"] and "-0.307 (tiny)*" in lines[1]
-    assert lines[5].split() == ["2", "3.5000", "0.7071"]
+    assert lines[0].split()[:3] == ["run", "state", "seed"] and "record" not in lines[0]
+    assert lines[5].split() == ["<script>alert(1)", "2", "3.5000", "0.7071"]
     page = (box.runs / "report.html").read_text()
     assert page.count("<svg") == 5 and "<script" not in page and "&lt;script&gt;" in page and "src=" not in page
 

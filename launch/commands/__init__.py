@@ -1,6 +1,6 @@
 """The commands of submit.sh. Each is a module with a main(argv) that returns the exit code.
 
-A job is no command, and goes to submit.py. It, parser.py, summary.py and surroundings.py serve the others too.
+A job is no command, and goes to submit.py. It, and each module that is not listed here, serves the others too.
 """
 
 COMMANDS = {
@@ -9,7 +9,8 @@ COMMANDS = {
     "cancel": "stop a run, and the jobs that wait for it",
     "resume": "continue a run, on other hardware if asked",
     "verify": "exit non-zero unless a run finished soundly",
-    "report": "compare runs, and write a page of their curves",
+    "report": "runs side by side, and a page of their curves; --json, --csv, --scaling",
+    "compare": "say whether runs beat a baseline, over paired seeds: compare BASELINE RUN...",
     "sample": "generate text from a run",
     "export": "write a run's model as a folder that transformers loads: --hf DIR",
     "sync": "upload runs that logged to wandb offline",

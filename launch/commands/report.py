@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import statistics
+import argparse
+import csv
+import json
+import sys
+from dataclasses import asdict
 from pathlib import Path
 
-from ..backends import backend
 from ..config import sites
 from ..environment import programs
-from ..errors import UserError
-from ..files import Json, read_json, write_text
+from ..files import Json
 from ..formatting import duration, table
-from ..render import render
-from ..runs import charts, lookup, state
-from ..runs.accounting import gpu_hours
+from ..runs import arms, charts, evaluations, leaderboard, lookup, provenance, speed_paths
+from ..runs.accounting import gpu_hours, training_flops
+from ..runs.arms import NOT_COMPARED, Result, config_of
 from ..runs.history import finite, history_of
+from ..runs.leaderboard import RECORDS, gap
 from ..runs.state import PointState
+from . import pages
+from .pages import Evaluations, Rows, score
 from .parser import Parser
 
-RECORDS = {"tiny": 3.307, "slow": 3.195, "two_hour": 3.139, "unlimited": 2.987}  # Slowrun's, as of 2026-07-03
-NOT_COMPARED = ("run_dir", "mirror", "peak_tflops", "wandb_project", "chain", "input_bin", "input_val_bin")
-OUTSIDE_THE_RULES = (
-    "* The run is outside its track's rules (official data, hardware, time), so its loss is not comparable."
-)
+__all__ = ["NOT_COMPARED", "RECORDS", "config_of", "gap", "gpu_hours", "main", "over_seeds", "side_by_side"]
 
-Rows = list[list[str]]  # the first is the heading
-
-
-def config_of(point: PointState) -> Json:
-    """What may set a run apart from others: its config, and a digest of its data."""
-    saved = read_json(point.folder / "config.json")
-    config = {key: value for key, value in saved.get("config", {}).items() if key not in NOT_COMPARED}
-    if config:
-        survey = saved.get("data", {}).get("surveys", {}).get("train", {})
-        digest = survey.get("sha256") or survey.get("sample_sha256", "")
-        config["data"] = digest[:8]
-    return config
+OUTSIDE_THE_RULES = "* The run is outside its track's rules on hardware or time, so it could not be the record."
+OTHER_VALIDATION = "These runs were scored on different validation tokens. Compare only losses with the same."
+ESTIMATED = "~ The run did not count its FLOPs. This is 6 x parameters x tokens."
+MOST_COLUMNS = 8
+SIZES = {"parameters": "parameters", "tokens": "tokens", "flops": "FLOPs"}
 
 
 def varied_keys(configs: list[Json]) -> list[str]:
@@ -46,105 +40,218 @@ def varied_keys(configs: list[Json]) -> list[str]:
     return [key for key, seen in values.items() if len(seen) > 1]
 
 
-def gap(point: PointState) -> str:
-    """The distance from the track's record, with a star if the run is outside its rules."""
-    track = point.metrics.get("track")
-    loss = point.metrics.get("best_val_loss")
-    if not track or not finite(loss):
-        return ""
-    star = "" if track["met"] else "*"
-    return f"{loss - RECORDS[track['name']]:+.3f} ({track['name']}){star}"
-
-
-def score(value: object) -> str:
-    return f"{value:.4f}" if finite(value) else ""
+def columns_for(varied: list[str]) -> list[str]:
+    """Runs of different recipes differ in dozens of settings, and a table has room for a few."""
+    foremost = sorted(varied, key=lambda key: key not in ("seed", "code", "data", "validation"))
+    return [key for key in varied if key in foremost[:MOST_COLUMNS]]
 
 
 def side_by_side(points: list[PointState], configs: list[Json], varied: list[str]) -> Rows:
     rows = [["run", "state", *varied, "val loss", "bits/byte", "training", "GPU-hours", "from the record"]]
     for point, config in zip(points, configs, strict=True):
         metrics = point.metrics
-        row = [point.name, point.state]
+        row = [point.name, arms.standing(point)]
         row += [str(config.get(key, "")) for key in varied]
         row += [score(metrics.get("best_val_loss")), score(metrics.get("bits_per_byte"))]
         row.append(duration(metrics["train_seconds"]) if "train_seconds" in metrics else "")
         row += [f"{gpu_hours(point):.2f}", gap(point)]
         rows.append(row)
-    return rows
+    return pages.without_empty_columns(rows)
 
 
 def over_seeds(points: list[PointState], configs: list[Json], varied: list[str]) -> Rows:
-    """Empty unless the seed varies."""
-    others = [key for key in varied if key != "seed"]
-    groups: dict[tuple[str, ...], list[float]] = {}
-    for point, config in zip(points, configs, strict=True):
-        loss = point.metrics.get("best_val_loss")
-        if point.state == "completed" and finite(loss) and "ensemble_members" not in point.metrics:
-            values = tuple(str(config.get(key, "")) for key in others)
-            groups.setdefault(values, []).append(loss)
-    if "seed" not in varied or not groups:
+    """A row for each arm, the best first. Empty unless the seed varies."""
+    results = [Result(point, config) for point, config in zip(points, configs, strict=True)]
+    finished = [arm for arm in arms.group(results) if arm.losses]
+    if "seed" not in varied or not finished:
         return []
-    rows = [[*others, "seeds", "mean val loss", "standard deviation"]]
-    for values, losses in sorted(groups.items(), key=lambda group: statistics.mean(group[1])):
-        spread = score(statistics.stdev(losses)) if len(losses) > 1 else ""
-        rows.append([*values, str(len(losses)), score(statistics.mean(losses)), spread])
+    others = [key for key in varied if key != "seed"]
+    rows = [["arm", *others, "seeds", "mean val loss", "standard deviation", "diverged"]]
+    for arm in sorted(finished, key=lambda arm: (arm.settings["validation"], arm.mean)):
+        row = [arm.name, *(str(arm.settings.get(key, "")) for key in others)]
+        row += [str(len(arm.losses)), score(arm.mean), score(arm.deviation), str(len(arm.diverged) or "")]
+        rows.append(row)
+    return pages.without_empty_columns(rows)
+
+
+def evaluation_table(found: Evaluations) -> Rows:
+    rows = [["run", "measure", "value", "eval job"]]
+    for name, its_evaluations in found.items():
+        for evaluation in its_evaluations:
+            rows += [[name, label, score(value), evaluation.run] for label, value in evaluation.measures().items()]
+    return rows if len(rows) > 1 else []
+
+
+def number(value: object) -> float | None:
+    """JSON has no NaN."""
+    return value if finite(value) else None
+
+
+def figures(result: Result) -> Json:
+    """The columns of the CSV file, and the first keys of a run in JSON."""
+    point = result.point
+    metrics = point.metrics
+    flops, is_estimate = training_flops(point)
+    return {
+        "run": point.name,
+        "state": arms.standing(point),
+        "seed": result.seed,
+        "best_val_loss": number(metrics.get("best_val_loss")),
+        "val_loss": number(metrics.get("val_loss")),
+        "bits_per_byte": number(metrics.get("bits_per_byte")),
+        "parameters": number(metrics.get("parameter_count")),
+        "tokens": number(metrics.get("tokens_seen")),
+        "flops": flops,
+        "flops_estimated": is_estimate,
+        "train_seconds": number(metrics.get("train_seconds")),
+        "gpu_hours": gpu_hours(point),
+        "from_record": leaderboard.distance(point),
+    }
+
+
+def arm_names(results: list[Result]) -> dict[str, str]:
+    return {result.name: arm.name for arm in arms.group(results) for result in arm.results}
+
+
+def print_json(results: list[Result], found: Evaluations, notes: list[str]) -> None:
+    arm_of = arm_names(results)
+    runs = []
+    for result in results:
+        run = figures(result) | asdict(provenance.read(result.point, result.saved))
+        run["arm"] = arm_of.get(result.name)
+        run["paths"] = result.point.metrics.get("paths", [])
+        run["settings"] = result.settings
+        run["evaluations"] = [asdict(evaluation) for evaluation in found[result.name]]
+        runs.append(run)
+    summaries = [
+        {"name": arm.name, "seeds": list(arm.losses), "mean": arm.mean, "standard_deviation": arm.deviation}
+        for arm in arms.group(results)
+    ]
+    print(json.dumps({"schema_version": 1, "runs": runs, "arms": summaries, "notes": notes}, indent=1))
+
+
+def as_cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. An apostrophe before it keeps it text."""
+    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return value
+
+
+def print_csv(results: list[Result], varied: list[str], found: Evaluations) -> None:
+    arm_of = arm_names(results)
+    rows = []
+    for result in results:
+        origin = provenance.read(result.point, result.saved)
+        row = figures(result)
+        row["arm"] = arm_of.get(result.name)
+        row["commit"] = origin.commit
+        row["hardware"] = origin.hardware
+        row["paths"] = speed_paths.describe(result.point.metrics)
+        for key, value in result.settings.items():
+            if key in varied:
+                row[f"setting {key}" if key in row else key] = value
+        rows.append(row | evaluations.latest_measures(found[result.name]))
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    writer = csv.writer(sys.stdout)
+    writer.writerow(map(as_cell, columns))
+    writer.writerows([as_cell(row.get(key)) for key in columns] for row in rows)
+
+
+def scaling_table(results: list[Result]) -> Rows:
+    rows = [["run", *SIZES.values(), "val loss"]]
+    for run in (figures(result) for result in results if not result.why_left_out):
+        flops = f"{run['flops']:.3e}" if run["flops"] else ""
+        if run["flops_estimated"]:
+            flops = f"~{flops}"
+        counts = [f"{run[key]:,}" if run[key] else "" for key in ("parameters", "tokens")]
+        rows.append([run["run"], *counts, flops, score(run["best_val_loss"])])
     return rows
 
 
-def training_points(chosen: list[lookup.Found]) -> list[PointState]:
-    runs = [run for run, _ in chosen]
-    for run in runs:
-        backend(run.backend).fetch(run)
-    found = []
-    for (_, leaf), points in zip(chosen, state.states(runs), strict=True):
-        found += [point for point in points if point.stage.trains and point.is_named(leaf)]
-    if not found:
-        raise UserError("there is no training run to report: name one, or start one")
-    return found
+def scaling_charts(results: list[Result]) -> list[tuple[str, str]]:
+    """A run that is unfinished has no point, but keeps its colour."""
+    runs = [{} if result.why_left_out else figures(result) for result in results]
+    drawn = []
+    for key, label in SIZES.items():
+        points = [(run[key], run["best_val_loss"]) if run.get(key) else None for run in runs]
+        if any(points):
+            drawn.append((f"Loss against {label}", charts.scaling(points, label)))
+    return drawn
 
 
-def write_page(path: Path, title: str, points: list[PointState], tables: dict[str, Rows], notes: list[str]) -> None:
-    drawn, absent = charts.draw([history_of(point.folder)[0] for point in points])
+def notes_on(results: list[Result], varied: list[str], scaling: bool) -> list[str]:
+    notes = [note for arm in arms.group(results) for note in arms.caveats(arm)]
+    if len(varied) > MOST_COLUMNS:
+        notes.append(f"The runs differ in {len(varied)} settings. --csv, --json and `compare` show them all.")
+    if "validation" in varied:
+        notes.append(OTHER_VALIDATION)
+    if any(gap(result.point).endswith("*") for result in results):
+        notes.append(OUTSIDE_THE_RULES)
+    if scaling and any(training_flops(result.point)[1] for result in results):
+        notes.append(ESTIMATED)
+    return notes
+
+
+def write_page(path: Path, results: list[Result], tables: dict[str, Rows], notes: list[str], scaling: bool) -> None:
+    drawn, absent = charts.draw([history_of(result.point.folder)[0] for result in results])
+    if scaling:
+        drawn = scaling_charts(results) + drawn
     if absent:
         notes = [*notes, f"Not recorded for these runs: {', '.join(absent)}."]
-    page = render(
-        "report.html.j2", title=title, tables=tables.items(), notes=notes, charts=drawn, colours=charts.COLOURS
-    )
-    write_text(path, page)
+    names = {result.point.run.name for result in results}
+    title = names.pop() if len(names) == 1 else f"{len(results)} runs"
+    pages.write_page(path, title, tables, notes, drawn)
 
 
-def main(argv: list[str]) -> int:
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser("report", __doc__)
     parser.add_argument("runs", nargs="*", help="by default the latest, with all the points of a sweep")
     parser.add_argument("--all", action="store_true", help="every training run")
     parser.add_argument(
         "--html", type=Path, help="default: report.html in the run's folder, or for several in RUNS_DIR"
     )
-    args = parser.parse_args(argv)
+    parser.add_argument("--scaling", action="store_true", help="also plot loss against parameters, tokens and FLOPs")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print JSON, and write a page only with --html")
+    forms.add_argument("--csv", action="store_true", help="likewise CSV, with a row for each run")
+    return parser.parse_intermixed_args(argv)
+
+
+def main(argv: list[str]) -> int:
+    args = parse(argv)
+    pages.check_page_path(args.html)
     settings, _ = sites.resolve()
-    programs.enter_if_missing("matplotlib", settings)
+    is_for_people = not args.json and not args.csv
+    if is_for_people or args.html:
+        programs.enter_if_missing("matplotlib", settings)
     chosen: list[lookup.Found]
     if args.all:
         chosen = [(run, None) for run in lookup.every(settings)]
     else:
         chosen = [lookup.find(settings, word, training=True) for word in args.runs or [None]]
-    points = training_points(chosen)
+    points = pages.training_points(chosen)
 
-    configs = [config_of(point) for point in points]
+    results = arms.results_of(points)
+    configs = [result.config for result in results]
     varied = varied_keys(configs)
-    tables = {"Runs": side_by_side(points, configs, varied)}
-    if rows := over_seeds(points, configs, varied):
-        tables["Over seeds"] = rows
-    notes = [OUTSIDE_THE_RULES] if any(gap(point).endswith("*") for point in points) else []
-    print("\n\n".join([*map(table, tables.values()), *notes]))
+    found = pages.evaluations_of(settings, points)
+    tables = {
+        "Runs": side_by_side(points, configs, columns_for(varied)),
+        "Over seeds": over_seeds(points, configs, columns_for(varied)),
+        "Evaluations": evaluation_table(found),
+        "Scaling": scaling_table(results) if args.scaling else [],
+    }
+    tables = {title: rows for title, rows in tables.items() if rows}
+    notes = notes_on(results, varied, args.scaling)
 
-    if len(chosen) == 1:
-        folder = chosen[0][0].folder
-        title = folder.name
+    if args.json:
+        print_json(results, found, notes)
+    elif args.csv:
+        print_csv(results, varied, found)
     else:
-        folder = settings.path("RUNS_DIR")
-        title = f"{len(points)} runs"
-    page = args.html or folder / "report.html"
-    write_page(page, title, points, tables, notes)
-    print(f"\ncurves: {page}")
+        print("\n\n".join(filter(None, [*map(table, tables.values()), "\n".join(notes)])))
+    if is_for_people or args.html:
+        page = args.html or pages.page_folder(settings, points) / "report.html"
+        write_page(page, results, tables, notes, args.scaling)
+        print(f"\ncurves: {page}", file=sys.stdout if is_for_people else sys.stderr)
     return 0

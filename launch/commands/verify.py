@@ -14,7 +14,7 @@ from ..environment import programs
 from ..errors import UserError
 from ..files import Json, read_json
 from ..paths import ROOT
-from ..runs import diagnose, lookup, results, state
+from ..runs import diagnose, lookup, results, speed_paths, state
 from ..runs.history import finite, history_of
 from ..runs.state import PointState
 from .parser import Parser
@@ -208,12 +208,17 @@ def main(argv: list[str]) -> int:
             for point, check in outcomes
         ]
         answer = {"schema_version": 1, "run": run.name, "ok": passed, "checks": listed, "warnings": warnings}
+        answer["paths"] = {point.name: point.metrics.get("paths", []) for point in points}
         print(json.dumps(answer, indent=1))
     else:
         for point, check in outcomes:
             verdict = "ok" if check.ok else "FAIL"
             whose = f"{point.name}: " if len(points) > 1 else ""
             print(f"{verdict:<6}{whose}{check.found}")
+        for point in points:
+            whose = f"{point.name}: " if len(points) > 1 else ""
+            if paths := speed_paths.describe(point.metrics):
+                print(f"paths {whose}{paths}")
         for warning in warnings:
             print(f"warning: {warning}")
         print(f"{run.name} is {'verified' if passed else 'NOT verified'}")

@@ -1,12 +1,16 @@
-"""The curves of `report`, as inline SVG. They hold no text of the user's: the page's table is their legend."""
+"""The charts of `report` and `compare`, as inline SVG. They hold no text of the user's: a table is their legend."""
 
 from __future__ import annotations
 
 import io
 import math
 import statistics
+from typing import TYPE_CHECKING
 
 from ..files import Json
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555"]
 CURVES = {
@@ -33,39 +37,77 @@ def series(rows: list[Json], key: str) -> Series:
     return steps, values
 
 
-def chart(lines: list[Series], key: str) -> str:
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def new_axes() -> Axes:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5.6, 3.1), layout="constrained")
-    axes = figure.subplots()
-    for i, (steps, values) in enumerate(lines):
-        axes.plot(
-            steps,
-            values,
-            color=COLOURS[i % len(COLOURS)],
-            linewidth=1.3,
-            marker="o" if len(steps) < 30 else "",
-            markersize=3.5,
-        )
+    axes = Figure(figsize=(5.6, 3.1), layout="constrained").subplots()
+    axes.grid(color="#e6e9ef")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def as_svg(axes: Axes) -> str:
+    svg = io.StringIO()
+    metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    axes.figure.savefig(svg, format="svg", metadata=metadata)  # type: ignore[union-attr]
+    return "<svg" + svg.getvalue().split("<svg", 1)[1]
+
+
+def chart(lines: list[Series], key: str, colours: list[int] | None = None) -> str:
+    """Without `colours`, each line has its own."""
+    axes = new_axes()
+    for index, (steps, values) in zip(colours or range(len(lines)), lines, strict=True):
+        marker = "o" if len(steps) < 30 else ""
+        axes.plot(steps, values, color=colour(index), linewidth=1.3, marker=marker, markersize=3.5)
     if not key.endswith("loss"):
         axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     axes.set_xlim(left=0)
     axes.set_xlabel("step")
-    axes.grid(color="#e6e9ef")
-    axes.spines[["top", "right"]].set_visible(False)
-    svg = io.StringIO()
-    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return "<svg" + svg.getvalue().split("<svg", 1)[1]
+    return as_svg(axes)
 
 
-def draw(histories: list[list[Json]]) -> tuple[list[tuple[str, str]], list[str]]:
+def draw(histories: list[list[Json]], colours: list[int] | None = None) -> tuple[list[tuple[str, str]], list[str]]:
     """Each chart with its title, and the titles of those that have no data."""
     drawn = []
     absent = []
     for title, key in CURVES.items():
         lines = [series(rows, key) for rows in histories]
         if any(steps for steps, _ in lines):
-            drawn.append((title, chart(lines, key)))
+            drawn.append((title, chart(lines, key, colours)))
         else:
             absent.append(title)
     return drawn, absent
+
+
+def scaling(points: list[tuple[float, float] | None], label: str) -> str:
+    """Each run's size and loss."""
+    axes = new_axes()
+    for index, point in enumerate(points):
+        if point:
+            axes.plot(*point, color=colour(index), marker="o")
+    axes.set_xscale("log")
+    axes.set_xlabel(label)
+    axes.set_ylabel("best validation loss")
+    return as_svg(axes)
+
+
+def intervals(differences: list[tuple[float, tuple[float, float] | None] | None]) -> str:
+    """Each arm's difference and interval, from the top down. The line at 0 is the baseline."""
+    axes = new_axes()
+    axes.axvline(0, color=colour(0), linewidth=1.3)
+    for place, difference in enumerate(differences, start=1):
+        if not difference:
+            continue
+        mean, interval = difference
+        axes.plot(mean, place, color=colour(place), marker="o")
+        if interval:
+            axes.plot(interval, [place, place], color=colour(place), linewidth=2)
+    axes.set_ylim(len(differences) + 1, 0)
+    axes.set_yticks([])
+    axes.set_xlabel("validation loss; lower is better")
+    return as_svg(axes)

@@ -19,6 +19,7 @@ class Evaluation:
     mixture: str | None  # if a mixture of checkpoints was scored in its place
     data: str | None  # the folder or text that the loss is of; None if no loss was taken
     data_sha256: str | None
+    tokens: int | None  # that the loss is of
     is_own_data: bool  # the rows that the run itself was validated on. Only then is the loss the run's own
     val_loss: float | None
     bits_per_byte: float | None
@@ -30,6 +31,28 @@ class Evaluation:
     def is_final(self) -> bool:
         return self.weights == "model.safetensors"
 
+    def measures(self) -> dict[str, float]:
+        """Its figures, under labels that are the same only where the figures can be compared."""
+        found = {}
+        data = f"{self.tokens or 0:,} tokens of {Path(self.data or '').name} ({(self.data_sha256 or '')[:8]})"
+        if self.val_loss is not None:
+            found[f"val_loss on {data}"] = self.val_loss
+        if self.bits_per_byte is not None:
+            found[f"bits_per_byte on {data}"] = self.bits_per_byte
+        for label, task in self.tasks.items():
+            items = f" on {task['count']} items" if self.limit else ""
+            found[f"{label} accuracy{items}"] = task["accuracy"]
+        if self.core is not None:
+            found["core"] = self.core
+        if self.mixture or not self.is_final:
+            return {f"{label}, of {self.mixture or self.weights}": value for label, value in found.items()}
+        return found
+
+
+def latest_measures(found: list[Evaluation]) -> dict[str, float]:
+    """Of one model's evaluations, which are in the order of their jobs."""
+    return {label: value for evaluation in found for label, value in evaluation.measures().items()}
+
 
 def parse(name: str, saved: Json) -> Evaluation:
     data = saved["data"] or {}
@@ -39,6 +62,7 @@ def parse(name: str, saved: Json) -> Evaluation:
         mixture=saved["mixture"],
         data=data.get("path"),
         data_sha256=data.get("sha256"),
+        tokens=saved.get("tokens"),
         is_own_data=data.get("own", False),
         val_loss=saved["val_loss"],
         bits_per_byte=saved["bits_per_byte"],

@@ -1,0 +1,317 @@
+"""Say whether runs beat a baseline, seed by seed. Runs with the same code, data and settings form one arm."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..config import sites
+from ..config.settings import Settings
+from ..environment import programs
+from ..errors import UserError
+from ..files import Json
+from ..formatting import duration, plural, shortlist, table
+from ..paths import COMMAND
+from ..runs import arms, charts, comparison, evaluations, lookup, provenance, sources, speed_paths, state
+from ..runs.accounting import gpu_hours
+from ..runs.arms import Arm, Result
+from ..runs.comparison import Comparison
+from ..runs.history import finite, history_of
+from ..runs.state import PointState
+from . import pages
+from .pages import Evaluations, Rows, score
+from .parser import Parser
+
+DIFF_LINES_PRINTED = 20
+DIFF_LINES_ON_THE_PAGE = 400
+
+# Choosing the runs
+
+
+def find(settings: Settings, word: str) -> list[lookup.Found]:
+    """A run or a point; or an arm of a sweep, by its points' name without the seed."""
+    if not word:
+        raise UserError("a run's name is empty: name a baseline, and the runs to compare with it")
+    try:
+        run, leaf = lookup.find(settings, word)
+    except UserError:
+        sweep, _, arm = word.rpartition("/")
+        if not sweep:
+            raise
+        run, _ = lookup.find(settings, sweep)
+        points = [point for point in state.points_of(run) if point.leaf and arms.without_seed(point.leaf) == arm]
+        if not points:
+            raise
+        return [(run, point.folder.name) for point in points]
+    if not run.trains:
+        raise UserError(f"{run.name} trains no model: name a training run")
+    return [(run, leaf)]
+
+
+def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[PointState], set[Path]]:
+    """The points, the baseline's first, and the folders of those that BASELINE names."""
+    first = find(settings, baseline)
+    rest = [found for word in others for found in find(settings, word)] or [(first[0][0], None)]
+    named = {(run.folder, leaf) for run, leaf in first + rest}
+    points = [
+        point
+        for point in pages.training_points(first + rest)
+        if point.stage.name != "chains" or (point.run.folder, point.leaf) in named  # their ensemble stands for them
+    ]
+    in_baseline = {
+        point.folder
+        for point in points
+        for run, leaf in first
+        if point.run.folder == run.folder and point.is_named(leaf)
+    }
+    return points, in_baseline
+
+
+def split(results: list[Result], in_baseline: set[Path], word: str) -> tuple[Arm, list[Arm], list[str]]:
+    """The baseline's arm, the others, and a note if BASELINE holds several."""
+    first = results[0]
+    grouped = arms.group(results)
+    candidates = [arm for arm in grouped if any(result.point.folder in in_baseline for result in arm.results)]
+    if not candidates or not candidates[0].losses or (len(candidates) > 1 and not first.config):
+        raise UserError(
+            f"the baseline has no finished run ({first.name}: {first.why_left_out}): see `{COMMAND} status {word}`"
+        )
+    baseline = candidates[0]
+    others = [arm for arm in grouped if arm is not baseline]
+    if not others and (waiting := [result for result in results if not result.config]):
+        raise UserError(f"there is nothing to compare with {word} yet ({waiting[0].name}: {waiting[0].why_left_out})")
+    if not others:
+        raise UserError(
+            "these runs are one arm, with the same code, data and every setting that affects the result: "
+            f"name a run that differs, or see their seeds and times with `{COMMAND} report`"
+        )
+    notes = []
+    if len(candidates) > 1:
+        notes.append(f"{word} holds {len(candidates)} arms, and the first is the baseline. Name another to choose it.")
+    return baseline, others, notes
+
+
+# An arm's figures
+
+
+def train_seconds(arm: Arm) -> float | None:
+    """Of one run, on average."""
+    seconds = [result.point.metrics.get("train_seconds") for result in arm.counted]
+    known = [value for value in seconds if finite(value)]
+    return statistics.fmean(known) if known else None
+
+
+def total_gpu_hours(arm: Arm) -> float:
+    """Also of its runs that are left out."""
+    return sum(gpu_hours(result.point) for result in arm.results)
+
+
+def distinct(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, texts)))
+
+
+def circumstances(arm: Arm) -> dict[str, list[str]]:
+    """What its runs ran on. None of this separates arms, so there may be several of each."""
+    origins = [provenance.read(result.point, result.saved) for result in arm.results]
+    commits = []
+    for origin in origins:
+        if origin.commit:
+            commits.append(f"{origin.commit[:8]} with changes" if origin.uncommitted else origin.commit[:8])
+    return {
+        "hardware": distinct(origin.hardware for origin in origins),
+        "paths": distinct(speed_paths.describe(result.point.metrics) for result in arm.results),
+        "torch": distinct(origin.packages.get("torch", "") for origin in origins),
+        "commit": distinct(commits),
+    }
+
+
+def measures(arm: Arm, found: Evaluations) -> dict[str, dict[arms.Seed, float]]:
+    """What `eval` jobs found, for each seed that has it."""
+    values: dict[str, list[tuple[arms.Seed, float]]] = {}
+    for result in arm.counted:
+        for label, value in evaluations.latest_measures(found[result.name]).items():
+            values.setdefault(label, []).append((result.seed, value))
+    return {label: arms.mean_by_seed(pairs) for label, pairs in values.items()}
+
+
+# For people
+
+
+def difference_cells(each: Comparison) -> list[str]:
+    found = each.found
+    if not found:
+        return ["", "", "", ""]
+    cells = [str(found.pairs), f"{found.mean:+.4f}"]
+    if not found.interval or each.p_value is None:
+        return [*cells, "", ""]
+    low, high = found.interval
+    return [*cells, f"{low:+.4f} to {high:+.4f}", f"{each.p_value:.2g}"]
+
+
+def arms_table(baseline: Arm, comparisons: list[Comparison]) -> Rows:
+    def row(arm: Arm, against_baseline: list[str]) -> list[str]:
+        seconds = train_seconds(arm)
+        cost = ["" if seconds is None else duration(seconds), f"{total_gpu_hours(arm):.2f}"]
+        return [arm.name, str(len(arm.losses)), score(arm.mean), *against_baseline, *cost]
+
+    return [
+        ["arm", "seeds", "val loss", "pairs", "difference", "95% interval", "p", "training", "GPU-hours"],
+        row(baseline, ["", "baseline", "", ""]),
+        *(row(each.arm, difference_cells(each)) for each in comparisons),
+    ]
+
+
+def changes_table(comparisons: list[Comparison]) -> Rows:
+    rows = [["arm", "differs in", "baseline's", "its own"]]
+    for each in comparisons:
+        for key, values in each.changes.items():
+            rows.append([each.arm.name, key, *("(none)" if value is None else str(value) for value in values)])
+    return rows
+
+
+def circumstances_table(every: list[Arm]) -> Rows:
+    described = [circumstances(arm) for arm in every]
+    rows = [["arm", *described[0]]]
+    for arm, about in zip(every, described, strict=True):
+        rows.append([arm.name, *(" | ".join(values) for values in about.values())])
+    return pages.without_empty_columns(rows)
+
+
+def evaluation_table(every: list[Arm], found: Evaluations) -> Rows:
+    rows = []
+    for arm in every:
+        for label, by_seed in measures(arm, found).items():
+            rows.append([label, arm.name, str(len(by_seed)), score(statistics.fmean(by_seed.values()))])
+    rows.sort(key=lambda row: row[0])
+    return [["evaluation", "arm", "seeds", "mean"], *rows] if rows else []
+
+
+def code_changes(comparisons: list[Comparison], most_lines: int) -> list[tuple[str, str]]:
+    """A heading and a diff for each other code. Several arms often share one."""
+    by_code: dict[str, list[Comparison]] = {}
+    for each in comparisons:
+        if "code" in each.changes:
+            by_code.setdefault(each.arm.settings["code"], []).append(each)
+    listings = []
+    for sharing in by_code.values():
+        lines = sources.diff(sharing[0].baseline.results[0].code, sharing[0].arm.results[0].code)
+        if len(lines) > most_lines:
+            lines = [*lines[:most_lines], f"... and {plural(len(lines) - most_lines, 'more line')}"]
+        if lines:
+            listings.append((f"The code of {shortlist([each.arm.name for each in sharing])}", "\n".join(lines)))
+    return listings
+
+
+def notes_on(results: list[Result], every: list[Arm], comparisons: list[Comparison]) -> list[str]:
+    notes = [f"{result.name} is left out: {result.why_left_out}." for result in results if result.why_left_out]
+    notes += [note for arm in every for note in arms.caveats(arm)]
+    notes += [note for each in comparisons for note in each.notes]
+    described = [circumstances(arm) for arm in every]
+    for key, words in (("hardware", "hardware"), ("paths", "speed paths"), ("torch", "versions of torch")):
+        if len({value for about in described for value in about[key]}) > 1:
+            notes.append(f"The runs had different {words}, which bears on their times.")
+    tests = sum(each.p_value is not None for each in comparisons)
+    if tests > 1:
+        notes.append(f"p is adjusted for {tests} arms, by Holm's method. Each interval is for its arm alone.")
+    return notes
+
+
+def draw(every: list[Arm], comparisons: list[Comparison]) -> list[tuple[str, str]]:
+    """Each run's curves, in the colour of its arm."""
+    histories = [history_of(result.point.folder)[0] for arm in every for result in arm.results]
+    colours = [index for index, arm in enumerate(every) for _ in arm.results]
+    drawn, _ = charts.draw(histories, colours)
+    differences = [(each.found.mean, each.found.interval) if each.found else None for each in comparisons]
+    if any(differences):
+        drawn.insert(0, ("Difference from the baseline, with its 95% interval", charts.intervals(differences)))
+    return drawn
+
+
+# For programs
+
+
+def arm_json(arm: Arm, found: Evaluations) -> Json:
+    return {
+        "name": arm.name,
+        "runs": [result.name for result in arm.results],
+        "seeds": list(arm.losses),
+        "losses": list(arm.losses.values()),
+        "mean": arm.mean,
+        "standard_deviation": arm.deviation,
+        "train_seconds": train_seconds(arm),
+        "gpu_hours": total_gpu_hours(arm),
+        **circumstances(arm),
+        "evaluations": {label: statistics.fmean(seeds.values()) for label, seeds in measures(arm, found).items()},
+    }
+
+
+def comparison_json(each: Comparison) -> Json:
+    found = each.found
+    return {
+        "name": each.arm.name,
+        "pairs": found.pairs if found else 0,
+        "difference": found.mean if found else None,
+        "interval": found.interval if found else None,
+        "p_value": each.p_value,
+        "unadjusted_p_value": found.p_value if found else None,
+        "method": found.method if found else None,
+        "outcome": each.outcome,
+        "verdict": each.verdict,
+        "seeds_needed": each.seeds_needed,
+        "changes": each.changes,
+    }
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser("compare", __doc__)
+    parser.add_argument("baseline", help="a run, a sweep, or SWEEP/POINT with or without its seed")
+    parser.add_argument("runs", nargs="*", default=[], help="by default the other points of the baseline's sweep")
+    parser.add_argument("--html", type=Path, help="default: compare.html in RUNS_DIR, or in the one sweep's folder")
+    parser.add_argument("--json", action="store_true", help="print JSON, and write a page only with --html")
+    return parser.parse_intermixed_args(argv)
+
+
+def main(argv: list[str]) -> int:
+    args = parse(argv)
+    pages.check_page_path(args.html)
+    settings, _ = sites.resolve()
+    for module in ("scipy", "matplotlib"):
+        programs.enter_if_missing(module, settings)
+    points, in_baseline = choose(settings, args.baseline, args.runs)
+    results = arms.results_of(points)
+    baseline, others, notes = split(results, in_baseline, args.baseline)
+    every = [baseline, *others]
+    comparisons = comparison.compare(baseline, others)
+    found = pages.evaluations_of(settings, points)
+    notes += notes_on(results, every, comparisons)
+    tables = {
+        "Arms": arms_table(baseline, comparisons),
+        "Verdicts": [["arm", "verdict"], *([each.arm.name, each.verdict] for each in comparisons)],
+        "What differs": changes_table(comparisons),
+        "Evaluations": evaluation_table(every, found),
+        "What they ran on": circumstances_table(every),
+    }
+    tables = {title: rows for title, rows in tables.items() if rows}
+
+    if args.json:
+        answer = {
+            "schema_version": 1,
+            "baseline": arm_json(baseline, found),
+            "arms": [comparison_json(each) | arm_json(each.arm, found) for each in comparisons],
+            "left_out": [{"run": each.name, "why": each.why_left_out} for each in results if each.why_left_out],
+            "notes": notes,
+        }
+        print(json.dumps(answer, indent=1))
+    else:
+        diffs = [f"{heading}:\n{text}" for heading, text in code_changes(comparisons, DIFF_LINES_PRINTED)]
+        print("\n\n".join(filter(None, [*map(table, tables.values()), *diffs, "\n".join(notes)])))
+    if args.html or not args.json:
+        page = args.html or pages.page_folder(settings, points) / "compare.html"
+        listings = code_changes(comparisons, DIFF_LINES_ON_THE_PAGE)
+        pages.write_page(page, f"Compared with {baseline.name}", tables, notes, draw(every, comparisons), listings)
+        print(f"\ncurves: {page}", file=sys.stderr if args.json else sys.stdout)
+    return 0

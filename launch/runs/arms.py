@@ -1,0 +1,230 @@
+"""An arm is the runs that share code, data and every setting that affects the result, whatever their names."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..files import Json, read_json
+from ..formatting import shortlist
+from . import sources, speed_paths
+from .history import finite
+from .state import PointState
+
+# Every other field of the trainer's Config separates arms, so one that an edit adds does too.
+NOT_COMPARED = (
+    # Places, names and records. The data is compared by its digests, and so are the weights that a run starts from.
+    *("run_dir", "input_bin", "input_val_bin", "init_from", "mirror", "logit_avg_dir", "save_result", "output_json"),
+    *("run_name", "wandb_project", "wandb_group", "track", "flop_count", "peak_tflops", "profile"),
+    *("checkpoint_every", "checkpoint_minutes", "hang_timeout"),
+    # Ways to compute the same thing.
+    *("device", "device_batch_size", "activation_checkpointing", "compile", "tune", "trial_timeout", "attention"),
+    *("joined_products", "weight_copies", "compiler_tuning"),
+    # These count by what they led to: the seed, the shape and the precision.
+    *("chain", "depth", "cpu_bf16"),
+)
+OUR_KEYS = ("code", "data", "validation", "hardware")  # a field that an edit adds may have one of these names
+SEED_IN_A_NAME = r"(?:^|_)seed=([^_]+)"
+
+Seed = int | str | None  # None: another program's, which was given no --seed
+
+
+def digest_of(survey: Json) -> str:
+    return (survey.get("sha256") or survey.get("sample_sha256", ""))[:8]
+
+
+def data_of(saved: Json) -> Json:
+    """What is trained on, and what is scored. Losses can be compared only if the second is the same."""
+    surveys = saved.get("data", {}).get("surveys", {})
+    train = surveys.get("train", {})
+    most = saved["config"].get("eval_tokens", 0)
+    if "val" in surveys:
+        validation = f"{min(most, surveys['val']['tokens']):,} of {digest_of(surveys['val'])}"
+    else:
+        validation = f"the last {min(most, train.get('tokens', 0) // 10):,} of {digest_of(train)}"
+    return {"data": digest_of(train), "validation": validation}
+
+
+def our_trainers_config(point: PointState, saved: Json) -> Json:
+    metrics = point.metrics
+    given = saved["config"]
+    config = {f"--{key}" if key in OUR_KEYS else key: value for key, value in given.items() if key not in NOT_COMPARED}
+    if "seed" in config:
+        config["seed"] += given.get("chain", 0)
+    if any(groups := metrics.get("mg_groups", [])):  # more ranks than groups make more groups
+        config["mg_groups"] = groups[0] if len(groups) == 1 else groups
+    if given.get("time_budget"):  # faster hardware takes more steps
+        config["hardware"] = speed_paths.hardware(metrics)
+    if "ensemble_members" in metrics:
+        config["ensemble_members"] = metrics["ensemble_members"]
+    return config | speed_paths.numerics(metrics, given) | data_of(saved)
+
+
+def other_programs_config(point: PointState) -> Json:
+    """All that is known of it is how it was started."""
+    record = point.run.record
+    seed_flag = r"(?:^| )(?:--)?seed[= ](\S+)"
+    flags = " ".join(record.flags)
+    seeds = re.findall(seed_flag, flags) + re.findall(SEED_IN_A_NAME, point.leaf)
+    script = sources.submitted_script(point)
+    return {
+        "seed": seeds[-1] if seeds else None,
+        "program": script.name if script else record.settings.get("TRAINER", ""),
+        "flags": f"{re.sub(seed_flag, '', flags)} {without_seed(point.leaf)}".strip(),
+        "ranks": point.metrics.get("world_size"),  # its batch may grow with them
+        "validation": str(point.metrics.get("dataset_source") or record.settings.get("DATA_DIR", "")),
+    }
+
+
+def config_of(point: PointState) -> Json:
+    """The seed, and all that sets a run's arm apart from others. Empty until the run has started."""
+    saved = read_json(point.folder / "config.json")
+    if not point.metrics or ("config" not in saved and not point.stage.foreign and not point.run.record.bare):
+        return {}
+    config = our_trainers_config(point, saved) if "config" in saved else other_programs_config(point)
+    return {"code": sources.code_of(point, saved).digest} | config
+
+
+def without_seed(leaf: str) -> str:
+    return re.sub(SEED_IN_A_NAME, "", leaf).lstrip("_")
+
+
+def arm_name(point: PointState) -> str:
+    return f"{point.run.name}/{without_seed(point.leaf)}".rstrip("/")
+
+
+def standing(point: PointState) -> str:
+    """The point's state, or `diverged`."""
+    metrics = point.metrics
+    if point.state == "failed" and "is not finite" in str(metrics.get("error")):
+        return "diverged"
+    if point.state != "completed":
+        return point.state
+    losses = [metrics[key] for key in ("val_loss", "best_val_loss") if metrics.get(key) is not None]
+    if not all(map(finite, losses)):
+        return "diverged"
+    return metrics.get("status", "completed")
+
+
+@dataclass
+class Result:
+    """One run, or one point of a sweep."""
+
+    point: PointState
+    config: Json
+
+    @property
+    def name(self) -> str:
+        return self.point.name
+
+    @property
+    def seed(self) -> Seed:
+        return self.config.get("seed")
+
+    @property
+    def settings(self) -> Json:
+        return {key: value for key, value in self.config.items() if key != "seed"}
+
+    @property
+    def loss(self) -> float:
+        return self.point.metrics["best_val_loss"]
+
+    @property
+    def why_left_out(self) -> str:
+        """Empty if its loss counts."""
+        state = standing(self.point)
+        if state == "diverged":
+            return "diverged"
+        if state != "completed":
+            return f"unfinished ({state})"
+        if not self.config or not finite(self.point.metrics.get("best_val_loss")):
+            return "its metrics.json or config.json is missing or damaged"
+        return ""
+
+    @functools.cached_property
+    def saved(self) -> Json:
+        return read_json(self.point.folder / "config.json")
+
+    @functools.cached_property
+    def code(self) -> sources.Code:
+        return sources.code_of(self.point, self.saved)
+
+
+def results_of(points: Iterable[PointState]) -> list[Result]:
+    return [Result(point, config_of(point)) for point in points]
+
+
+def mean_by_seed(values: Iterable[tuple[Seed, float]]) -> dict[Seed, float]:
+    """A repeated seed counts once, with the mean of its runs."""
+    by_seed: dict[Seed, list[float]] = {}
+    for seed, value in values:
+        by_seed.setdefault(seed, []).append(value)
+    return {seed: statistics.fmean(repeats) for seed, repeats in by_seed.items()}
+
+
+@dataclass
+class Arm:
+    name: str
+    settings: Json
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def counted(self) -> list[Result]:
+        return [result for result in self.results if not result.why_left_out]
+
+    @property
+    def diverged(self) -> list[Result]:
+        return [result for result in self.results if result.why_left_out == "diverged"]
+
+    @functools.cached_property
+    def losses(self) -> dict[Seed, float]:
+        return mean_by_seed((result.seed, result.loss) for result in self.counted)
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.losses.values()) if self.losses else None
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.losses.values()) if len(self.losses) > 1 else None
+
+
+def group(results: list[Result]) -> list[Arm]:
+    """In the order of their first runs, whose names they take. A run that has not started is in none."""
+    arms: dict[str, Arm] = {}
+    names = set()
+    for result in results:
+        if not result.config:
+            continue
+        key = json.dumps(result.settings, sort_keys=True)
+        if key not in arms:
+            name = arm_name(result.point)
+            if name in names:
+                name = result.name
+            names.add(name)
+            arms[key] = Arm(name, result.settings)
+        arms[key].results.append(result)
+    return list(arms.values())
+
+
+def caveats(arm: Arm) -> list[str]:
+    """What a reader of the arm's mean should know."""
+    notes = []
+    for seed in arm.losses:
+        repeats = [result.name for result in arm.counted if result.seed == seed]
+        if len(repeats) > 1:
+            which = "have no known seed" if seed is None else f"repeat seed {seed}"
+            notes.append(f"{shortlist(repeats)} {which}, so their mean counts once.")
+    if arm.settings["code"] == sources.UNKNOWN and len(arm.losses) > 1:
+        notes.append(f"The runs of {arm.name} kept no record of their code. It is assumed to be the same.")
+    for result in arm.counted:
+        if len(result.point.metrics.get("trainers", [])) > 1 and result.code.was_changed:
+            notes.append(f"{result.name} was resumed with an edited trainer.")
+        first = result.point.metrics.get("initial_val_loss")
+        if finite(first) and result.loss > first:
+            notes.append(f"{result.name} ended above its initial loss. It is counted.")
+    return notes

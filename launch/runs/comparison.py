@@ -1,0 +1,124 @@
+"""Each arm against the baseline: what differs, by how much the loss does, and a verdict."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ..files import Json
+from ..formatting import plural, shortlist
+from . import significance
+from .arms import Arm
+from .significance import ALPHA, MOST_SEEDS, Difference
+
+FEWEST_SEEDS = 3  # that are worth suggesting: with two, a t-interval is 25 standard errors wide
+
+
+@dataclass
+class Comparison:
+    baseline: Arm
+    arm: Arm
+    found: Difference | None  # None if either has no loss, or if their losses are of different things
+    p_value: float | None = None  # adjusted for the number of arms
+    seeds_needed: int | None = None
+
+    @property
+    def is_significant(self) -> bool:
+        return self.p_value is not None and self.p_value < ALPHA
+
+    @property
+    def changes(self) -> Json:
+        """Each setting that differs, with the baseline's value and the arm's. None stands for one that it lacks."""
+        before = self.baseline.settings
+        after = self.arm.settings
+        return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
+
+    @property
+    def outcome(self) -> str:
+        """One word for programs. Leaving out the seeds that diverged flatters a side, so it then cannot win."""
+        if not is_comparable(self.baseline, self.arm):
+            return "incomparable"
+        if self.arm.diverged:
+            return "diverged"
+        if not self.found:
+            return "unfinished"
+        if not self.is_significant:
+            return "unclear"
+        if self.found.mean < 0:
+            return "better"
+        return "unclear" if self.baseline.diverged else "worse"
+
+    @property
+    def verdict(self) -> str:
+        if self.outcome == "incomparable":
+            return "not comparable: it was scored on other validation tokens. Score both on the same with `eval`"
+        if self.outcome == "diverged":
+            words = f"diverged in {len(self.arm.diverged)} of {plural(len(self.arm.results), 'run')}"
+            return f"{words}; the figures leave that out, and so flatter it" if self.found else words
+        if not self.found:
+            return "no result yet: none of its runs has finished"
+        if self.found.method == "single":
+            return f"cannot tell from a single seed: run both with the same {FEWEST_SEEDS} seeds"
+        if self.outcome in ("better", "worse"):
+            return f"{self.outcome} than the baseline, by {abs(self.found.mean):.4f}"
+        if self.is_significant:
+            return "cannot tell: the baseline diverged on some seeds, and its figures leave that out"
+        if self.found.interval == (0, 0):
+            return "no difference: every seed gave the baseline's very loss. Check that the change takes effect"
+        if self.seeds_needed:
+            return f"no clear difference: about {self.seeds_needed} seeds each would settle one of this size"
+        return f"no clear difference: even {MOST_SEEDS:,} seeds would not settle one of this size"
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.found:
+            return []
+        name = self.arm.name
+        notes = []
+        unmatched = sorted(map(str, self.baseline.losses.keys() ^ self.arm.losses.keys()))
+        if self.found.method == "unpaired":
+            notes.append(
+                f"{name} is unpaired: it shares {plural(self.found.pairs, 'seed')} with the baseline, "
+                "so Welch's test was used. The same seeds on both sides give a narrower interval."
+            )
+        elif self.found.pairs and unmatched:
+            notes.append(f"{name}: unpaired seeds are left out of the difference: {shortlist(unmatched, 8)}.")
+        if row_layout(self.arm) != row_layout(self.baseline):
+            notes.append(
+                f"{name} may be scored on somewhat other rows of the validation tokens, as its --seq-len differs, "
+                "or the part of --row-multiple that divides its batch."
+            )
+        return notes
+
+
+def row_layout(arm: Arm) -> tuple[int, int]:
+    """The length of a validation row, and the number that the trainer keeps a multiple of."""
+    length = arm.settings.get("seq_len", 1)
+    rows_per_step = arm.settings.get("total_batch_size", 0) // length
+    return length, math.gcd(arm.settings.get("row_multiple", 1), rows_per_step)
+
+
+def is_comparable(baseline: Arm, arm: Arm) -> bool:
+    return baseline.settings["validation"] == arm.settings["validation"]
+
+
+def compare(baseline: Arm, others: list[Arm]) -> list[Comparison]:
+    comparisons = []
+    for arm in others:
+        has_figures = baseline.losses and arm.losses and is_comparable(baseline, arm)
+        found = significance.difference(baseline.losses, arm.losses) if has_figures else None
+        comparisons.append(Comparison(baseline, arm, found))
+
+    p_values = [each.found.p_value if each.found else None for each in comparisons]
+    tests = len(p_values) - p_values.count(None)
+    for each, adjusted in zip(comparisons, significance.holm(p_values), strict=True):
+        each.p_value = adjusted
+        if not each.found:
+            continue
+        if each.is_significant:
+            each.seeds_needed = each.found.seeds
+        elif each.found.method == "single":
+            each.seeds_needed = FEWEST_SEEDS
+        else:
+            each.seeds_needed = significance.seeds_needed(each.found, tests)
+    return comparisons
