@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,15 @@ def duration(seconds: float) -> str:
     if seconds < 2 * DAY:
         return f"{seconds / HOUR:.1f} h"
     return f"{seconds / DAY:.1f} days"
+
+
+def moment(when: float) -> str:
+    """A time to come, given in seconds since 1970."""
+    wait = when - time.time()
+    if wait < MINUTE:
+        return "now"
+    day = "%a" if wait < 6 * DAY else "%F"
+    return f"{time.strftime(f'{day} %H:%M', time.localtime(when))} (in {duration(wait)})"
 
 
 def size(count: float) -> str:

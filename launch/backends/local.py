@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..record import Run
 from ..runtime import attempts, daemon
 from ..traits import Traits
+from . import debugging
 from .base import Live, ScriptBackend, note_job
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ class Local(ScriptBackend):
     def place(self, settings: Settings) -> str:
         return "this machine"
 
+    def check(self, plan: Plan) -> Plan:
+        return debugging.check(plan)
+
     def render(self, plan: Plan) -> dict[str, str]:
         from .script import render_script
 
@@ -38,7 +42,8 @@ class Local(ScriptBackend):
     def submit(self, plan: Plan, run: Run) -> None:
         script = run.folder / plan.script_name("job", ".sh")
         log = Path(run.record.log_dir, f".starting-{os.getpid()}")  # its real name needs the process id
-        job = str(daemon.start(run.folder / "job.pid", script, log).pid)
+        reads_terminal = plan.traits.attached and debugging.has_terminal()
+        job = str(daemon.start(run.folder / "job.pid", script, log, reads_terminal).pid)
         log.rename(run.log_of(job))
         run.record.host = socket.gethostname()
         note_job(run, job)

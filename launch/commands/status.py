@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import sys
+import time
 from typing import TypedDict
 
 from ..config import sites
+from ..config.settings import Settings
 from ..files import Json
-from ..formatting import duration, shortlist, table
+from ..formatting import DAY, duration, moment, shortlist, table
 from ..runs import diagnose, lookup, state
 from ..runs.history import last_row
 from ..runs.state import PointState
@@ -16,6 +19,7 @@ from .parser import Parser
 
 SHOWN = 20
 HEADING = ["RUN", "JOB", "STATE", "PROGRESS", "LOSS", "VAL LOSS", "ETA"]
+CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 class Facts(TypedDict):
@@ -32,6 +36,7 @@ class Facts(TypedDict):
     train_loss: float | None
     val_loss: float | None
     eta_seconds: float | None
+    expected_start: float | None  # in seconds since 1970
     reason: str
     next: str
     folder: str
@@ -69,6 +74,7 @@ def facts(point: PointState) -> Facts:
         train_loss=row.get("train/loss"),
         val_loss=point.metrics.get("best_val_loss"),
         eta_seconds=row.get("train/eta_seconds") if point.state == "running" else None,
+        expected_start=point.live.start if point.live and point.state == "pending" else None,
         reason=explanation.why,
         next=explanation.step,
         folder=str(point.folder),
@@ -85,6 +91,8 @@ def cells(row: Facts) -> list[str]:
         done = ""
     losses = [f"{loss:.4f}" if isinstance(loss, float) else "" for loss in (row["train_loss"], row["val_loss"])]
     eta = duration(row["eta_seconds"]) if row["eta_seconds"] else ""
+    if row["expected_start"]:
+        eta = f"starts {moment(row['expected_start'])}"
     return [row["run"], row["job_id"], row["state"], done, *losses, eta]
 
 
@@ -117,31 +125,61 @@ def print_table(rows: list[Facts]) -> None:
             print(f"    next: {row['next']}")
 
 
-def main(argv: list[str]) -> int:
-    parser = Parser("status", __doc__)
-    parser.add_argument("run", nargs="?", help="by default, all that are active and the latest others")
-    parser.add_argument("--all", action="store_true", help="every run")
-    parser.add_argument("--json", action="store_true", help="a list with an object for every run")
-    args = parser.parse_args(argv)
-    settings, _ = sites.resolve()
-    hidden = 0
+def look(settings: Settings, args: argparse.Namespace) -> tuple[list[Facts], int]:
+    """The rows to show, and the number of runs that are left out."""
     if args.run:
-        points = state.chosen_points(*lookup.find(settings, args.run))
-    else:
-        listing = lookup.listing(settings)
-        warn_of_unread(listing)
-        groups = state.states(listing.runs)
-        shown = groups if args.all or args.json else active_or_recent(groups)
-        hidden = len(groups) - len(shown)
-        points = [point for group in shown for point in group if is_of_interest(point)]
-    rows = [facts(point) for point in points]
+        return [facts(point) for point in state.chosen_points(*lookup.find(settings, args.run))], 0
+    listing = lookup.listing(settings)
+    warn_of_unread(listing)
+    groups = state.states(listing.runs)
+    shown = groups if args.all or args.json else active_or_recent(groups)
+    rows = [facts(point) for group in shown for point in group if is_of_interest(point)]
+    return rows, len(groups) - len(shown)
 
-    if args.json:
-        print(json.dumps(rows, indent=1))
-    elif rows:
+
+def show(settings: Settings, rows: list[Facts], hidden: int) -> None:
+    if rows:
         print_table(rows)
     else:
         print(f"there are no runs in {settings['RUNS_DIR']}")
     if hidden:
         print(f"and {hidden} older runs; --all lists them")
+
+
+def watch(settings: Settings, args: argparse.Namespace) -> None:
+    """A terminal is redrawn. A file or a pipe gets a new table when something has changed."""
+    before = None
+    while True:
+        rows, hidden = look(settings, args)
+        if sys.stdout.isatty():
+            print(CLEAR_SCREEN, end="")
+        if sys.stdout.isatty() or rows != before:
+            print(f"{time.strftime('%F %T')}, every {args.interval:g} s until no run is active")
+            show(settings, rows, hidden)
+            sys.stdout.flush()
+        if not any(row["state"] in ("pending", "running", "unknown") for row in rows):
+            return
+        before = rows
+        time.sleep(args.interval)
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("status", __doc__)
+    parser.add_argument("run", nargs="?", help="by default, all that are active and the latest others")
+    parser.add_argument("--all", action="store_true", help="every run")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="a list with an object for every run")
+    form.add_argument("--watch", action="store_true", help="keep it up to date until no run is active")
+    parser.add_argument("--interval", type=float, default=30, metavar="SECONDS", help="for --watch; default: 30")
+    args = parser.parse_args(argv)
+    if not 1 <= args.interval <= DAY:
+        parser.error("--interval must be from 1 second to a day, as each look asks the scheduler")
+    settings, _ = sites.resolve()
+    if args.watch:
+        watch(settings, args)
+    elif args.json:
+        rows, _ = look(settings, args)
+        print(json.dumps(rows, indent=1))
+    else:
+        show(settings, *look(settings, args))
     return 0

@@ -67,6 +67,7 @@ def make(
     elif not folder:
         folder = settings.path("RUNS_DIR") / claims.run_name(name, settings)
     code = resumed.code if resumed else ROOT
+    surroundings = Surroundings(settings, site, code)
     draft = Draft(
         job=name,
         kind=job.kind,
@@ -77,7 +78,7 @@ def make(
         traits=backend(settings["BACKEND"]).traits_for(settings),
         flags=job.flags + flags,
         code=code,
-        surroundings=Surroundings(settings, site, code),
+        surroundings=surroundings,
         run_id="dry" if settings.on("DRY_RUN") else os.urandom(6).hex(),
     )
     if resumed:
@@ -88,7 +89,7 @@ def make(
         draft.cwd = before.cwd
         draft.done = set(done)
         draft.data_sha256 = before.data_sha256
-    return planner.make_plan(draft)
+    return planner.make_plan(draft, surroundings.awaited())
 
 
 def check_ray(plan: Plan) -> None:

@@ -12,8 +12,10 @@ from ..backends.slurm.cluster import Cluster
 from ..config.settings import Settings
 from ..config.sites import Site
 from ..environment import places, programs
+from ..errors import UserError
+from ..planning.after import Awaited
 from ..planning.draft import Environment, FoundModel, RunningPreparation
-from ..runs import models, preparations
+from ..runs import awaiting, models, preparations
 from ..runs.state import PointState
 from ..runtime import attempts
 
@@ -73,6 +75,25 @@ class Surroundings:
         same_disk = bool(remote) != backend(self.settings["BACKEND"]).traits.shares_disk
         can_wait = self.can_await(point) and same_disk and (point.has_own_job or not has_ended_before)
         return FoundModel(point.name, path, on_volume, point.active, point.job, can_wait)
+
+    def awaited(self) -> list[Awaited]:
+        """The runs that AFTER names."""
+        words = [word.strip() for word in self.settings["AFTER"].split(",")]
+        found = []
+        for word in filter(None, words):
+            name, left = awaiting.find(self.settings, word)
+            jobs = list(dict.fromkeys(point.job for point in left))
+            found.append(Awaited(name, jobs, [self.folder_to_watch(point) for point in left]))
+        return found
+
+    def folder_to_watch(self, point: PointState) -> Path:
+        remote = point.run.record.remote
+        traits = backend(self.settings["BACKEND"]).traits
+        same_disk = traits.has_volume and remote.volume if remote else traits.shares_disk
+        is_unclear = not point.has_own_job and awaiting.shows_an_old_ending(point)
+        if not same_disk or is_unclear or not self.can_await(point):
+            raise UserError(f"AFTER: this job cannot wait for {point.name}: submit it when that has completed")
+        return Path(remote.folder, point.leaf) if remote else point.folder
 
     def can_await(self, point: PointState) -> bool:
         """A queue holds a job until another of its own has ended. Elsewhere, a job watches the other's folder."""

@@ -32,6 +32,9 @@ SWITCH = (r"(?i:[01]|true|false|yes|no)", "1 or 0")
 TOKENS = (r"(?i:[0-9][0-9_.e]*[kmb]?|all)", "a count such as 200000, 100M or 11B")
 TEXT = (r".+", "one line of text")
 DNS_LABEL = (r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "a Kubernetes name")
+NODE = r"\w[\w.-]*(\[[0-9,-]+\][\w.-]*)*"  # or a range of them, as in gpu[01-04,07]
+ADDRESS = r"\w[\w.%+'-]*(@\w[\w.-]*)?"
+MAIL_EVENT = r"(?i:NONE|BEGIN|END|FAIL|REQUEUE|ALL|INVALID_DEPEND|STAGE_OUT|TIME_LIMIT(_[589]0)?|ARRAY_TASKS)"
 
 SETTINGS = {
     "SLURM_ACCOUNT": Setting(*WORD, "the account to charge (or SBATCH_ACCOUNT)"),
@@ -39,6 +42,12 @@ SETTINGS = {
     "PARTITION": Setting(r"\w[\w.+-]*(,\w[\w.+-]*)*", "a partition's name", "default: the site's for the GPU type"),
     "QOS": Setting(*WORD, "Slurm's quality of service"),
     "CONSTRAINT": Setting(r"[\w.:&|,*()\[\]+-]+", "a Slurm feature expression", "node features"),
+    "EXCLUDE": Setting(f"{NODE}(,{NODE})*", "nodes as in gpu3,gpu[07-09]", "nodes to keep away from"),
+    "MAIL_USER": Setting(f"{ADDRESS}(,{ADDRESS})*", "a mail address", "Slurm writes there when a job ends"),
+    "MAIL_TYPE": Setting(
+        f"{MAIL_EVENT}(,{MAIL_EVENT})*", "events of sbatch --mail-type, as in BEGIN,END,FAIL", "default: END,FAIL"
+    ),
+    "AFTER": Setting(r"[^,]+(,[^,]+)*", "runs joined by commas", "start when these runs have completed"),
     "TIME": Setting(*TEXT, "wall time of one job, as Slurm writes it; default: from the estimate"),
     "GPU_TYPE": Setting(*WORD, "h100, a100, v100, ...; default: the site's best"),
     "NUM_GPUS": Setting(r"[0-9]{1,5}", "a whole number (0 means CPU)", "GPUs per node; 0 means CPU"),

@@ -5,21 +5,24 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..config import settings
 from ..config.secrets import is_secret
+from ..errors import UserError
+from ..formatting import HOUR
 from ..plan import Plan, Stage
 from ..runtime.identity import SUBMISSION_FILE
 from ..runtime.slurm_variables import INHERITED
-from . import containers, request, snapshot
+from . import after, containers, request, resources, snapshot
 from .draft import Draft
 from .kinds import KINDS
 
 OUR_OWN = r"SLOWRUN_(TEST_|SLURM_|PYTHON|JOB_ID|IN_CONTAINER|ENTERED|INTERNET|CACHE_DIR|S3_CACHE_DIR)"
 
 
-def make_plan(draft: Draft) -> Plan:
+def make_plan(draft: Draft, awaited: Sequence[after.Awaited] = ()) -> Plan:
     draft.container = containers.container_runtime(draft)
     request.check_request(draft)
     python, modules = enter_environment(draft)
@@ -27,7 +30,39 @@ def make_plan(draft: Draft) -> Plan:
     stages = KINDS[draft.kind](draft)
     if draft.traits.has_queue and any(stage.resources.nodes > 1 for stage in stages):
         modules += draft.site.multi_node_modules
-    return finish(draft, stages, python, modules)
+    stages = [with_progress(draft, stage) for stage in in_order(draft, stages)]
+    stages = after.wait_for(draft, stages, awaited)
+    plan = finish(draft, stages, python, modules)
+    jobs = [*plan.after, *(job for other in awaited for job in other.jobs)]
+    return replace(plan, after=list(dict.fromkeys(jobs)))
+
+
+def shell_plan(draft: Draft) -> Plan:
+    """An allocation with no program and no run folder. It is small by default, as someone is waiting for it."""
+    request.check_account(draft)
+    if draft.traits.has_queue and not draft.settings.chosen.get("NUM_GPUS"):
+        draft.pin(NUM_GPUS="1")
+    python, modules = enter_environment(draft)
+    hardware = resources.with_time(draft, resources.for_training(draft), HOUR)
+    if hardware.nodes > 1 and draft.traits.has_queue:
+        raise UserError("a shell has one node: unset NUM_NODES, and ask for no more GPUs than a node has")
+    if draft.settings["CONTAINER_IMAGE"]:
+        draft.say("note", "the shell itself is not in CONTAINER_IMAGE")
+    return Plan(
+        job=draft.job,
+        kind=draft.kind,
+        name=draft.name,
+        folder=draft.folder,
+        settings=draft.settings,
+        site=draft.site,
+        flags=[],
+        traits=draft.traits,
+        stages=[Stage("shell", hardware, [], draft.folder)],
+        python=python,
+        modules=modules,
+        env=draft.env,
+        summary=draft.summary,
+    )
 
 
 def trainer_variables() -> dict[str, str]:
@@ -90,7 +125,7 @@ def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -
         run_id=draft.run_id,
         submission=draft.submission,
         traits=draft.traits,
-        stages=[with_progress(draft, stage) for stage in in_order(draft, stages)],
+        stages=stages,
         after=draft.after,
         data=draft.data,
         preparation=draft.preparation,

@@ -17,6 +17,7 @@ SLIPS = {
     "RUN_DIR": "RUNS_DIR",
     "TRAIN_TOKEN": "TRAIN_TOKENS",
     "VAL_TOKEN": "VAL_TOKENS",
+    "EXCLUDE_NODES": "EXCLUDE",
 }
 # A preparation passes them over, as they may be exported for the training that follows it.
 TAKEN_BY = {"SWEEP": ("train", "prepare"), "TRAINER": ("train", "chains", "benchmark", "prepare")}
@@ -40,6 +41,12 @@ def check_settings(draft: Draft) -> None:
             raise UserError(f"{draft.job} takes no {name}: unset it, or use the job `train`")
     if draft.settings["INIT_FROM"] and draft.kind == "chains":
         raise UserError(f"{draft.job} takes no INIT_FROM: unset it, or use the job `train`")
+    for name in ("EXCLUDE", "MAIL_USER", "MAIL_TYPE"):
+        if draft.settings.chosen.get(name) and not draft.traits.has_queue:
+            draft.say("note", f"{name} is for Slurm, and does nothing here")
+
+
+def check_account(draft: Draft) -> None:
     if draft.site.account_required and draft.traits.has_queue and not draft.settings["SLURM_ACCOUNT"]:
         draft.refuse_unless_dry(
             f"{draft.site.name} needs an account: export SLURM_ACCOUNT=... "
@@ -50,5 +57,6 @@ def check_settings(draft: Draft) -> None:
 def check_request(draft: Draft) -> None:
     check_words(draft)
     check_settings(draft)
+    check_account(draft)
     if not draft.dry:
         draft.settings.writable("LOG_DIR")

@@ -110,7 +110,7 @@ FAILURES = (
     (
         ("NODE_FAIL", "DUE TO NODE FAILURE", "uncorrectable ECC", "fallen off the bus", "BOOT_FAIL"),
         "a node failed",
-        "{resume}; if that node fails again, exclude it with extra_args in the site profile",
+        "{resume}; if that node fails again, put EXCLUDE=NODE before that",
     ),
     (("PREEMPTED",), "it was preempted", "{resume}"),
     (("died or stopped responding", "did not join"), "", "bring the host back, then {resume}"),
@@ -153,11 +153,18 @@ def why_pending(point: PointState) -> Explanation:
     return Explanation(point.live.detail)
 
 
+def why_not_after(point: PointState) -> Explanation:
+    why = f"it was to start after {point.run.record.settings['AFTER']}, and a job that it waited for did not complete"
+    return Explanation(why, "resume that run, then {resume}; or, to start without it, AFTER= {resume}")
+
+
 def why_silent(point: PointState) -> Explanation:
     """For a job that failed without a message."""
     last = point.last_event
     if not last and not point.job:
         return Explanation("its submission was interrupted", "{resume}")
+    if not last and point.run.record.settings.get("AFTER"):
+        return why_not_after(point)
     if not last and point.run.record.after:
         return Explanation("the job that was to prepare its data did not complete", PREPARE_AND_RESUME)
     if not last:
@@ -200,6 +207,8 @@ def with_placeholders(point: PointState) -> Explanation:
     if point.state == "failed":
         return why_failed(point)
     never_started = point.state == "cancelled" and not point.events
+    if never_started and point.run.record.settings.get("AFTER") and not point.cancelled_here:
+        return why_not_after(point)
     if never_started and point.run.record.after and not point.cancelled_here:
         return Explanation("its data is missing: the job that was to prepare it did not complete", PREPARE_AND_RESUME)
     if point.state == "stopped" and point.last_event:

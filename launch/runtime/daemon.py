@@ -13,14 +13,15 @@ from pathlib import Path
 from . import attempts
 
 
-def start(pid_file: Path, script: Path, log: Path) -> subprocess.Popen[bytes]:
+def start(pid_file: Path, script: Path, log: Path, reads_terminal: bool = False) -> subprocess.Popen[bytes]:
+    """Given our terminal as its input, it can be debugged: its prompts come back through the log."""
     handle = attempts.lock(pid_file, patience=1)
     if handle is None:
         raise OSError(f"a job is already running from {pid_file.parent}")
     with handle, open(log, "ab") as output:
         process = subprocess.Popen(
             ["bash", str(script)],
-            stdin=subprocess.DEVNULL,
+            stdin=None if reads_terminal else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             pass_fds=[handle.fileno()],  # and with it the lock

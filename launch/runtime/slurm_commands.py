@@ -40,8 +40,8 @@ def complaint(stderr: str) -> str:
     return "; ".join(dict.fromkeys(lines))
 
 
-def run(*command: str, cluster: str = "", timeout: float = 120) -> str:
-    """A command's output. `cluster` names another one than this machine's own."""
+def call(*command: str, cluster: str = "", timeout: float = 120) -> subprocess.CompletedProcess[str]:
+    """Run a command that must succeed. `cluster` names another one than this machine's own."""
     options = [f"--clusters={cluster}"] if cluster else []
     try:
         result = subprocess.run(
@@ -57,11 +57,16 @@ def run(*command: str, cluster: str = "", timeout: float = 120) -> str:
     except subprocess.TimeoutExpired:
         raise NoAnswer(f"{command[0]} took over {timeout:.0f} s") from None
     if result.returncode == 0:
-        return result.stdout
+        return result
     if result.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):  # Slurm signals every process of a job
         raise NoAnswer(f"{command[0]} was terminated")
     said = complaint(result.stderr or result.stdout)
     raise NoAnswer(said) if re.search(TRANSIENT, said) else Refused(said)
+
+
+def run(*command: str, cluster: str = "", timeout: float = 120) -> str:
+    """A command's output."""
+    return call(*command, cluster=cluster, timeout=timeout).stdout
 
 
 def say_trying_again() -> None:

@@ -1,12 +1,14 @@
 """Slurm: an sbatch script for each stage, chained by dependencies.
 
-client.py      runs Slurm's commands
-cluster.py     reads its nodes, partitions and limits, and the user's accounts
-access.py      tells which partitions are open to the user
-preflight.py   fits a request to those, or refuses it
-directives.py  writes the #SBATCH lines
-queue.py       asks how jobs stand
-backend.py     joins them
+client.py        runs Slurm's commands
+cluster.py       reads its nodes, partitions and limits, and the user's accounts
+access.py        tells which partitions are open to the user
+preflight.py     fits a request to those, or refuses it
+directives.py    writes the #SBATCH lines
+queue.py         asks how jobs stand
+availability.py  asks which GPUs are free, and when a job would start
+efficiency.py    asks accounting what jobs have used
+backend.py       joins them
 """
 
 from .backend import Slurm

@@ -8,15 +8,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...config.settings import Settings
+from ...config.sites import Site
 from ...errors import UserError
 from ...record import Run
 from ...runtime import slurm_commands, slurm_variables
 from ...traits import Traits
-from ..base import Backend, Live, Question
+from ..base import Backend, Cards, JobUse, Live, Question
 from . import client, queue
 
 if TYPE_CHECKING:
-    from ...plan import Plan
+    from ...plan import Plan, Stage
     from .cluster import Cluster
 
 
@@ -59,7 +60,9 @@ class Slurm(Backend):
         return cluster.reach(optional, name, settings["QOS"])
 
     def check(self, plan: Plan) -> Plan:
-        plan = check_variables(plan)
+        from .. import debugging
+
+        plan = debugging.check(check_variables(plan))
         cluster = self.scheduler(plan.settings, optional=plan.dry)
         if not cluster:
             return plan.with_line("note", "no cluster answers here, so its limits are unchecked")
@@ -69,6 +72,43 @@ class Slurm(Backend):
             if plan.dry and plan.site.gpu:  # a dry run may be for another site than this one
                 return plan.with_line("warning", f"this cluster would refuse the job: {error}")
             raise
+
+    def fit(self, plan: Plan) -> Plan:
+        cluster = self.scheduler(plan.settings, optional=plan.dry)
+        return fitted(plan, cluster) if cluster else plan
+
+    def free_gpus(self, settings: Settings, site: Site) -> dict[str, Cards | None]:
+        from . import availability, preflight
+
+        cluster = self.scheduler(settings, optional=False)
+        assert cluster
+        partition = settings["PARTITION"]
+        pools = site.gpu or cluster.gpu_pools(settings["SLURM_ACCOUNT"], partition)
+        if not pools:
+            raise UserError("this cluster shows no GPUs that you may use: check PARTITION and SLURM_ACCOUNT")
+        pools = {name: replace(pool, partition=partition or pool.partition) for name, pool in pools.items()}
+        found = availability.cards(cluster, pools, settings["CONSTRAINT"], preflight.excluded(cluster, settings))
+        return {name: found.get(name) for name in pools}
+
+    def expected_start(self, plan: Plan, stage: Stage) -> float | None:
+        from . import availability
+
+        return availability.expected_start(plan, stage)
+
+    def interactive(self, plan: Plan, terminal: bool) -> list[str]:
+        from . import directives
+
+        resources = plan.stages[0].resources
+        options = directives.allocation(plan, resources) + directives.extra_options(plan, resources)
+        if reservation := os.environ.get("SBATCH_RESERVATION"):  # srun does not read it
+            options.append(f"--reservation={reservation}")
+        if terminal:
+            options.append("--pty")
+        return ["srun", *options, "--export=ALL"]
+
+    def variables(self) -> dict[str, str]:
+        """Without those of a job that this command runs in: srun would start a step of that job."""
+        return slurm_variables.clean_environment(os.environ)
 
     def render(self, plan: Plan) -> dict[str, str]:
         from .directives import render_stage, script_name
@@ -106,6 +146,16 @@ class Slurm(Backend):
 
     def live(self, questions: list[Question], patient: bool) -> list[Live | None]:
         return queue.answers(questions, patient)
+
+    def job_uses(self, runs: list[tuple[Run, list[str]]], cluster: str) -> list[list[JobUse]]:
+        from . import efficiency
+
+        ids = [set(filter(str.isdigit, map(queue.array_id, jobs))) for _, jobs in runs]
+        by_job: dict[tuple[str, str], list[JobUse]] = {}  # by id and name: ids alone are reused
+        for entry in efficiency.look_up(sorted(set().union(*ids), key=int), cluster):
+            by_job.setdefault((entry.job, entry.name), []).append(entry.use)
+        pairs = zip(runs, ids, strict=True)
+        return [[use for job in jobs for use in by_job.get((job, run.name), [])] for (run, _), jobs in pairs]
 
     def cancel(self, run: Run, jobs: list[str]) -> None:
         client.ask("scancel", *reversed(jobs), cluster=client.elsewhere(run.record.cluster))  # dependents first

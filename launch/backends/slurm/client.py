@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import time
 from collections.abc import Iterator
 
 from ...errors import UserError
@@ -50,6 +51,12 @@ def ask(*command: str, cluster: str = "") -> str:
     """Run a command that is safe to repeat, waiting out a controller that is briefly down."""
     with explained(command[0]):
         return slurm_commands.ask(*command, cluster=cluster, patience=patience())
+
+
+def parse_moment(text: str) -> float | None:
+    """Seconds since 1970, from the first date and time in a text. Slurm gives them in this machine's time zone."""
+    found = re.search(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}", text)
+    return time.mktime(time.strptime(found[0], "%Y-%m-%dT%H:%M:%S")) if found else None
 
 
 def parse_config(listing: str) -> dict[str, str]:

@@ -63,15 +63,20 @@ class Association:
     limit: Limit
 
 
-def parse_node(line: str) -> Node:
-    name, partition, cpus, memory, gres, features = line.split("|", 5)
+def parse_gpus(gres: str) -> dict[str, int]:
+    gres = gres.replace(":(null):", ":")  # how some versions list GPUs in use that have no type
     gres = re.sub(r"\([^)]*\)", "", gres)  # without the sockets, as in gpu:a100:4(S:0,1)
     counts: dict[str, int] = {}
     for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(?:no_consume:)?([0-9]+)", gres):
         counts[kind] = counts.get(kind, 0) + int(count)
+    return counts
+
+
+def parse_node(line: str) -> Node:
+    name, partition, cpus, memory, gres, features = line.split("|", 5)
     megabytes = int(memory.rstrip("+"))
     memory_gb = megabytes / 1024 if megabytes > 1 else 0
-    return Node(name, partition, int(cpus.rstrip("+")), memory_gb, counts, tuple(features.split(",")))
+    return Node(name, partition, int(cpus.rstrip("+")), memory_gb, parse_gpus(gres), tuple(features.split(",")))
 
 
 def parse_limit(origin: str, wall: str, *lists: str) -> Limit:
@@ -150,6 +155,10 @@ class Cluster:
 
     def hides(self, what: str) -> bool:
         return what in self.config.get("PrivateData", "")
+
+    def node_names(self, listed: str) -> list[str]:
+        """Each name of a list such as gpu[01-03],cpu7; none if it cannot be read."""
+        return client.ask("scontrol", "show", "hostnames", listed).split()
 
     def array_limit(self) -> int:
         return int(self.config.get("MaxArraySize", 0))

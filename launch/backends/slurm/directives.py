@@ -77,14 +77,40 @@ def output_option(plan: Plan, stage: Stage) -> str:
     return f"--output={folder}/{plan.job}_{job_id}.out"
 
 
-def directives(plan: Plan, stage: Stage) -> list[Directive]:
-    resources = stage.resources
+def mail_options(plan: Plan, stage: Stage) -> list[str]:
+    """Without an address, Slurm writes to the user's account on the cluster."""
+    address = plan.settings["MAIL_USER"]
+    events = plan.settings["MAIL_TYPE"].upper()
+    if address and not events:
+        is_last = stage.name == plan.stages[-1].name  # the end of an earlier stage is no news
+        events = "END,FAIL" if is_last else "FAIL"
+    wanted = {"mail-user": address, "mail-type": events}
+    return [f"--{name}={value}" for name, value in wanted.items() if value]
+
+
+def extra_options(plan: Plan, resources: Resources) -> list[str]:
+    """The profile's own options, and EXCLUDE. Slurm takes only the last --exclude, so they are joined."""
+    options = resources.pool.extra_args
+    if not plan.settings["EXCLUDE"]:
+        return options
+    excluding = [option for option in options if option.startswith("--exclude=")]
+    nodes = [option.partition("=")[2] for option in excluding] + [plan.settings["EXCLUDE"]]
+    return [option for option in options if option not in excluding] + [f"--exclude={','.join(nodes)}"]
+
+
+def allocation(plan: Plan, resources: Resources) -> list[str]:
+    """What to ask for, in options that sbatch and srun share."""
     options = [f"--job-name={plan.name}", *placement(plan, resources)]
     options += [f"--nodes={resources.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={resources.cpus}"]
     options += gpu_options(plan.site.gpu_request, resources)
     if resources.memory_gb and "mem" not in plan.site.forbid:
         options.append(memory_option(resources.memory_gb))
     options.append(f"--time={slurm_time(resources.seconds)}")
+    return options
+
+
+def directives(plan: Plan, stage: Stage) -> list[Directive]:
+    options = allocation(plan, stage.resources)
     if stage.is_array:
         options.append(f"--array={array_indices(stage)}")
     options.append(output_option(plan, stage))
@@ -96,7 +122,8 @@ def directives(plan: Plan, stage: Stage) -> list[Directive]:
     if not stage.foreign:
         reason = "The warning before the time limit goes to this script alone (B:), as it would kill torchrun."
         found.append(Directive(f"--signal=B:USR1@{stage.warning_seconds}", reason))
-    return found + [Directive(option) for option in resources.pool.extra_args]
+    last = extra_options(plan, stage.resources) + mail_options(plan, stage)
+    return found + [Directive(option) for option in last]
 
 
 def directive_lines(plan: Plan, stage: Stage) -> str:

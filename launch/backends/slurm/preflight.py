@@ -11,7 +11,7 @@ from ...config.limits import too_long
 from ...config.settings import Settings
 from ...config.sites import Site
 from ...errors import UserError, choices
-from ...formatting import plural
+from ...formatting import plural, shortlist
 from ...plan import Plan, Resources
 from . import access
 from .cluster import USABLE_MEMORY, Association, Cluster, Limit, Node
@@ -89,6 +89,19 @@ def with_features(nodes: list[Node], constraint: str) -> list[Node]:
     return nodes
 
 
+def excluded(cluster: Cluster, settings: Settings) -> set[str]:
+    """The nodes in EXCLUDE. sbatch refuses a name that it does not know, without saying which."""
+    listed = settings["EXCLUDE"]
+    if not listed or not cluster.nodes:
+        return set()
+    names = cluster.node_names(listed)
+    known = {node.name for node in cluster.nodes}
+    unknown = [name for name in names if name not in known]
+    if unknown or not names:
+        raise UserError(f"EXCLUDE names {shortlist(unknown) or listed}, which is no node here: `sinfo -N` lists them")
+    return set(names)
+
+
 def keep_within(plan: Plan, resources: Resources, setting: str, most: float, refusal: str) -> Resources:
     """Make do with fewer CPUs or less memory, if the amount was only our default."""
     if getattr(resources, AMOUNTS[setting]) <= most:
@@ -132,6 +145,11 @@ def check_nodes(cluster: Cluster, plan: Plan, resources: Resources, partition: s
         raise no_such_nodes(cluster, plan, resources, partition, suitable)
 
     where = f"partition {partition}" if partition else "this cluster"
+    if unwanted := excluded(cluster, plan.settings):
+        nodes = [node for node in nodes if node.name not in unwanted]
+        if not nodes:
+            raise UserError(f"EXCLUDE leaves {where} no node for this job: exclude fewer")
+        where += ", less EXCLUDE,"
     label = resources.gpu.name if resources.gpu else "such"
     most_cpus = cluster.number(partition, "MaxCPUsPerNode") or math.inf
     most_gb = (cluster.number(partition, "MaxMemPerNode") or math.inf) / 1024

@@ -36,6 +36,16 @@ def parse_jobs(text: str) -> Known:
     return known
 
 
+def with_starts(text: str) -> Known:
+    """Lines as for parse_jobs, each after the job's start and a `|`. Only a PENDING job's start lies ahead."""
+    known = {}
+    for line in text.splitlines():
+        start, _, rest = line.partition("|")
+        for key, live in parse_jobs(rest).items():
+            known[key] = live._replace(start=client.parse_moment(start)) if "|PENDING|" in rest else live
+    return known
+
+
 def array_id(job: str) -> str:
     return job.partition("_")[0]
 
@@ -50,8 +60,8 @@ def users(questions: list[Question]) -> str:
 
 
 def in_queue(questions: list[Question], cluster: str, patient: bool) -> Known:
-    query = ["squeue", "-ahr", "-t", "all", "-u", users(questions), "-o", "%i|%T|%r|%j"]
-    return parse_jobs(
+    query = ["squeue", "-ahr", "-t", "all", "-u", users(questions), "-o", "%S|%i|%T|%r|%j"]
+    return with_starts(
         client.ask(*query, cluster=cluster) if patient else client.once(*query, cluster=cluster, timeout=20)
     )
 

@@ -109,9 +109,7 @@ def link_slowrun_data(draft: Draft, script: Path, is_awaited: bool) -> None:
         return
     data_dir = draft.settings["DATA_DIR"]
     if not (is_awaited or os.path.exists(f"{data_dir}/fineweb_train.pt")):
-        draft.say(
-            "warning", f"{script.name} mentions {SLOWRUN_DATA}, but {data_dir} has no fineweb_train.pt"
-        )
+        draft.say("warning", f"{script.name} mentions {SLOWRUN_DATA}, but {data_dir} has no fineweb_train.pt")
         return
     draft.project = replace(project, shortcuts={str(place): data_dir})
     draft.say("data", f"{data_dir}, as ./{SLOWRUN_DATA}")
