@@ -1,4 +1,4 @@
-"""How long the demo takes, and how fast help and status answer, against the first release.
+"""How long the demo takes, and how fast help, status and usage answer, against the first release.
 
 python bench/commands.py
 """
@@ -21,6 +21,8 @@ from measuring import ROOT, verdict
 RELEASE = ROOT / "tests/releases/4e16cd4.tar.xz"
 TURNS = 15
 NOISE = 1.05
+MANY_RUNS = 2000
+MOST_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,29 @@ class Checkout:
         runs = self.scratch / "runs"
         unread = shutil.ignore_patterns("code", "data", "checkpoints")
         for index in range(copies):
-            shutil.copytree(runs / "demo", runs / str(index), ignore=unread, copy_function=os.link)
+            if not (runs / str(index)).exists():
+                shutil.copytree(runs / "demo", runs / str(index), ignore=unread, copy_function=os.link)
+
+    def grow_to(self, count: int) -> None:
+        """With a file for each one of the snapshot's, as `usage` visits them all. They are empty, to spare the disk."""
+        runs = self.scratch / "runs"
+        self.copy_the_demo(count - 1)
+        for index in range(count - 1):
+            copy = runs / str(index)
+            for folder, _, names in os.walk(runs / "demo/code"):
+                place = copy / os.path.relpath(folder, runs / "demo")
+                place.mkdir()
+                for name in names:
+                    (place / name).touch()
+
+
+def with_many_runs(ours: Checkout) -> None:
+    ours.grow_to(MANY_RUNS)
+    for word in ("status", "usage"):
+        seconds = statistics.median(ours.cpu_seconds(word) for _ in range(3))
+        verdict(
+            f"{word} with {MANY_RUNS:,} runs", f"{seconds:.1f} s of CPU", f"{MOST_SECONDS} s", seconds < MOST_SECONDS
+        )
 
 
 def compare(what: str, word: str, ours: Checkout, release: Checkout) -> None:
@@ -76,6 +100,7 @@ def main() -> None:
         ours.copy_the_demo(999)
         release.copy_the_demo(999)
         compare("status with 1,000 runs", "status", ours, release)
+        with_many_runs(ours)
 
 
 if __name__ == "__main__":

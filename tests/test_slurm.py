@@ -3,10 +3,13 @@
 import json
 import re
 import shutil
+import sys
+import time
 
 import pytest
 from services.slurm import VERSIONS, Slurm, only_on
-from support import BRIEF, PROGRAMS, ROOT, SMALL, Box, losses, metrics, run
+from support import BRIEF, PLAIN, PROGRAMS, ROOT, SMALL, Box, losses, metrics, run, until
+from terminals import terminal
 
 TWO_NODES = {"GPU_TYPE": "h100", "NUM_GPUS": 1, "NUM_NODES": 2}
 
@@ -223,3 +226,58 @@ def test_preparation_over_an_array_writes_the_same_bytes(box, cluster, text, dat
         settings = {"TOKENIZER": "bytes", "TRAIN_TOKENS": "40K", "VAL_TOKENS": "4K", "DATA_DIR": box.folder / "data"}
         assert "3 tasks" in box("prepare_data", DATA_PARTS=3, WAIT=1, **settings, **hub.env).stdout
     assert (box.folder / "data/fineweb_train.pt").read_bytes() == (data / "fineweb_train.pt").read_bytes()
+
+
+@pytest.mark.slow
+@only_on("system")
+def test_gpus_and_status_say_when_a_job_would_start(box, cluster):
+    cluster("sbatch", "--gres=gpu:h100:8", "-w", "gpu1", "-t", "120", "--wrap=sleep 600")
+    cluster("sbatch", "--gres=gpu:h100:3", "-w", "gpu2", "-t", "180", "--wrap=sleep 600")
+    until(lambda: cluster.queue("%T") == ["RUNNING"] * 2)
+    said = box("gpus", "train_tiny", "--", *BRIEF).stdout
+    assert re.search(r"h100 +5 of 16 +5 +8 in gpu .*\(in 2.0 h\) +[0-9] min .*\(in 2.[01] h\)", said), said
+    assert re.search(r"h100 +5 of 16 +5 +1 in gpu +now +up to 4.0 h", box("gpus", "train", NUM_GPUS=1, **PLAIN).stdout)
+    said = box("gpus", "train", NUM_GPUS=1, EXCLUDE="gpu2", **PLAIN).stdout
+    assert re.search(r"0 of 16 .*\(in 2.0 h\) +up to 4.0 h .*\(in 6.0 h\)", said), said
+    assert len(cluster.queue()) == 2 and not box.runs.exists()
+
+    box("train", RUN_NAME="waits", NUM_GPUS=1, EXCLUDE="gpu2", **PLAIN)
+    start = until(lambda: time.sleep(1) or box.status("waits")[0]["expected_start"], 60)
+    assert start - time.time() == pytest.approx(7200, abs=180)
+    assert re.search(r"pending +starts .*\(in 2.0 h\)", box("status").stdout)
+    assert "this cluster has no accounting" in box("usage").stderr
+
+
+@pytest.mark.slow
+@only_on("system")
+def test_mail_exclude_and_after_reach_slurm(box, cluster):
+    box.env |= PLAIN | {"NUM_GPUS": 1}
+    assert "gpu9, which is no node" in box.refuses("train", EXCLUDE="gpu[1,9]")
+    (box.folder / "site.toml").write_text('extra_args = ["--exclude=cpu1"]')
+    box.brake.touch()
+    settings = {"SITE": "site.toml", "EXCLUDE": "gpu1", "MAIL_USER": "me@example.org"}
+    first = job_of(box("train", "--", "--while", box.brake, RUN_NAME="first", **settings))
+    job = cluster.job(first)
+    assert (job["ExcNodeList"], job["MailUser"], job["MailType"]) == ("cpu1,gpu1", "me@example.org", "END,FAIL")
+
+    blocked = job_of(box("train", RUN_NAME="sweep", AFTER="first", SWEEP="seed=1,2"))
+    last = job_of(box("train", RUN_NAME="last", AFTER="sweep"))
+    assert f"afterok:{blocked}_1" in cluster.job(last)["Dependency"]
+    cluster("scancel", blocked)
+    assert "it was to start after sweep" in box.wait("last")[0]["reason"]
+    assert "resume sweep" in box.refuses("resume", "last")
+    box("resume", "sweep")
+    box("resume", "last")
+    box.brake.unlink()
+    box.completes("last")
+
+
+@pytest.mark.slow
+@only_on("system")
+def test_a_shell_has_a_gpu_and_the_environment_until_it_ends(box, cluster):
+    with terminal(box, "shell", EXCLUDE="gpu1") as answer:
+        until(lambda: cluster.queue("%j %T %l %N") == ["shell RUNNING 1:00:00 gpu2"], 60)
+        answer("1 x h100", "echo $SLURM_GPUS_ON_NODE $BACKEND $(command -v python3)")
+        answer(f"1 local {sys.prefix}/bin/python3", "exit")
+    assert box("shell", "--", "bash", "-c", 'exit "$0"', "7", ok=False, NUM_GPUS=0).returncode == 7
+    until(lambda: not cluster.queue(), 30)

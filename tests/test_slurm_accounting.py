@@ -170,3 +170,23 @@ def test_failures_are_explained_after_slurm_has_forgotten_them(box, cluster):
         "node": ("failed", "a node failed"),
         "queued": ("cancelled", ""),
     }
+
+
+@only_on("system")
+def test_usage_gives_efficiency_from_accounting(box, cluster):
+    (box.folder / "mine").mkdir()
+    (box.folder / "mine/holds.py").write_text(
+        "import time\nheld = b'x' * 2**28\nwhile time.process_time() < 1: pass\ntime.sleep(3)\n"
+    )
+    box("train", TRAINER="mine/holds.py", TORCHRUN=0, NUM_GPUS=1, NUM_CPUS=2, MEMORY_GB=1, WAIT=1)
+
+    def ended():
+        time.sleep(1)
+        (row,) = json.loads(box("usage", "--json").stdout)
+        return row["memory_efficiency"] and row
+
+    row = until(ended, 60)
+    seconds = int(cluster("sacct", "-nPX", "-o", "elapsedraw", "--name", row["run"]))
+    assert row["gpu_hours"] * 3600 == pytest.approx(seconds, abs=1)
+    assert 1 <= row["cpu_efficiency"] * 2 * seconds < 3
+    assert row["memory_given_bytes"] == 2**30 and 0.25 < row["memory_efficiency"] < 0.3

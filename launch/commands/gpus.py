@@ -1,0 +1,97 @@
+"""Free GPUs by type, and when a job would start and finish on each. Nothing is queued."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from ..backends import backend
+from ..backends.base import Cards
+from ..config import jobs
+from ..config.settings import Settings
+from ..errors import UserError, choices
+from ..formatting import DAY, HOUR, MINUTE, duration, moment, table
+from ..paths import COMMAND
+from ..plan import Plan
+from . import submit
+from .parser import Parser
+
+HEADING = ["GPU_TYPE", "FREE", "ON ONE NODE", "JOB TAKES", "STARTS", "RUNS FOR", "FINISHES"]
+UNITS = {"s": 1, "min": MINUTE, "h": HOUR, "days": DAY}
+
+
+class Forecast(NamedTuple):
+    cells: list[str]  # the last four of its row
+    finish: float = math.inf
+    remark: str = ""
+
+
+def estimated_seconds(plan: Plan) -> float | None:
+    """What the summary gives for one point, so that this table and a submission say the same."""
+    for label, text in plan.summary:
+        if label == "estimate" and (found := re.search(r"([0-9.]+) (s|min|h|days) in all", text)):
+            return float(found[1]) * UNITS[found[2]]
+    return None
+
+
+def forecast(job: str, flags: list[str], settings: Settings, gpu_type: str) -> Forecast:
+    """From the plan that a submission would make."""
+    where = backend(settings["BACKEND"])
+    chosen = settings.chosen | {"GPU_TYPE": gpu_type, "DRY_RUN": "1", "RUN_NAME": "", "AFTER": ""}
+    try:
+        plan = where.fit(submit.make(job, flags, chosen=chosen))
+        stage = next((stage for stage in plan.stages if stage.resources.gpus), None)
+        if not stage:
+            raise UserError(f"{job} takes no GPU, with these settings")
+        start = where.expected_start(plan, stage)
+    except UserError as error:
+        return Forecast(["", "", "", ""], remark=str(error))
+
+    estimate = estimated_seconds(plan)
+    each = estimate or stage.resources.seconds
+    seconds = each * math.ceil(len(stage.points) / (stage.parallel or len(stage.points)))
+    length = duration(seconds) if estimate else f"up to {duration(seconds)}"
+    takes = f"{stage.resources.total_gpus} in {stage.resources.pool.partition}".removesuffix(" in ")
+    remark = ""
+    if each > stage.resources.seconds or stage.is_array or len(plan.stages) > 1:
+        remark = "it takes several jobs, and only the first one's wait is counted"
+    if start is None:
+        return Forecast([takes, "unknown", length, ""], remark=remark)
+    finish = max(start, time.time()) + seconds
+    return Forecast([takes, moment(start), length, moment(finish)], finish, remark)
+
+
+def card_cells(cards: Cards | None) -> list[str]:
+    return [f"{cards.free} of {cards.total}", str(cards.most_on_a_node)] if cards else ["not shown", ""]
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("gpus", __doc__)
+    parser.add_argument("job", nargs="?", default="train_tiny", help="default: train_tiny")
+    parser.epilog = "Settings such as NUM_GPUS, and flags after --, are taken as the job would take them."
+    split = argv.index("--") if "--" in argv else len(argv)
+    job = parser.parse_args(argv[:split]).job
+    flags = argv[split + 1 :]
+    if job not in jobs.names():
+        raise UserError(f"there is no job {job!r}: {choices(job, jobs.names())}")
+    settings, site = submit.resolve(job, jobs.load(job), None)
+    cards = backend(settings["BACKEND"]).free_gpus(settings, site)
+    with ThreadPoolExecutor(4) as pool:  # each plan waits some seconds for the trainer's description
+        forecasts = dict(zip(cards, pool.map(lambda name: forecast(job, flags, settings, name), cards), strict=True))
+
+    names = sorted(cards, key=lambda name: forecasts[name].finish)
+    rows = [[name, *card_cells(cards[name]), *forecasts[name].cells] for name in names]
+    heading, *lines = table([HEADING, *rows]).splitlines()
+    print(heading)
+    for name, line in zip(names, lines, strict=True):
+        print(line)
+        if forecasts[name].remark:
+            print(f"    {forecasts[name].remark}")
+    if forecasts[names[0]].finish == math.inf:
+        return 1
+    print("A start is the scheduler's guess, as if every job ran to its time limit.")
+    print(f"First to finish: GPU_TYPE={names[0]} {COMMAND} {job}")
+    return 0

@@ -1,0 +1,197 @@
+"""Which of a run's files can go, and removing them. Whatever is in doubt stays."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..record import RECORD_FILES, SUBMIT_LOCK, Run
+from ..runtime import attempts
+from . import limits, results
+from .state import PointState
+
+# Each goes only if the user names it.
+NAMED = {
+    "resumable": "what a resume would need, so that the run can only start afresh",
+    "snapshots": "the members of mixtures and ensembles",
+    "weights": "final weights, and those that a run started from",
+    "everything": "the whole folder, with history and code",
+}
+JOB_LOCKS = ("job.pid", ".job.lock", ".trainer.lock")
+CHECKPOINT = r"step_[0-9]{9}(\.damaged)?"
+# A run has its own copy of what these name, or does not read it.
+NOT_READ = ("RUNS_DIR", "LOG_DIR", "INIT_FROM", "RECIPE")
+
+Readers = dict[Path, list[PointState]]  # for each folder, the unfinished work that reads something in it
+
+
+@dataclass
+class Removal:
+    run: Run
+    paths: dict[str, list[Path]] = field(default_factory=dict)  # by what they are
+    kept: list[str] = field(default_factory=list)  # why more does not go
+
+    @property
+    def all_paths(self) -> list[Path]:
+        return [path for paths in self.paths.values() for path in paths]
+
+
+# Who else needs a run
+
+
+def paths_in(text: str) -> set[str]:
+    """What may be absolute paths in a flag or a setting, as in `--teacher=/a b` and `init=/a,/b`."""
+    pieces = {text, text.partition("=")[2], *re.split(r"[=,\s]", text)}
+    return {os.path.expanduser(piece) for piece in pieces if piece.startswith(("/", "~"))}
+
+
+def inputs_of(run: Run) -> Iterator[str]:
+    """The paths that a run's jobs may read: an eval's model, a flag's file, what a link in project/ leads to."""
+    settings = run.record.settings
+    for text in [*run.record.flags, *(value for name, value in settings.items() if name not in NOT_READ)]:
+        yield from paths_in(text)
+    for name in filter(None, settings.get("AFTER", "").split(",")):
+        yield str(run.folder.parent / name)
+    for folder, subfolders, files in os.walk(run.folder / "project"):
+        paths = (os.path.join(folder, name) for name in subfolders + files)
+        yield from filter(os.path.islink, paths)
+
+
+def readers(groups: list[list[PointState]]) -> Readers:
+    found: Readers = {}
+    for points in groups:
+        left = [point for point in points if point.state != "completed"]
+        if not left:
+            continue
+        reader = next((point for point in left if point.may_be_active), left[0])
+        for path in {Path(os.path.realpath(path)) for path in inputs_of(reader.run)}:
+            for folder in (path, *path.parents):
+                found.setdefault(folder, []).append(reader)
+    return found
+
+
+def runs_unseen(point: PointState) -> bool:
+    """A job on another machine holds its lock there, and not every file system shows that here."""
+    host = point.run.record.host
+    last = point.last_event
+    return host not in ("", socket.gethostname()) and bool(last and last["event"] == "start")
+
+
+def why_untouchable(points: list[PointState], others: Readers, named: set[str]) -> str:
+    """Empty if something of the run may go."""
+    run = points[0].run
+    if run.owner != os.getuid():
+        return "it is a colleague's"
+    for point in points:
+        if point.active:
+            return f"it is {point.state}"
+        if point.state == "unknown":
+            return "it may be running: its scheduler does not answer"
+        if runs_unseen(point):
+            return f"it may be running on {run.record.host}: clean it there"
+    folders = {run.folder, *(point.folder for point in points)}
+    if any(attempts.is_locked(folder / name) for folder in folders for name in JOB_LOCKS):
+        return "a program is at work in it"
+    for reader in others.get(run.folder.resolve(), []):
+        if reader.run.folder.resolve() == run.folder.resolve():
+            continue
+        if reader.may_be_active:
+            return f"{reader.run.name} needs it, and is {reader.state}"
+        if "resumable" not in named or reader.run.owner != run.owner:
+            return f"a resume of {reader.run.name} would need it"
+    return ""
+
+
+# What can go
+
+
+def checkpoints_of(point: PointState) -> list[Path]:
+    """Only our trainer's. Another program may keep its one copy of the weights in a folder of that name."""
+    ours = {"state.safetensors", "checkpoint.json"}
+    found = sorted(path for path in point.folder.glob("checkpoints/*") if re.fullmatch(CHECKPOINT, path.name))
+    return [path for path in found if any((path / name).exists() for name in ours)]
+
+
+def has_results(point: PointState) -> bool:
+    return point.metrics.get("status") == "completed" and results.is_whole(point.folder / "model.safetensors")
+
+
+def can_go_on(point: PointState) -> bool:
+    """It is unfinished, or a limit finished it early, and a resume can lift that."""
+    metrics = point.metrics
+    has_steps_left = metrics.get("steps_completed", 0) < metrics.get("steps_planned", 0)
+    return point.state != "completed" or (metrics.get("finished_by") in limits.LIMITS and has_steps_left)
+
+
+def files_of(point: PointState, points: list[PointState]) -> Iterator[tuple[str, list[Path], set[str]]]:
+    """Each kind of a point's large files, with the words that the user must have named for them to go."""
+    checkpoints = checkpoints_of(point)
+    goes_on = point.state != "completed" or (can_go_on(point) and bool(checkpoints))
+    for_resume = {"resumable"} if goes_on else set()
+    are_the_only_weights = point.state == "completed" and not has_results(point)
+    yield "checkpoints", checkpoints, {"weights", *for_resume} if are_the_only_weights else for_resume
+
+    # An ensemble is made of its chains' snapshots.
+    if any(other.stage is not point.stage and other.state != "completed" for other in points):
+        for_resume = {"resumable"}
+    yield "snapshots", sorted(point.folder.glob("snapshots/*.safetensors")), {"snapshots", *for_resume}
+    yield "weights", list(point.folder.glob("model.safetensors")), {"weights", *for_resume}
+
+
+def large_files(points: list[PointState]) -> Iterator[tuple[str, list[Path], set[str]]]:
+    for point in points:
+        if point.stage.trains:
+            yield from files_of(point, points)
+    for_resume = {"resumable"} if any(map(can_go_on, points)) else set()
+    yield "weights", list(points[0].run.folder.glob("init/model.safetensors")), {"weights", *for_resume}
+
+
+def lies_in(path: Path, folder: Path) -> bool:
+    """Not if a symbolic link leads to it: that is the user's own arrangement, and others may share it."""
+    return path.resolve() == folder.resolve() / path.relative_to(folder)
+
+
+def whole_folder(run: Run) -> Removal:
+    if run.record.bare or run.folder.is_symlink():
+        return Removal(run, kept=["its folder was not made here: remove it yourself"])
+    return Removal(run, {"everything": [run.folder]})
+
+
+def choose(points: list[PointState], leaf: str | None, others: Readers, named: set[str]) -> Removal:
+    run = points[0].run
+    if why := why_untouchable(points, others, named):
+        return Removal(run, kept=[why])
+    if "everything" in named:
+        return whole_folder(run)
+    removal = Removal(run)
+    for kind, paths, words in large_files(points):
+        paths = [path for path in paths if path.is_relative_to(run.folder / (leaf or "")) and lies_in(path, run.folder)]
+        if paths and words <= named:
+            removal.paths.setdefault(kind, []).extend(paths)
+        elif paths and (kind == "checkpoints" or kind in named):
+            removal.kept.append(f"its {kind} go only with --also {','.join(sorted(words))}")
+    removal.kept = list(dict.fromkeys(removal.kept))
+    return removal
+
+
+# Removing
+
+
+def remove(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    (path / "checkpoint.json").unlink(missing_ok=True)  # first, so that half a removal is not taken for damage
+    shutil.rmtree(path)
+
+
+def empty(run: Run) -> None:
+    """The record goes last, so that a removal that was interrupted can be repeated."""
+    for path in run.folder.iterdir():
+        if path.name not in (*RECORD_FILES, SUBMIT_LOCK):
+            remove(path)
