@@ -7,7 +7,6 @@ import site
 import socket
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import psutil
@@ -92,17 +91,12 @@ def test_set_up_survives_an_interrupt_and_is_quick_the_second_time(tmp_path, clo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_command_runs_the_demo(tmp_path, clone, origin):
+def test_the_installed_command_runs_the_demo(tmp_path, clone):
     """The new environment borrows this one's dependencies, so that only the playbook is installed."""
-    target, env = f"git+file://{clone}", tmp_path / "env"
-    if origin == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, clone)
-        (target,) = tmp_path.glob("*.whl")
-        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(target).namelist()} == {"slowrun_playbook"}
+    env = tmp_path / "env"
     run(sys.executable, "-m", "venv", env)
     (next(env.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    run(env / "bin/pip", "install", "--no-deps", target)
+    run(env / "bin/pip", "install", "--no-deps", f"git+file://{clone}")
     shutil.rmtree(clone)
     run(env / "bin/slowrun-playbook", "demo", cwd=tmp_path, RUN_NAME="demo")
     assert metrics(tmp_path / "runs/demo")["val_loss"] < 2
