@@ -5,7 +5,15 @@ import json
 
 from launch.record import Run, RunRecord, StageRecord
 
-TRAINER = '"""A trainer."""\nimport helper\n\nFORMAT_VERSION = 2\nactivation = "silu"\n'
+TRAINER = """import helper
+
+FORMAT_VERSION = 2
+activation = "silu"
+
+def parse_config(): ...
+def launch(): ...
+class Trainer: ...
+"""
 
 
 def edit(path, **changes):

@@ -14,7 +14,7 @@ from ..config.settings import Settings
 from ..environment import programs
 from ..errors import UserError
 from ..files import Json
-from ..formatting import duration, plural, shortlist, table
+from ..formatting import MINUTE, plural, shortlist, table
 from ..paths import COMMAND
 from ..runs import arms, charts, comparison, evaluations, lookup, provenance, sources, speed_paths, state
 from ..runs.accounting import gpu_hours
@@ -155,7 +155,8 @@ def difference_cells(each: Comparison) -> list[str]:
 def arms_table(baseline: Arm, comparisons: list[Comparison]) -> Rows:
     def row(arm: Arm, against_baseline: list[str]) -> list[str]:
         seconds = train_seconds(arm)
-        cost = ["" if seconds is None else duration(seconds), f"{total_gpu_hours(arm):.2f}"]
+        minutes = "" if seconds is None else f"{seconds / MINUTE:.2f} min"  # a track's limit leaves little to spare
+        cost = [minutes, f"{total_gpu_hours(arm):.2f}"]
         return [arm.name, str(len(arm.losses)), score(arm.mean), *against_baseline, *cost]
 
     return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
 import statistics
@@ -110,7 +111,7 @@ def standing(point: PointState) -> str:
     return metrics.get("status", "completed")
 
 
-@dataclass
+@dataclass(eq=False)
 class Result:
     """One run, or one point of a sweep."""
 
@@ -211,6 +212,13 @@ def group(results: list[Result]) -> list[Arm]:
     return list(arms.values())
 
 
+def share_chains(ensembles: Arm) -> bool:
+    """A chain's seed is the run's plus its own number."""
+    chains = len(ensembles.results[0].point.run.record.stages[0].points)
+    seeds = sorted(int(seed or 0) for seed in ensembles.losses)
+    return any(later - earlier < chains for earlier, later in itertools.pairwise(seeds))
+
+
 def caveats(arm: Arm) -> list[str]:
     """What a reader of the arm's mean should know."""
     notes = []
@@ -221,6 +229,8 @@ def caveats(arm: Arm) -> list[str]:
             notes.append(f"{shortlist(repeats)} {which}, so their mean counts once.")
     if arm.settings["code"] == sources.UNKNOWN and len(arm.losses) > 1:
         notes.append(f"The runs of {arm.name} kept no record of their code. It is assumed to be the same.")
+    if "ensemble_members" in arm.settings and share_chains(arm):
+        notes.append(f"The ensembles of {arm.name} share chains, so their spread is too small: space their seeds out.")
     for result in arm.counted:
         if len(result.point.metrics.get("trainers", [])) > 1 and result.code.was_changed:
             notes.append(f"{result.name} was resumed with an edited trainer.")

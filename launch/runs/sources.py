@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config.secrets import KNOWN_FORMS
+from ..config.trainers import is_copy
 from ..files import Json
 from ..runtime.identity import sha256_of
 from .state import PointState
@@ -21,6 +22,7 @@ UNKNOWN = "unknown"
 TRAINER = "trainer"  # its name among the files, as a copy is the same code under any name
 PLUMBING = {"s3_files", "train_gpt"}  # one only fetches tokens, and the other is how our programs import the trainer
 TEXT_SUFFIXES = (".c", ".cpp", ".cu", ".cuh", ".h", ".json", ".toml", ".yaml", ".yml")
+OURS = r"(checkpoint|config|manifest|metrics|run|token_bytes|tokenizer|trace|vocab)\.json"  # of runs and data
 PROGRAMS = {"chains": ["chain.py"], "ensemble": ["chain.py", "ensemble.py"]}  # by stage, those built on the trainer
 
 
@@ -101,7 +103,7 @@ def helpers_of(script: Path, roots: list[Path]) -> dict[str, Path]:
         file = waiting.pop()
         parsed = parse(file)
         used = [path for name in parsed.imports for path in module_files(name, file, roots)]
-        named = [name for name in parsed.file_names if name.endswith(TEXT_SUFFIXES)]
+        named = [name for name in parsed.file_names if name.endswith(TEXT_SUFFIXES) and not re.fullmatch(OURS, name)]
         used += [root / name for name in named for root in (file.parent, *roots) if (root / name).is_file()]
         for path in used:
             name = next(str(path.relative_to(root)) for root in (*roots, path.parent) if path.is_relative_to(root))
@@ -134,10 +136,6 @@ def find_trainer(point: PointState, sha256: str) -> Path | None:
     return None
 
 
-def is_a_copy(script: Path) -> bool:
-    return b"\nFORMAT_VERSION" in script.read_bytes()
-
-
 def whole_project(point: PointState) -> dict[str, Path]:
     """Another program may load any of its files. JSON is left out: a job often writes that where it runs."""
     root = point.run.folder / "project"
@@ -161,10 +159,10 @@ def our_trainers_code(point: PointState, saved: Json) -> tuple[Code, list[str]]:
     project = point.run.folder / "project"
     script = code.trainer
     if not script or script.parent == point.folder:  # a copy that the trainer made of itself has nothing beside it
-        script = submitted if submitted and is_a_copy(submitted) else None
+        script = submitted if submitted and is_copy(str(submitted)) else None
     if script:
         code.helpers = helpers_of(script, [script.parent, project])
-    if submitted and submitted != script and not is_a_copy(submitted):  # it imports a trainer, and may change it
+    if submitted and submitted != script and not is_copy(str(submitted)):  # it imports a trainer, and may change it
         code.helpers |= {submitted.name: submitted} | helpers_of(submitted, [submitted.parent, project])
     programs = PROGRAMS.get(point.stage.name, [])
     if "init_from" in point.metrics:
@@ -189,7 +187,7 @@ def code_of(point: PointState, saved: Json) -> Code:
 def lines_of(path: Path | None) -> list[str]:
     if not path or not path.is_file():
         return []
-    return re.sub(KNOWN_FORMS, "[secret]", path.read_text(encoding="utf-8", errors="replace")).splitlines()
+    return re.sub(KNOWN_FORMS, "[secret]", path.read_text(encoding="utf-8-sig", errors="replace")).splitlines()
 
 
 def diff(before: Code, after: Code) -> list[str]:
