@@ -100,3 +100,28 @@ def data(text, tmp_path_factory):
 @pytest.fixture
 def box(tmp_path, data):
     return Box(tmp_path, DATA_DIR=data)
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory, data):
+    """A folder that the trainer wrote, from which written_runs.py makes others."""
+    from trained import train_here
+
+    return train_here(data, tmp_path_factory.mktemp("real") / "run", "--mg-groups=2")
+
+
+@pytest.fixture
+def command(box, monkeypatch, capsys):
+    """As `box`, but in this process, which has scipy and matplotlib at hand."""
+    from launch import cli
+
+    for name, value in box.env.items():
+        monkeypatch.setenv(name, str(value))
+
+    def call(*words, code=0):
+        capsys.readouterr()
+        assert cli.dispatch(list(map(str, words))) == code
+        text = capsys.readouterr().out
+        return json.loads(text, parse_constant=pytest.fail) if "--json" in words else text
+
+    return call

@@ -10,10 +10,8 @@ from types import SimpleNamespace
 import pytest
 import train_gpt as gpt
 from support import history, metrics, run
-from trained import train_here
 from written_runs import TRAINER, edit, write_point, write_record, write_run, write_sweep
 
-from launch import cli
 from launch.errors import UserError
 from launch.plan import Project
 from launch.runs import arms, provenance
@@ -23,30 +21,10 @@ BETTER = {1: 3.290, 2: 3.301, 3: 3.279}
 GELU = TRAINER.replace("silu", "gelu")
 
 
-@pytest.fixture(scope="module")
-def real(tmp_path_factory, data):
-    return train_here(data, tmp_path_factory.mktemp("real") / "run", "--mg-groups=2")
-
-
 @pytest.fixture
 def runs(box, real):
     write_sweep(real, box.runs / "base", BASE)
     return box.runs
-
-
-@pytest.fixture
-def command(box, monkeypatch, capsys):
-    """In this process, which has scipy and matplotlib at hand."""
-    for name, value in box.env.items():
-        monkeypatch.setenv(name, str(value))
-
-    def call(*words, code=0):
-        capsys.readouterr()
-        assert cli.dispatch(list(map(str, words))) == code
-        text = capsys.readouterr().out
-        return json.loads(text, parse_constant=pytest.fail) if "--json" in words else text
-
-    return call
 
 
 def arms_of(command):
@@ -116,6 +94,32 @@ def test_runs_of_the_first_release_are_known_by_their_snapshots(command, real, b
     assert arms_of(command) == [[0, 1], [2]]
     old = command("report", "old0", "--json")["runs"][0]
     assert old["flops_estimated"] and old["flops"] == 6 * old["parameters"] * old["tokens"]
+
+
+def test_another_program_is_known_by_its_project_and_its_flags(command, real, box):
+    started = [("a", ["--lr=1", "--seed", "1"]), ("a", ["--seed=2", "--lr=1"]), ("a", ["--lr=2"]), ("b", ["--lr=1"])]
+    for index, (model, flags) in enumerate(started):
+        folder = write_run(real, box.runs / f"run{index}", 3.3, "exec(open('model.py').read())", {"model.py": model})
+        (folder / "config.json").unlink()
+        stage = {"name": "job", "points": [""], "trains": True, "foreign": True}
+        edit(folder / "run.json", flags=flags, stages=[stage])
+    assert arms_of(command) == [["1", "2"], [None], [None]]
+
+
+def test_an_ensemble_stands_for_its_chains(command, real, box):
+    for name, seed, noise in (("a", 1, 0.1), ("b", 2, 0.1), ("c", 1, 0.2)):
+        chains = [f"chain_{chain}" for chain in range(2)]
+        for chain, leaf in enumerate(chains):
+            write_point(real, box.runs / name / leaf, 3.5, seed=seed, chain=chain, noise=noise)
+        folder = write_run(real, box.runs / name, 3 + noise, seed=seed, noise=noise, metrics={"ensemble_members": 4})
+        stages = [{"name": "chains", "points": chains}, {"name": "ensemble", "points": [""]}]
+        edit(folder / "run.json", stages=[stage | {"trains": True} for stage in stages])
+    answer = command("compare", "a", "b", "c", "--json")
+    assert [arm["difference"] for arm in answer["arms"]] == pytest.approx([0.1]) and "share chains" in answer["notes"][
+        0
+    ]
+    with pytest.raises(UserError, match="is an ensemble"):
+        command("export", "a", "--slowrun", box.folder / "entry")
 
 
 def test_numerics_separate_arms_and_a_choice_of_kernel_is_only_noted(command, real, runs):

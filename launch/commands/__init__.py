@@ -12,7 +12,7 @@ COMMANDS = {
     "report": "runs side by side, and a page of their curves; --json, --csv, --scaling",
     "compare": "say whether runs beat a baseline, over paired seeds: compare BASELINE RUN...",
     "sample": "generate text from a run",
-    "export": "write a run's model as a folder that transformers loads: --hf DIR",
+    "export": "write a run as a folder that transformers loads (--hf DIR), or as a Slowrun entry (--slowrun DIR)",
     "sync": "upload runs that logged to wandb offline",
     "usage": "GPU-hours and disk by run, and how much of their CPUs and memory the jobs used",
     "clean": "free disk space; it shows first what it would remove",

@@ -1,0 +1,210 @@
+"""Turn a run's trainer into a script for Slowrun's repository: one file that repeats the run without flags.
+
+`submit.sh export RUN --slowrun DIR` sends a request on standard input, and writes the answer's script. Only the
+defaults of Config change, so what is submitted is the code that was run.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from with_trainer import import_file
+
+DOCSTRING = '''"""Train a GPT for NanoGPT Slowrun. Run it without flags, from the folder that holds fineweb_data/:
+
+    torchrun --standalone --nproc_per_node={ranks} {path}
+
+Each start has a new folder under runs/. Give that as --run-dir to resume. Exported by slowrun-playbook (MIT licence).
+"""'''
+# The settings that belonged to the place where the run was made.
+ELSEWHERE = {
+    "input_bin": "fineweb_data",
+    "input_val_bin": "",
+    "mirror": False,
+    "profile": False,
+    **dict.fromkeys(("run_name", "wandb_group", "save_result", "output_json", "logit_avg_dir"), ""),
+}
+NEW_FOLDER = 'time.strftime("runs/%Y%m%d-%H%M%S")'  # in a fixed one, a second start would find its work done
+UNPACK = '''
+
+def unpack_beside() -> None:
+    """As real files, which torch.compile and Triton need."""
+    import pathlib
+    import sys
+    import tempfile
+
+    folder = tempfile.mkdtemp(prefix="slowrun-")
+    for name, text in BESIDE.items():
+        path = pathlib.Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    sys.path.insert(0, folder)
+
+
+unpack_beside()
+'''
+# For a trainer of the first release, which did not print them.
+CLOSING_LINES = """class Trainer(Trainer):
+    def run(self) -> None:
+        super().run()
+        metrics = read_json(self.folder / "metrics.json") if self.world.rank == 0 else {}
+        if metrics.get("status") == "completed":
+            print(f"Total training time: {metrics['train_seconds'] / 60:.2f}m")
+            print(f"Min val Loss: {metrics['best_val_loss']:.6f}", flush=True)
+
+
+"""
+
+
+class Unfit(Exception):
+    """Why the script would not repeat the run."""
+
+
+@dataclass
+class Edit:
+    start: int  # in bytes, as ast counts its columns
+    end: int
+    text: str
+
+
+class Source:
+    """A file's text, and the edits to make to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.content = read_source(path).encode()
+        self.tree = ast.parse(self.content.decode())
+        self.line_starts = [0]
+        for line in self.content.splitlines(keepends=True):
+            self.line_starts.append(self.line_starts[-1] + len(line))
+        self.edits: list[Edit] = []
+
+    def replace(self, node: ast.expr | ast.stmt, text: str) -> None:
+        assert node.end_lineno and node.end_col_offset is not None
+        start = self.line_starts[node.lineno - 1] + node.col_offset
+        end = self.line_starts[node.end_lineno - 1] + node.end_col_offset
+        self.edits.append(Edit(start, end, text))
+
+    def insert(self, after_line: int, text: str) -> None:
+        place = self.line_starts[after_line]
+        self.edits.append(Edit(place, place, text))
+
+    def edited(self) -> str:
+        content = self.content
+        for edit in sorted(self.edits, key=lambda edit: edit.start, reverse=True):
+            content = content[: edit.start] + edit.text.encode() + content[edit.end :]
+        return content.decode()
+
+
+def read_source(path: Path) -> str:
+    return importlib.util.decode_source(path.read_bytes())
+
+
+def literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+
+def default_of(value: ast.expr) -> ast.expr:
+    """In `opt(default, help)` it is the first argument, and in a plain field the whole value."""
+    if not isinstance(value, ast.Call) or ast.unparse(value.func) != "opt":
+        return value
+    return next(iter([*value.args, *(keyword.value for keyword in value.keywords if keyword.arg == "default")]))
+
+
+def already_is(node: ast.expr, value: Any) -> bool:
+    try:
+        return ast.literal_eval(node) == value
+    except ValueError:
+        return False
+
+
+def set_defaults(source: Source, settings: dict[str, Any]) -> None:
+    classes = [node for node in source.tree.body if isinstance(node, ast.ClassDef) and node.name == "Config"]
+    for node in (node for config in classes for node in config.body):
+        if isinstance(node, ast.Expr) and "tiny track's recipe" in ast.unparse(node):
+            source.replace(node, '"""Every setting and flag. The defaults are those of the submitted run."""')
+        if not isinstance(node, ast.AnnAssign) or not node.value:
+            continue
+        name = ast.unparse(node.target)
+        default = default_of(node.value)
+        if name == "run_dir":
+            source.replace(default, NEW_FOLDER)
+        elif name in settings and not already_is(default, settings[name]):
+            text = literal(settings[name])
+            if default is node.value and isinstance(settings[name], list):  # a dataclass refuses a bare list
+                text = f'opt({text}, "")'
+            source.replace(default, text)
+
+
+def quoted(text: str) -> str:
+    """As a string that still reads as the file did."""
+    return "'''\\\n" + text.replace("\\", "\\\\").replace("'''", r"\'\'\'") + "\n'''"
+
+
+def bundle(source: Source, helpers: dict[str, str]) -> None:
+    """Put the files that the trainer uses into it, before anything imports them."""
+    lines = ["", "# The files that lay beside this one when it was run.", "BESIDE = {"]
+    lines += [f"    {literal(name)}: {quoted(read_source(Path(path)))}," for name, path in helpers.items()]
+    lines.append("}")
+    futures = [node for node in source.tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    last = futures[-1].end_lineno if futures else 0
+    source.insert(last or 0, "\n".join(lines) + "\n" + UNPACK)
+
+
+def write_script(request: dict[str, Any], settings: dict[str, Any]) -> str:
+    source = Source(Path(request["trainer"]))
+    body = source.tree.body
+    docstring = DOCSTRING.format(ranks=request["ranks"], path=request["path"])
+    if ast.get_docstring(source.tree) is not None:
+        source.replace(body[0], docstring)
+    set_defaults(source, settings)
+    if request["helpers"]:
+        bundle(source, request["helpers"])
+    if b"Min val Loss" not in source.content:
+        source.insert(body[-1].lineno - 1, CLOSING_LINES)
+    return source.edited()
+
+
+def check(script: str, settings: dict[str, Any]) -> None:
+    """Import the script, alone in a folder, and ask it what it would run."""
+    for name in [name for name in os.environ if name.startswith("SLOWRUN_")]:
+        del os.environ[name]
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        tempfile.tempdir = folder  # so that what the script unpacks goes too
+        path = Path(folder, "train.py")
+        path.write_text(script, encoding="utf-8")
+        try:
+            cfg, _ = import_file(path, "exported").parse_config([])
+        except Exception as error:
+            raise Unfit(f"it does not load on its own ({type(error).__name__}: {error})") from None
+    found = json.loads(json.dumps(asdict(cfg)))
+    if unknown := sorted(settings.keys() - found.keys() - ELSEWHERE.keys()):
+        raise Unfit(f"the run was made by another program, which has the setting {unknown[0]}")
+    for name, value in found.items():
+        if name != "run_dir" and settings.get(name, value) != value:
+            raise Unfit(f"its {name} would be {value!r}, where the run had {settings[name]!r}")
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    settings = request["config"] | ELSEWHERE
+    try:
+        script = write_script(request, settings)
+        check(script, settings)
+    except (Unfit, SyntaxError, UnicodeDecodeError) as error:
+        sys.exit(f"error: the script would not repeat the run, so nothing is written: {error}")
+    print("\n" + json.dumps({"script": script}))
+
+
+if __name__ == "__main__":
+    main()
