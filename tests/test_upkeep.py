@@ -224,6 +224,14 @@ def test_after_refuses_a_run_that_will_not_complete(box, command, monkeypatch):
     assert os.listdir(box.runs) == ["broken"]
 
 
+def test_a_run_that_waited_in_vain_names_the_other(box, command):
+    run = make_run(box, "second", "", settings={"AFTER": "first"})
+    message = "first did not complete, and this job needs it"
+    attempts.add(run, job="1", submission=1, event="end", outcome="failed", message=message)
+    said = command("status")
+    assert "it was to start after first" in said and "prepare_data" not in said
+
+
 def test_a_shell_has_the_environment_even_if_bashrc_sets_another(box):
     (box.folder / ".bashrc").write_text("PATH=/usr/bin:/bin\nalias mine='echo from-$((1+1))'\n")
     with terminal(box, "shell", HOME=box.folder) as answer:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ UNITS = {"s": 1, "min": MINUTE, "h": HOUR, "days": DAY}
 class Forecast(NamedTuple):
     cells: list[str]  # the last four of its row
     finish: float = math.inf
-    remark: str = ""
+    remarks: Sequence[str] = ()
 
 
 def estimated_seconds(plan: Plan) -> float | None:
@@ -48,20 +50,20 @@ def forecast(job: str, flags: list[str], settings: Settings, gpu_type: str) -> F
             raise UserError(f"{job} takes no GPU, with these settings")
         start = where.expected_start(plan, stage)
     except UserError as error:
-        return Forecast(["", "", "", ""], remark=str(error))
+        return Forecast(["", "", "", ""], remarks=[str(error)])
 
     estimate = estimated_seconds(plan)
     each = estimate or stage.resources.seconds
     seconds = each * math.ceil(len(stage.points) / (stage.parallel or len(stage.points)))
     length = duration(seconds) if estimate else f"up to {duration(seconds)}"
     takes = f"{stage.resources.total_gpus} in {stage.resources.pool.partition}".removesuffix(" in ")
-    remark = ""
+    remarks = [f"warning: {text}" for label, text in plan.summary if label == "warning"]
     if each > stage.resources.seconds or stage.is_array or len(plan.stages) > 1:
-        remark = "it takes several jobs, and only the first one's wait is counted"
+        remarks.append("it takes several jobs, and only the first one's wait is counted")
     if start is None:
-        return Forecast([takes, "unknown", length, ""], remark=remark)
+        return Forecast([takes, "unknown", length, ""], remarks=remarks)
     finish = max(start, time.time()) + seconds
-    return Forecast([takes, moment(start), length, moment(finish)], finish, remark)
+    return Forecast([takes, moment(start), length, moment(finish)], finish, remarks)
 
 
 def card_cells(cards: Cards | None) -> list[str]:
@@ -88,10 +90,10 @@ def main(argv: list[str]) -> int:
     print(heading)
     for name, line in zip(names, lines, strict=True):
         print(line)
-        if forecasts[name].remark:
-            print(f"    {forecasts[name].remark}")
+        for remark in forecasts[name].remarks:
+            print(f"    {remark}")
     if forecasts[names[0]].finish == math.inf:
         return 1
     print("A start is the scheduler's guess, as if every job ran to its time limit.")
-    print(f"First to finish: GPU_TYPE={names[0]} {COMMAND} {job}")
+    print(f"First to finish: GPU_TYPE={names[0]} {COMMAND} {shlex.join([job, *argv[split:]])}")
     return 0

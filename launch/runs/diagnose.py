@@ -182,6 +182,8 @@ def why_failed(point: PointState) -> Explanation:
     schedulers_word = point.live.detail if point.live else ""
     log = log_tail(point.logs[-1]) if point.logs else ""
     jobs_word = point.last_event.get("message", "") if point.last_event else ""
+    if jobs_word.endswith("and this job needs it") and point.run.record.settings.get("AFTER"):
+        return why_not_after(point)
     trainers_word = point.metrics.get("error", "")
     text = "\n".join([schedulers_word, log, jobs_word, trainers_word])
 
