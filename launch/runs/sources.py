@@ -6,6 +6,7 @@ import ast
 import contextlib
 import difflib
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -87,8 +88,6 @@ def module_files(name: str, importer: Path, roots: list[Path]) -> Iterator[Path]
     parts = name.lstrip(".").split(".")
     if level := len(name) - len(name.lstrip(".")):
         roots = list(importer.parents)[level - 1 : level]
-    elif parts[0] in PLUMBING:
-        return
     for root in roots:
         for depth in range(1, len(parts) + 1):
             place = root.joinpath(*parts[:depth])
@@ -99,10 +98,13 @@ def helpers_of(script: Path, roots: list[Path]) -> dict[str, Path]:
     """Other files of a project are left out, so that a note or a plot beside the trainer makes no new arm."""
     found: dict[str, Path] = {}
     waiting = [script]
+    # Most imports are of libraries. One listing rules them out, where a shared disk would take long to try each.
+    local = {name.removesuffix(".py") for root in roots if root.is_dir() for name in os.listdir(root)} - PLUMBING
     while waiting:
         file = waiting.pop()
         parsed = parse(file)
-        used = [path for name in parsed.imports for path in module_files(name, file, roots)]
+        imports = [name for name in parsed.imports if name.startswith(".") or name.partition(".")[0] in local]
+        used = [path for name in imports for path in module_files(name, file, roots)]
         named = [name for name in parsed.file_names if name.endswith(TEXT_SUFFIXES) and not re.fullmatch(OURS, name)]
         used += [root / name for name in named for root in (file.parent, *roots) if (root / name).is_file()]
         for path in used:
