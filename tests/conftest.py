@@ -38,6 +38,7 @@ def pytest_configure(config):
         TIKTOKEN_CACHE_DIR=f"{cache}/tiktoken", AWS_EC2_METADATA_DISABLED="true", WANDB_ERROR_REPORTING="false"
     )
     os.environ.update(WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:1")  # not a cloud's own address
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of thousands of commands compiles the launcher again
     os.environ.update(WANDB_MODE="disabled")  # asking wandb whether anyone is logged in takes each run a second
     os.environ.update(GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0", HF_HUB_DISABLE_TELEMETRY="1")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from support import (
     PROGRAMS,
     ROOT,
+    TWO_GROUPS,
     environ,
     free_port,
     history,
@@ -19,6 +21,7 @@ from support import (
     prepare,
     processes_naming,
     refusal,
+    run,
     train,
     train_command,
     until,
@@ -50,6 +53,25 @@ def faulty(data, folder, fault, steps, *flags, **options):
     return train(data, folder, *flags, program=FAULTY, FAULT=fault, FAULT_STEPS=",".join(map(str, steps)), **options)
 
 
+def stopped_at(data, folder, stops, *flags):
+    """Train on two ranks, with a TERM to the second before each of these steps ends. Returns how each start ended."""
+    env = TWO_GROUPS | {
+        "MASTER_ADDR": "127.0.0.1",
+        "PORTS": ",".join(str(free_port()) for _ in range(len(stops) + 1)),
+        "WORLD_SIZE": 2,
+        "FAULT": "SIGTERM",
+        "FAULT_STEPS": ",".join(str(stop - 1) for stop in stops),
+        "FAULT_RANK": 1,
+    }
+    command = train_command(data, folder, *flags, program=PROGRAMS / "restarting.py")
+    second = subprocess.Popen(command, env=environ(**env, RANK=1), stdout=subprocess.DEVNULL)
+    try:
+        return re.findall(r"^ended: (.*)", run(*command, **env, RANK=0).stdout, re.MULTILINE)
+    finally:
+        kill_tree(second.pid)
+        second.wait()
+
+
 def around(*steps):
     return sorted({step + offset for step in steps for offset in (-1, 0, 1)})
 
@@ -76,14 +98,11 @@ def test_an_interrupted_run_ends_with_the_same_bits(little, tmp_path, recipe, st
         "--stoch-depth=0.3",
         *["--num-epochs=8"] * (recipe == "unlimited"),
     ]
-    faulty(little, tmp_path / "whole", "none", [], *flags, ranks=2)
-    stops = [stop for stop in stops if stop < metrics(tmp_path / "whole")["steps_planned"]]
-    for stop in [*stops, None]:
-        faulty(little, tmp_path / "cut", "SIGTERM", [stop - 1 for stop in stops], *flags, ranks=2, FAULT_RANK=1)
-        assert stop is None or (metrics(tmp_path / "cut")["status"], len(history(tmp_path / "cut"))) == (
-            "stopped",
-            stop,
-        )
+    stopped_at(little, tmp_path / "whole", [], *flags)
+    steps = metrics(tmp_path / "whole")["steps_planned"]
+    stops = [stop for stop in stops if stop < steps]
+    endings = stopped_at(little, tmp_path / "cut", stops, *flags)
+    assert endings == [*(f"stopped {stop}" for stop in stops), f"completed {steps}"]
     assert weights(tmp_path / "cut") == weights(tmp_path / "whole")
     assert losses(tmp_path / "cut") == losses(tmp_path / "whole")
     assert metrics(tmp_path / "cut")["scores"] == metrics(tmp_path / "whole")["scores"]
