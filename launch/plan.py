@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .traits import Traits
 
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from .config.gpus import Gpu
     from .config.settings import Settings
     from .config.sites import Pool, Site
+
+Item = TypeVar("Item")
+
+
+def in_packs(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,8 @@ class Stage:
     torchrun: bool = True
     foreign: bool = False  # the program knows nothing of STOP files and metrics.json
     points: list[Point] = field(default_factory=lambda: [Point()])
-    parallel: int = 0  # the most points at a time; 0 is all
+    parallel: int = 0  # the most tasks at a time; 0 is all
+    pack: int = 1  # the most points that a task runs in turn
     needs: list[Path] = field(default_factory=list)  # folders whose work must be complete first
     stop_seconds: int = 120  # from a request to stop until all is saved
     trains: bool = False  # it leaves a model, so `verify`, `report` and `sample` look at it
@@ -78,6 +85,20 @@ class Stage:
     @property
     def pending(self) -> list[tuple[int, Point]]:
         return [(index, point) for index, point in enumerate(self.points) if not point.done]
+
+    @property
+    def is_packed(self) -> bool:
+        return self.is_array and self.pack > 1
+
+    @property
+    def tasks(self) -> dict[int, list[Point]]:
+        """The array's tasks that have work left, by their numbers."""
+        if self.is_packed:
+            return dict(enumerate(in_packs([point for _, point in self.pending], self.pack)))
+        return {index: [point] for index, point in self.pending}
+
+    def command(self, point: Point) -> list[str]:
+        return self.program + point.flags
 
     @property
     def warning_seconds(self) -> int:

@@ -32,6 +32,7 @@ class StageRecord:
     pending: list[str] = field(default_factory=list)  # the points that the latest submission has to complete
     job: str = ""  # empty if it had nothing to do in this stage
     mark: str = ""  # by which the scheduler knows the job, should its id never have reached us
+    tasks: dict[str, int] = field(default_factory=dict)  # each pending point's array task, if they are packed
 
 
 @dataclass

@@ -31,6 +31,8 @@ def supervise_options(stage: Stage) -> list[str]:
     options = [f"--gpus={stage.resources.total_gpus}"]
     if stage.foreign:
         options.append("--foreign")
+    if stage.is_packed:
+        options.append("--packed")
     if stage.writes:
         options.append(f"--writes={stage.writes}")
     options += [f"--needs={folder}" for folder in stage.needs]
@@ -64,7 +66,7 @@ def turns(plan: Plan) -> list[Turn]:
                 folder=plan.folder / point.folder,
                 name=str(Path(plan.name, point.folder)),
                 data_sha256=point.data_sha256,
-                program=stage.program + point.flags,
+                program=stage.command(point),
                 supervise_options=options,
                 node_options=node_options(plan, stage),
                 ray_options=ray_options(plan, stage),

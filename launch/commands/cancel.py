@@ -6,6 +6,7 @@ from ..backends import backend
 from ..config import sites
 from ..config.settings import Settings
 from ..errors import UserError
+from ..formatting import shortlist
 from ..paths import COMMAND
 from ..record import Run
 from ..runs import lookup, state
@@ -19,6 +20,8 @@ def cancel(run: Run, points: list[PointState], whole: bool, dry: bool) -> None:
         raise UserError(f"{run.name} is being submitted: interrupt that command, or try again when it has ended")
     jobs = [job for job in jobs if job]
     what = run.name if whole else points[0].name
+    if not whole and points[0].is_packed and len(points) > 1:
+        what += f" and the rest of its task: {shortlist([point.leaf for point in points[1:]], most=10)}"
     if jobs:
         what += f" (job {', '.join(jobs)})"
     if dry:
@@ -35,6 +38,12 @@ def with_later_stages(points: list[PointState], leaf: str) -> list[PointState]:
     """One point, and those of the stages that need it."""
     index, named = next((index, point) for index, point in enumerate(points) if point.is_named(leaf))
     return [named, *(point for point in points[index:] if point.stage is not named.stage)]
+
+
+def with_their_tasks(chosen: list[PointState], points: list[PointState]) -> list[PointState]:
+    """Slurm can only cancel a whole task, and so all the points that are packed into it."""
+    jobs = {point.job for point in chosen if point.is_packed and point.may_be_active}
+    return chosen + [point for point in points if point.job in jobs and point not in chosen]
 
 
 def cancel_dependents(settings: Settings, run: Run) -> None:
@@ -61,7 +70,7 @@ def main(argv: list[str]) -> int:
     whole = True
     if leaf and points[0].has_own_job:  # elsewhere, one script runs all the points
         whole = False
-        points = with_later_stages(points, leaf)
+        points = with_their_tasks(with_later_stages(points, leaf), points)
     points = [point for point in points if point.may_be_active]
     if not points:
         print(f"{run.name} is not running or waiting; nothing to cancel")

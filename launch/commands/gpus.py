@@ -54,7 +54,10 @@ def forecast(job: str, flags: list[str], settings: Settings, gpu_type: str) -> F
 
     estimate = estimated_seconds(plan)
     each = estimate or stage.resources.seconds
-    seconds = each * math.ceil(len(stage.points) / (stage.parallel or len(stage.points)))
+    tasks = stage.tasks
+    if estimate:  # it is of one point, while the time limit is of a whole task
+        each *= max(map(len, tasks.values()))
+    seconds = each * math.ceil(len(tasks) / (stage.parallel or len(tasks)))
     length = duration(seconds) if estimate else f"up to {duration(seconds)}"
     takes = f"{stage.resources.total_gpus} in {stage.resources.pool.partition}".removesuffix(" in ")
     remarks = [f"warning: {text}" for label, text in plan.summary if label == "warning"]

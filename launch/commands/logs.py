@@ -23,7 +23,8 @@ def main(argv: list[str]) -> int:
     points = state.chosen_points(run, leaf)
     traits = backend(run.backend).traits
     if traits.has_queue and not leaf and any(len(stage.points) > 1 for stage in run.record.stages):
-        print(f"this is the array's first task; for another: {COMMAND} logs {points[1].name}", file=sys.stderr)
+        first = "point" if points[0].is_packed else "task"
+        print(f"this is the array's first {first}; for another: {COMMAND} logs {points[1].name}", file=sys.stderr)
     if traits.has_volume and not any(point.active or point.logs[-1].exists() for point in points):
         backend(run.backend).fetch(run)  # it takes a pod, so `status` has not done it
 

@@ -27,6 +27,7 @@ ORDER = (
     "memory",
     "disk",
     "estimate",
+    "points",
     "assumes",
     "note",
     "warning",
@@ -54,7 +55,10 @@ def resource_line(plan: Plan, stage: Stage) -> str:
             text += f" in {resources.pool.partition}"
     if stage.is_array:
         pace = f"{stage.parallel or 'all'} at a time" if plan.traits.has_queue else "one after the other"
-        text += f"; {plural(len(stage.pending), 'task')}, {pace}"
+        text += f"; {plural(len(stage.tasks), 'task')}"
+        if stage.is_packed:
+            text += f" of up to {stage.pack} points"
+        text += f", {pace}"
     if resources.note:
         text += f" ({resources.note})"
     return text
@@ -79,7 +83,7 @@ def summary(plan: Plan) -> list[Line]:
 
 def tail_line(plan: Plan, run: Run) -> str:
     """The command that follows the job's log."""
-    if not plan.traits.shares_disk:
+    if not plan.traits.shares_disk or any(stage.is_packed for stage in plan.stages):
         return f"{COMMAND} logs {plan.name}"
     planned = [point for stage in plan.stages for point in stage.points]
     first = next(state for state, point in zip(points_of(run), planned, strict=True) if not point.done)

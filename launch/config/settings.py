@@ -82,6 +82,7 @@ SETTINGS = {
     "CONTAINER_IMAGE": Setting(r"[^-].*", "an image's name or path", "train in this image"),
     "SWEEP": Setting(*TEXT, 'a grid of flags, as in "weight-decay=0.4,0.8 seed=1,2,3"'),
     "MAX_PARALLEL": Setting(*COUNT, "array tasks at a time; default: 4 for a sweep"),
+    "PACK": Setting(*COUNT, "points of a sweep that one array task runs in turn; default: 1"),
     "CHAINS": Setting(*COUNT, "chains of train_unlimited"),
     "HOSTS": Setting(
         r"\w[\w.@-]*(,\w[\w.@-]*)*", "host names joined by commas", "for BACKEND=ssh; the first is the head"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..files import read_json
-from ..formatting import HOUR, MINUTE, duration, plural, size
+from ..formatting import HOUR, MINUTE, duration, plural, size, table
 from ..paths import COMMAND
 from ..plan import Line, Resources
 from .description import Description
@@ -22,6 +24,8 @@ MICRO_BATCH_SECONDS = 0.05  # what even a tiny one takes
 DISK_BYTES_PER_SECOND = 200e6
 START_SECONDS = 120
 COMPILE_SECONDS = 420
+LEAST_WALL_TIME = 15 * MINUTE
+MOST_POINTS_SHOWN = 20
 TRIAL_SECONDS = 600  # an allowance for the choice of kernels, which a card's first run makes
 
 
@@ -42,9 +46,14 @@ class Estimate:
     assumption: str
 
     @property
+    def with_margin(self) -> float:
+        """The estimate, with half the training time to spare."""
+        return self.total + 0.5 * self.training
+
+    @property
     def wall_time(self) -> float:
-        """What to ask for: the estimate, with half the training time to spare."""
-        return max(15 * MINUTE, self.total + 0.5 * self.training)
+        """What to ask for, in a job that runs nothing else."""
+        return max(LEAST_WALL_TIME, self.with_margin)
 
 
 def measured(runs_dir: Path, resources: Resources, run: Description) -> Speed | None:
@@ -105,9 +114,34 @@ def estimate(draft: Draft, resources: Resources, run: Description) -> Estimate:
     )
 
 
-def summary(resources: Resources, run: Description, guess: Estimate, copies: int) -> list[Line]:
+def point_lines(runs: dict[str, Description], guesses: dict[str, Estimate]) -> list[Line]:
+    """A line for each point, or for the seeds of one. There are none if all would say the same."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for folder, run in runs.items():
+        name = re.sub(r"_seed=[^_]+$", "", folder)
+        text = f"{run.parameters:,} parameters, {run.steps:,} steps, {duration(guesses[folder].total)}"
+        counts[name, text] += 1
+    if len({text for _, text in counts}) == 1:
+        return []
+    rows = [[name if count == 1 else f"{name} ({count} seeds)", text] for (name, text), count in counts.items()]
+    lines = table(rows[:MOST_POINTS_SHOWN]).splitlines()
+    if len(rows) > MOST_POINTS_SHOWN:
+        lines.append(f"and {len(rows) - MOST_POINTS_SHOWN:,} more")
+    return [Line("points", line) for line in lines]
+
+
+def summary(resources: Resources, runs: dict[str, Description], guesses: dict[str, Estimate]) -> list[Line]:
+    """Of the longest point, and then of each. They are given by their folders."""
+    longest = max(guesses, key=lambda folder: guesses[folder].total)
+    run = runs[longest]
+    guess = guesses[longest]
+    points = point_lines(runs, guesses)
     flops = " to ".join(dict.fromkeys(f"{count:,.0f}" for count in run.flops_per_token))
-    each = f", for each of {copies}" if copies > 1 else ""
+    each = ""
+    if points:
+        each = f", for the longest of {len(runs)}"
+    elif len(runs) > 1:
+        each = f", for each of {len(runs)}"
 
     unit = "GPU" if resources.gpus and not run.on_cpu else "process"
     memory = (
@@ -119,12 +153,14 @@ def summary(resources: Resources, run: Description, guess: Estimate, copies: int
 
     clock = f"{duration(guess.training)} of training, {duration(guess.total)} in all{each}"
     if resources.gpus:
-        clock += f"; {copies * resources.total_gpus * guess.total / HOUR:,.1f} GPU-hours"
+        seconds = sum(its.total for its in guesses.values())
+        clock += f"; {resources.total_gpus * seconds / HOUR:,.1f} GPU-hours"
 
     return [
         Line("model", f"{run.parameters:,} parameters, {flops} FLOPs per token"),
         Line("length", f"{run.steps:,} steps, {run.tokens:,} tokens{each}"),
         Line("memory", memory),
         Line("estimate", clock),
+        *points,
         Line("assumes", guess.assumption),
     ]

@@ -41,7 +41,7 @@ def check_settings(draft: Draft) -> None:
             raise UserError(f"{draft.job} takes no {name}: unset it, or use the job `train`")
     if draft.settings["INIT_FROM"] and draft.kind == "chains":
         raise UserError(f"{draft.job} takes no INIT_FROM: unset it, or use the job `train`")
-    for name in ("EXCLUDE", "MAIL_USER", "MAIL_TYPE"):
+    for name in ("EXCLUDE", "MAIL_USER", "MAIL_TYPE", "PACK"):
         if draft.settings.chosen.get(name) and not draft.traits.has_queue:
             draft.say("note", f"{name} is for Slurm, and does nothing here")
 

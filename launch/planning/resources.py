@@ -14,7 +14,7 @@ from ..config.limits import too_long
 from ..config.sites import CpuPool, GpuPool, Pool
 from ..errors import UserError, choices
 from ..formatting import DAY, parse_time, slurm_time
-from ..plan import Resources
+from ..plan import Resources, in_packs
 from .draft import Draft, Scheduler
 
 SomePool = TypeVar("SomePool", bound=Pool)
@@ -284,6 +284,21 @@ def require_local_gpus(draft: Draft, resources: Resources) -> None:
             f"asked for {resources.gpus} GPU(s), but nvidia-smi shows {found} here: "
             f"use NUM_GPUS={found}, or add -- --device cpu"
         )
+
+
+def points_per_task(draft: Draft) -> int:
+    """Without a queue, one job runs all the points anyway."""
+    is_a_sweep = draft.kind == "train" and draft.settings["SWEEP"]
+    if is_a_sweep and draft.traits.has_queue:
+        return draft.settings.number("PACK") or 1
+    return 1
+
+
+def with_time_for(draft: Draft, resources: Resources, seconds: dict[str, float], least: float = 0) -> Resources:
+    """`seconds` is what each point may take, by its folder. The tasks share one request, which suits the longest."""
+    left = [time for folder, time in seconds.items() if folder not in draft.done] or list(seconds.values())
+    longest = max(map(sum, in_packs(left, points_per_task(draft))))
+    return with_time(draft, resources, max(least, longest))
 
 
 def array_limit(draft: Draft) -> int:

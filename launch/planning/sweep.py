@@ -38,7 +38,9 @@ def points(text: str, limit: int) -> list[Point]:
     grid = axes(text)
     count = math.prod(len(values) for values in grid.values())
     if count > limit:
-        raise UserError(f"SWEEP has {count:,} points, and an array here holds {limit:,}: split it into several sweeps")
+        raise UserError(
+            f"SWEEP has {count:,} points, and an array here holds {limit:,}: split it into several, or raise PACK"
+        )
     by_folder: dict[str, Point] = {}
     for index, values in enumerate(itertools.product(*grid.values())):
         pairs = [f"{name}={value}" for name, value in zip(grid, values, strict=True)]
@@ -53,4 +55,4 @@ def sweep_points(draft: Draft) -> list[Point]:
     """A run without a sweep is one point."""
     if not draft.settings["SWEEP"]:
         return [Point()]
-    return points(draft.settings["SWEEP"], resources.array_limit(draft))
+    return points(draft.settings["SWEEP"], resources.array_limit(draft) * resources.points_per_task(draft))

@@ -226,15 +226,19 @@ def with_data(draft: Draft, point: Point, run: Description) -> Point:
 def trainer_stage(
     draft: Draft, hardware: Resources, program: str, points: list[Point], described: list[Description]
 ) -> Stage:
-    """The points share one request, which is sized for the longest of them."""
-    run = max(described, key=lambda run: estimate.estimate(draft, hardware, run).total)
-    guess = estimate.estimate(draft, hardware, run)
-    staging = 1.5 * run.checkpoint_bytes / GIB
-    hardware = resources.need_memory(draft, hardware, host_gigabytes(hardware, run) + staging + 1)
-    hardware = resources.with_time(draft, hardware, guess.wall_time)
+    """The points share one request, which suits the most demanding of them."""
+    runs = {point.folder: run for point, run in zip(points, described, strict=True)}
+    guesses = {folder: estimate.estimate(draft, hardware, run) for folder, run in runs.items()}
+    longest = max(guesses, key=lambda folder: guesses[folder].total)
+    run = runs[longest]
+    guess = guesses[longest]
+    host_memory = max(host_gigabytes(hardware, its) + 1.5 * its.checkpoint_bytes / GIB for its in described)
+    hardware = resources.need_memory(draft, hardware, host_memory + 1)  # a checkpoint is staged there
+    seconds = {folder: its.with_margin for folder, its in guesses.items()}
+    hardware = resources.with_time_for(draft, hardware, seconds, least=estimate.LEAST_WALL_TIME)
 
-    draft.summary += estimate.summary(hardware, run, guess, len(points))
-    for note in run.notes:
+    draft.summary += estimate.summary(hardware, runs, guesses)
+    for note in dict.fromkeys(note for its in described for note in its.notes):
         draft.say("note", note)
     overhead = guess.starting + guess.stopping
     if draft.traits.has_queue and hardware.seconds < min(guess.total, overhead):
@@ -253,4 +257,5 @@ def trainer_stage(
     points = [with_data(draft, point, its) for point, its in zip(points, described, strict=True)]
     points = [with_recipe(draft, point, its) for point, its in zip(points, described, strict=True)]
     cwd = draft.folder / draft.cwd
-    return Stage("job", hardware, words, cwd, points=points, stop_seconds=round(guess.stopping), trains=True)
+    stopping = max(its.stopping for its in guesses.values())
+    return Stage("job", hardware, words, cwd, points=points, stop_seconds=round(stopping), trains=True)

@@ -20,12 +20,14 @@ NOT_RECORDED = ("DRY_RUN", "WAIT", "TORCH_INDEX_URL")  # the last may hold a pas
 
 
 def stage_record(stage: Stage) -> StageRecord:
+    packed = stage.tasks if stage.is_packed else {}
     return StageRecord(
         name=stage.name,
         points=[point.folder for point in stage.points],
         trains=stage.trains,
         foreign=stage.foreign,
         pending=[point.folder for _, point in stage.pending],
+        tasks={point.folder: task for task, points in packed.items() for point in points},
     )
 
 

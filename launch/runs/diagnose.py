@@ -163,6 +163,8 @@ def why_silent(point: PointState) -> Explanation:
     last = point.last_event
     if not last and not point.job:
         return Explanation("its submission was interrupted", "{resume}")
+    if not last and point.is_packed and point.logs[-1].exists():
+        return Explanation("its task ended before its turn came", "{resume}")
     if not last and point.run.record.settings.get("AFTER"):
         return why_not_after(point)
     if not last and point.run.record.after:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,11 @@ class PointState:
         return backend(self.run.backend).traits.has_queue
 
     @property
+    def is_packed(self) -> bool:
+        """Its array task runs other points too, in turn."""
+        return self.leaf in self.stage.tasks
+
+    @property
     def cancelled_here(self) -> bool:
         return self.job in self.run.record.cancelled
 
@@ -86,7 +92,7 @@ class PointState:
         if last := self.last_event:
             return last.get("successor") or last["job"]
         if self.stage.job and len(self.stage.points) > 1:
-            return f"{self.stage.job}_{self.index}"
+            return f"{self.stage.job}_{self.stage.tasks.get(self.leaf, self.index)}"
         return self.stage.job
 
     @property
@@ -95,7 +101,12 @@ class PointState:
         earlier = [event["job"] for event in self.all_events] if self.has_own_job else self.run.record.jobs
         latest = self.job
         jobs = [job for job in dict.fromkeys(earlier) if job != latest] + [latest]
-        return [self.run.log_of(job) for job in jobs if job]
+        logs = []
+        for job in filter(None, jobs):
+            logs.append(self.run.log_of(job))
+            if self.leaf and os.path.exists(own := attempts.own_log(self.folder, job)):
+                logs.append(own)
+        return logs
 
     def is_named(self, leaf: str | None) -> bool:
         """Whether RUN/leaf means this point. RUN alone means all."""
@@ -121,6 +132,11 @@ class PointState:
         live = self.live or Live("ended")
         last = self.last_event
         outcome = last.get("outcome") if last else None
+        if self.is_packed and outcome == "failed":
+            self.live = None  # the task has gone on without it
+            return "failed"
+        if self.is_packed and live.state == "running":
+            return self.state_within_a_task(last)
         if live.state == "running" and not self.has_own_job:
             return self.state_within_a_script(outcome)
         if live.state != "ended":
@@ -128,6 +144,11 @@ class PointState:
         if self.cancelled_here or outcome == "cancelled" or live.detail.startswith("CANCELLED"):
             return "cancelled"
         return "stopped" if outcome == "stopped" else "failed"
+
+    def state_within_a_task(self, last: Event | None) -> str:
+        if last and last["event"] == "start":
+            return "running"
+        return "stopped" if last and last.get("outcome") == "stopped" else "pending"
 
     def state_within_a_script(self, outcome: str | None) -> str:
         stages = self.run.record.stages

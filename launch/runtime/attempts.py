@@ -57,6 +57,11 @@ def add(folder: Path, **event: Any) -> None:
         os.fsync(file.fileno())
 
 
+def own_log(folder: Path, job: str) -> Path:
+    """That of a point which shares its job with others."""
+    return folder / f"slurm-{job}.out"
+
+
 def completed(events: list[Event]) -> bool:
     return any(event.get("outcome") == "completed" for event in events)
 

@@ -19,7 +19,7 @@ import socket
 import subprocess
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Sequence
 
 from . import attempts, identity, network, slurm_job
 from .attempts import Event
@@ -56,7 +56,10 @@ def long_starts(events: list[Event]) -> int:
 
 
 class Supervisor:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(
+        self, args: argparse.Namespace, signals: set[signal.Signals] | None = None, waiting: Sequence[Path] = ()
+    ) -> None:
+        """The points of a packed task share their `signals`. `waiting` has the folders of those after this one."""
         env = os.environ
         self.args = args
         self.under_slurm = bool(args.sbatch_script)
@@ -67,7 +70,10 @@ class Supervisor:
         self.submission = int(env.get("SLOWRUN_SUBMISSION", 1))
         self.peers: Peers | None = None
         self.began = time.monotonic()
-        self.signals: set[signal.Signals] = set()
+        self.lock: IO[str] | None = None
+        self.waiting = waiting
+        self.outcome = ""
+        self.signals = set() if signals is None else signals
         if env.pop("SLOWRUN_WARNED", ""):  # the job script had the warning before it got this far
             self.signals.add(signal.SIGUSR1)
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -80,6 +86,17 @@ class Supervisor:
     @property
     def peer_fault(self) -> str:
         return self.peers.fault if self.peers else ""
+
+    @property
+    def ends_the_job(self) -> bool:
+        """Otherwise only this folder's work has ended: it has completed, failed, or been stopped by hand."""
+        if self.outcome == "stopped":
+            return bool(self.signals)
+        return self.outcome in ("continued", "cancelled")
+
+    def unlock(self) -> None:
+        if self.lock:
+            self.lock.close()
 
     def run(self) -> int:
         if identity.is_superseded():
@@ -119,15 +136,15 @@ class Supervisor:
 
     # Records
 
-    def note(self, **event: Any) -> None:
+    def note(self, folder: Path, **event: Any) -> None:
         if self.keeps_records:
             with contextlib.suppress(OSError):  # a full disk must not hide the program's own message
-                attempts.add(self.folder, job=self.job, submission=self.submission, **event)
+                attempts.add(folder, job=self.job, submission=self.submission, **event)
 
     def begin(self, number: int, progress: int) -> None:
         if self.keeps_records:
             (self.folder / "STOP").unlink(missing_ok=True)
-        self.note(event="start", host=socket.gethostname(), progress=progress, gpus=self.args.gpus)
+        self.note(self.folder, event="start", host=socket.gethostname(), progress=progress, gpus=self.args.gpus)
         name = os.environ.get("SLOWRUN_RUN_NAME", self.folder.name)
         host = os.environ.get("SLOWRUN_HOST") or socket.gethostname()
         print(f"{time.strftime('%F %T')} {name}: start {number} on {host}", flush=True)
@@ -135,7 +152,13 @@ class Supervisor:
     def end(self, outcome: str, exit_code: int, message: str = "", **more: Any) -> int:
         if message:
             print(f"error: {message}" if outcome == "failed" else message, flush=True)
-        self.note(event="end", outcome=outcome, message=message, **more)
+        self.outcome = outcome
+        self.note(self.folder, event="end", outcome=outcome, message=message, **more)
+        if self.ends_the_job:  # so the points that wait for their turn share its fate, and its successor
+            for folder in self.waiting:
+                with contextlib.suppress(OSError):
+                    folder.mkdir(exist_ok=True)
+                self.note(folder, event="end", outcome=outcome, message=message, **more)
         return exit_code
 
     # Before the program
@@ -339,5 +362,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--turn", type=int, default=0, help="this program's place in its script")
     parser.add_argument("--gpus", type=int, default=0, help="for the record")
     parser.add_argument("--patience", type=float, default=60, help="seconds to wait for a dying predecessor's lock")
+    parser.add_argument("--packed", action="store_true", help="the command lists several points: see pack.py")
     parser.add_argument("command", nargs="+")
-    return Supervisor(parser.parse_args(argv)).run()
+    args = parser.parse_args(argv)
+    if args.packed:
+        from . import pack
+
+        return pack.run(args)
+    return Supervisor(args).run()

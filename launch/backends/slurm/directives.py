@@ -35,8 +35,9 @@ def script_name(plan: Plan, stage: Stage) -> str:
 
 
 def array_indices(stage: Stage) -> str:
-    indices = [str(index) for index, _ in stage.pending]
-    listed = f"0-{indices[-1]}" if len(indices) == len(stage.points) else ",".join(indices)
+    indices = [str(index) for index in stage.tasks]
+    has_all = stage.is_packed or len(indices) == len(stage.points)
+    listed = f"0-{indices[-1]}" if has_all else ",".join(indices)
     return f"{listed}%{stage.parallel}" if stage.parallel else listed
 
 

@@ -137,7 +137,7 @@ def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
         resources.require_local_gpus(draft, hardware)
     plain_python = is_plain_python(draft, hardware)
     words = program(draft)
-    hardware = resources.with_time(draft, hardware, DEFAULT_SECONDS)
+    hardware = resources.with_time_for(draft, hardware, {point.folder: DEFAULT_SECONDS for point in points})
     set_variables(draft, hardware)
 
     shown = shlex.join([settings["TRAINER"], *draft.flags])

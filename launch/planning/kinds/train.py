@@ -30,4 +30,5 @@ def stages(draft: Draft) -> list[Stage]:
         described, needs = data.describe_with_data(draft, hardware, "train_gpt", points)
         stage = trainer.trainer_stage(draft, hardware, "train_gpt", points, described)
         stage = replace(stage, needs=needs, plain_python=plain_python)
-    return [replace(stage, parallel=settings.number("MAX_PARALLEL") or PARALLEL_POINTS)]
+    parallel = settings.number("MAX_PARALLEL") or PARALLEL_POINTS
+    return [replace(stage, parallel=parallel, pack=resources.points_per_task(draft))]
