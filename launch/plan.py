@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from .record import SweptPoint
 from .traits import Traits
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Point:
     flags: list[str] = field(default_factory=list)
     done: bool = False
     data_sha256: str = ""  # of its data's fingerprint. The trainer refuses any other data
+    trainer: str = ""  # a script of its own, in place of the first word of its stage's program
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,11 @@ class Stage:
         return {index: [point] for index, point in self.pending}
 
     def command(self, point: Point) -> list[str]:
-        return self.program + point.flags
+        return [point.trainer or self.program[0], *self.program[1:], *point.flags]
+
+    @property
+    def has_own_trainers(self) -> bool:
+        return any(point.trainer for point in self.points)
 
     @property
     def warning_seconds(self) -> int:
@@ -172,6 +178,7 @@ class Plan:
     after: list[str] = field(default_factory=list)  # other runs' jobs that must succeed first
     data: TrainingData = TrainingData()
     preparation: Preparation | None = None
+    swept: list[SweptPoint] = field(default_factory=list)  # the points, if they come from a sweep file
     on_cpu: bool = False  # the flags say so, whatever is allocated
 
     # What the job starts in.

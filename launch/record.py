@@ -36,6 +36,23 @@ class StageRecord:
 
 
 @dataclass
+class SweptPoint:
+    """A point of a sweep file. In a record, its recipe and trainer are paths within the run folder."""
+
+    folder: str
+    arm: str
+    flags: list[str]
+    recipe: str = ""  # or a shipped one's name
+    trainer: str = ""  # empty for the run's own, as is `data`
+    data: str = ""
+
+    # By these a later submission of the file knows it.
+    identity: str = ""  # a digest of its code, recipe, flags and variables
+    data_places: list[str] = field(default_factory=list)
+    data_sha256: str = ""  # empty if the data could not be read
+
+
+@dataclass
 class Remote:
     """Where a backend with a disk of its own keeps the run."""
 
@@ -64,6 +81,7 @@ class RunRecord:
     gpu_type: str | None = None
     log_dir: str = ""
     data_sha256: dict[str, str] = field(default_factory=dict)  # for each point, of its data's fingerprint
+    swept: list[SweptPoint] = field(default_factory=list)  # the points, if they come from a sweep file
 
     # SHA-256s by which a resume notices the edits that it will not take.
     scripts: dict[str, str] = field(default_factory=dict)  # of the latest submission's, as rendered
@@ -123,6 +141,9 @@ class Run:
         """A job has been handed to the scheduler, whose answer has not been recorded."""
         return any(stage.mark and not stage.job for stage in self.record.stages)
 
+    def swept_point(self, leaf: str) -> SweptPoint | None:
+        return next((point for point in self.record.swept if point.folder == leaf), None)
+
     def log_of(self, job: str) -> Path:
         return Path(self.record.log_dir, f"{self.record.job}_{job}.out")
 
@@ -138,6 +159,7 @@ def parse_record(saved: Json) -> RunRecord | None:
     try:
         values["created"] = float(saved["created"])
         values["stages"] = [StageRecord(**stage) for stage in saved["stages"]]
+        values["swept"] = [SweptPoint(**point) for point in saved.get("swept", [])]
         if saved.get("remote"):
             values["remote"] = Remote(**saved["remote"])
         return RunRecord(**values) if values["stages"] else None

@@ -4863,7 +4863,11 @@ def submitted_trainer(folder: Path) -> Path | None:
     """The trainer in the snapshot that submit.sh took for a run, or for the sweep that it is a point of."""
     for run in (folder, folder.parent):
         if (run / "run.json").exists():
-            own = json.loads((run / "run.json").read_bytes())["settings"].get("TRAINER", "")
+            record = json.loads((run / "run.json").read_bytes())
+            for point in record.get("swept", []):  # an arm of a sweep file may have a trainer of its own
+                if run / point["folder"] == folder and (run / point["trainer"]).is_file():
+                    return run / point["trainer"]
+            own = record["settings"].get("TRAINER", "")
             _, in_snapshot, name = own.partition(f"/{run.name}/project/")
             if not in_snapshot:  # the run may have been renamed
                 _, in_snapshot, name = own.rpartition("/project/")

@@ -24,9 +24,15 @@ def has_terminal() -> bool:
 
 
 def find_breakpoint(plan: Plan) -> str:
-    """The file and line of the first in the trainer's own file; empty if there is none."""
-    trainer = Path(plan.settings["TRAINER"] or plan.folder / "code/train/train_gpt.py")
-    if not any(stage.trains for stage in plan.stages) or not trainer.is_relative_to(plan.folder):
+    """The file and line of the first in a trainer's own file; empty if there is none."""
+    usual = plan.settings["TRAINER"] or plan.folder / "code/train/train_gpt.py"
+    trainers = [Path(point.trainer or usual) for stage in plan.stages if stage.trains for point in stage.points]
+    places = (breakpoint_in(plan, trainer) for trainer in dict.fromkeys(trainers))
+    return next(filter(None, places), "")
+
+
+def breakpoint_in(plan: Plan, trainer: Path) -> str:
+    if not trainer.is_relative_to(plan.folder):
         return ""
     try:
         source = plan.snapshot.get(str(trainer.relative_to(plan.folder)), trainer).read_bytes()

@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..files import Json
 from ..formatting import MINUTE, plural, shortlist, table
 from ..paths import COMMAND
-from ..runs import arms, charts, comparison, evaluations, lookup, provenance, sources, speed_paths, state
+from ..runs import arms, charts, comparison, evaluations, lookup, provenance, sources, speed_paths, state, sweeps
 from ..runs.accounting import gpu_hours
 from ..runs.arms import Arm, Result
 from ..runs.comparison import Comparison
@@ -33,9 +33,11 @@ DIFF_LINES_ON_THE_PAGE = 400
 
 
 def find(settings: Settings, word: str) -> list[lookup.Found]:
-    """A run or a point; or an arm of a sweep, by its points' name without the seed."""
+    """A run, a point or a sweep file; or an arm of a sweep, by its points' name without the seed."""
     if not word:
         raise UserError("a run's name is empty: name a baseline, and the runs to compare with it")
+    if found := sweeps.find(settings, word):
+        return found
     try:
         run, leaf = lookup.find(settings, word)
     except UserError:
@@ -54,7 +56,10 @@ def find(settings: Settings, word: str) -> list[lookup.Found]:
 
 def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[PointState], set[Path]]:
     """The points, the baseline's first, and the folders of those that BASELINE names."""
+    baseline = sweeps.as_baseline(settings, baseline, others)
     first = find(settings, baseline)
+    if not others and sweeps.find(settings, baseline):
+        others = [sweeps.split(baseline)[0]]
     rest = [found for word in others for found in find(settings, word)] or [(first[0][0], None)]
     named = {(run.folder, leaf) for run, leaf in first + rest}
     points = [
@@ -269,7 +274,7 @@ def comparison_json(each: Comparison) -> Json:
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser("compare", __doc__)
-    parser.add_argument("baseline", help="a run, a sweep, or SWEEP/POINT with or without its seed")
+    parser.add_argument("baseline", help="a run, a sweep, SWEEP/POINT with or without its seed, or FILE.toml/ARM")
     parser.add_argument("runs", nargs="*", default=[], help="by default the other points of the baseline's sweep")
     parser.add_argument("--html", type=Path, help="default: compare.html in RUNS_DIR, or in the one sweep's folder")
     parser.add_argument("--json", action="store_true", help="print JSON, and write a page only with --html")

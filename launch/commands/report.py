@@ -13,7 +13,7 @@ from ..config import sites
 from ..environment import programs
 from ..files import Json
 from ..formatting import duration, table
-from ..runs import arms, charts, evaluations, leaderboard, lookup, provenance, speed_paths
+from ..runs import arms, charts, evaluations, leaderboard, lookup, provenance, speed_paths, sweeps
 from ..runs.accounting import gpu_hours, training_flops
 from ..runs.arms import NOT_COMPARED, Result, config_of
 from ..runs.history import finite, history_of
@@ -205,7 +205,7 @@ def write_page(path: Path, results: list[Result], tables: dict[str, Rows], notes
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser("report", __doc__)
-    parser.add_argument("runs", nargs="*", help="by default the latest, with all the points of a sweep")
+    parser.add_argument("runs", nargs="*", help="runs or sweep files; by default the latest run")
     parser.add_argument("--all", action="store_true", help="every training run")
     parser.add_argument(
         "--html", type=Path, help="default: report.html in the run's folder, or for several in RUNS_DIR"
@@ -228,7 +228,7 @@ def main(argv: list[str]) -> int:
     if args.all:
         chosen = [(run, None) for run in lookup.every(settings)]
     else:
-        chosen = [lookup.find(settings, word, training=True) for word in args.runs or [None]]
+        chosen = [found for word in args.runs or [None] for found in sweeps.find_all(settings, word)]
     points = pages.training_points(chosen)
 
     results = arms.results_of(points)

@@ -117,7 +117,13 @@ def to_rebuild(points: list[PointState]) -> dict[str, str]:
 def refuse_swept_flags(run: Run, flags: list[str]) -> None:
     """A point's own flags come last, and would win."""
     given = {flag.partition("=")[0].lstrip("-").replace("_", "-") for flag in flags if flag.startswith("--")}
-    for item in run.record.settings.get("SWEEP", "").replace("=", " = ").split():
+    items = run.record.settings.get("SWEEP", "").replace("=", " = ").split()
+    if swept := run.record.swept:
+        items = [flag.partition("=")[0].lstrip("-") for point in swept for flag in point.flags]
+        items.append("recipe")
+        if any(point.data for point in swept):
+            items.append("input-bin")
+    for item in items:
         if item.lstrip("-").replace("_", "-") in given:
             raise UserError(f"{run.name} sweeps over {item}, so a flag cannot change it: start a new run")
 

@@ -89,6 +89,7 @@ def make(
         draft.cwd = before.cwd
         draft.done = set(done)
         draft.data_sha256 = before.data_sha256
+        draft.swept = before.swept
     return planner.make_plan(draft, surroundings.awaited())
 
 

@@ -14,6 +14,7 @@ from ..record import Run
 from ..runs.state import points_of
 
 ORDER = (
+    "sweep",
     "starts",
     "source",
     "data",

@@ -13,9 +13,10 @@ from ..config.settings import Settings
 from ..config.sites import Site
 from ..environment import places, programs
 from ..errors import UserError
+from ..plan import Project
 from ..planning.after import Awaited
-from ..planning.draft import Environment, FoundModel, RunningPreparation
-from ..runs import awaiting, models, preparations
+from ..planning.draft import EarlierPoint, Environment, FoundModel, RunningPreparation
+from ..runs import awaiting, models, preparations, sources, state, sweeps
 from ..runs.state import PointState
 from ..runtime import attempts
 
@@ -75,6 +76,21 @@ class Surroundings:
         same_disk = bool(remote) != backend(self.settings["BACKEND"]).traits.shares_disk
         can_wait = self.can_await(point) and same_disk and (point.has_own_job or not has_ended_before)
         return FoundModel(point.name, path, on_volume, point.active, point.job, can_wait)
+
+    def earlier_points(self, sweep_file: str) -> list[EarlierPoint]:
+        runs = sweeps.runs_of(self.settings, sweep_file)
+        return [
+            EarlierPoint(run.name, swept, point.state)
+            for run, points in zip(runs, state.states(runs), strict=True)
+            for swept, point in zip(run.record.swept, points, strict=True)
+        ]
+
+    def code_digest(self, script: Path, project: Path) -> str:
+        return sources.digest_of({sources.TRAINER: script} | sources.helpers_of(script, [script.parent, project]))
+
+    def project_digest(self, project: Project) -> str:
+        paths = {name: project.root / name for name in sorted(project.copied)}
+        return sources.digest_of({name: path for name, path in paths.items() if sources.may_be_loaded(path)})
 
     def awaited(self) -> list[Awaited]:
         """The runs that AFTER names."""

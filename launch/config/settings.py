@@ -80,7 +80,7 @@ SETTINGS = {
     "CHECK_TRAINER": Setting(*SWITCH, "0: queue TRAINER unchecked, as if only the compute nodes can import it"),
     "TORCHRUN": Setting(*SWITCH, "0: start a TRAINER of one process with plain python"),
     "CONTAINER_IMAGE": Setting(r"[^-].*", "an image's name or path", "train in this image"),
-    "SWEEP": Setting(*TEXT, 'a grid of flags, as in "weight-decay=0.4,0.8 seed=1,2,3"'),
+    "SWEEP": Setting(*TEXT, 'a sweep file, or a grid of flags as in "weight-decay=0.4,0.8 seed=1,2,3"'),
     "MAX_PARALLEL": Setting(*COUNT, "array tasks at a time; default: 4 for a sweep"),
     "PACK": Setting(*COUNT, "points of a sweep that one array task runs in turn; default: 1"),
     "CHAINS": Setting(*COUNT, "chains of train_unlimited"),

@@ -69,6 +69,18 @@ def file_line(run: Description) -> str:
     return "; ".join(f"{use}: {names}" for use, names in listed.items())
 
 
+def can_look(draft: Draft) -> bool:
+    return not draft.traits.has_volume or Path(draft.site.kubernetes.mount, "slowrun").exists()
+
+
+def report_missing(draft: Draft, run: Description) -> None:
+    """A refusal, unless the job may find the data where we cannot."""
+    if can_look(draft) and not draft.dry:
+        raise UserError(with_our_commands(run.missing))
+    draft.say("data", run.input_bin)
+    draft.say("warning", f"{with_our_commands(run.missing)}. The estimate assumes Slowrun's data")
+
+
 def describe_with_data(
     draft: Draft, hardware: Resources, program: str, points: list[Point]
 ) -> tuple[list[Description], list[Path]]:
@@ -80,9 +92,8 @@ def describe_with_data(
     if not draft.traits.has_volume:
         check_readable(given)
     preparation = find_preparation(draft, given, os.path.dirname(given))  # a flag may name one file of the folder
-    can_look = not draft.traits.has_volume or Path(draft.site.kubernetes.mount, "slowrun").exists()
     expected = preparation.size if preparation else None
-    described = trainer.describe(draft, hardware, program, points, data_dir, expected, can_look)
+    described = trainer.describe(draft, hardware, program, points, data_dir, expected, can_look(draft))
 
     first = described[0]
     draft.data = first.data
@@ -91,8 +102,5 @@ def describe_with_data(
         return described, []
     if preparation:
         return described, wait_for(draft, preparation, first.input_bin)
-    if can_look and not draft.dry:
-        raise UserError(with_our_commands(first.missing))
-    draft.say("data", first.input_bin)
-    draft.say("warning", f"{with_our_commands(first.missing)}. The estimate assumes Slowrun's data")
+    report_missing(draft, first)
     return described, []

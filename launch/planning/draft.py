@@ -11,6 +11,7 @@ from ..config.settings import Settings
 from ..config.sites import CpuPool, GpuPool, Site
 from ..errors import UserError
 from ..plan import DataSize, Line, Preparation, Project, TrainingData
+from ..record import SweptPoint
 from ..runtime.identity import sha256_of
 from ..traits import Traits
 
@@ -65,6 +66,15 @@ class FoundModel:
     can_be_awaited: bool = False
 
 
+@dataclass(frozen=True)
+class EarlierPoint:
+    """One of another run of the same sweep file."""
+
+    run: str
+    point: SweptPoint
+    state: str
+
+
 class Surroundings(Protocol):
     """commands/surroundings.py answers these, so that planning knows no backend, environment or other run."""
 
@@ -86,6 +96,14 @@ class Surroundings(Protocol):
     def preparation_of(self, data_dir: str) -> RunningPreparation | None: ...
 
     def find_model(self, word: str) -> FoundModel: ...
+
+    def earlier_points(self, sweep_file: str) -> list[EarlierPoint]: ...
+
+    def code_digest(self, script: Path, project: Path) -> str:
+        """Of a trainer and the files that it uses. Comments and layout do not change it."""
+
+    def project_digest(self, project: Project) -> str:
+        """The same, of all the code and settings in another program's project."""
 
 
 @dataclass
@@ -111,6 +129,7 @@ class Draft:
 
     container: str = ""
     env: dict[str, str] = field(default_factory=dict)
+    trainer_variables: dict[str, str] = field(default_factory=dict)  # those of `env` that the user has set
     files: dict[str, str] = field(default_factory=dict)
     copies: dict[str, Path] = field(default_factory=dict)  # further files of the snapshot
     links: dict[str, Path] = field(default_factory=dict)
@@ -121,7 +140,9 @@ class Draft:
     cwd: str = ""
     data: TrainingData = TrainingData()
     preparation: Preparation | None = None
+    swept: list[SweptPoint] = field(default_factory=list)
     on_cpu: bool = False
+    needs: list[Path] = field(default_factory=list)  # the folders that are preparing a sweep file's data
     after: list[str] = field(default_factory=list)
     summary: list[Line] = field(default_factory=list)
 

@@ -90,7 +90,8 @@ def enter_environment(draft: Draft) -> tuple[str, list[str]]:
             draft.say("note", note)
     if draft.container in ("apptainer", "singularity") and draft.traits.shares_disk:
         draft.env |= containers.cache_variable(draft.container, draft.settings)
-    draft.env |= site.env | trainer_variables()
+    draft.trainer_variables = trainer_variables()
+    draft.env |= site.env | draft.trainer_variables
     if not site.internet:
         draft.env["SLOWRUN_INTERNET"] = "0"
 
@@ -129,6 +130,7 @@ def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -
         after=draft.after,
         data=draft.data,
         preparation=draft.preparation,
+        swept=draft.swept,
         on_cpu=draft.on_cpu,
         python=python,
         modules=modules,

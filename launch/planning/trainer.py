@@ -111,9 +111,13 @@ def recipe_text(run: Description) -> str:
     return "\n".join(lines) + "\n"
 
 
+def shipped_recipes(draft: Draft) -> list[str]:
+    return sorted(path.stem for path in (draft.code / "train/recipes").glob("*.toml"))
+
+
 def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
     """Write the recipe into the run folder, unless it is a shipped one, which the stock trainer has beside it."""
-    is_shipped = not recipe or recipe in [path.stem for path in (draft.code / "train/recipes").glob("*.toml")]
+    is_shipped = not recipe or recipe in shipped_recipes(draft)
     pinned = str(draft.folder / "recipe.toml")
     if recipe == pinned or (is_shipped and not draft.copy):
         return

@@ -69,13 +69,15 @@ def other_programs_config(point: PointState) -> Json:
     """All that is known of it is how it was started."""
     record = point.run.record
     seed_flag = r"(?:^| )(?:--)?seed[= ](\S+)"
-    flags = " ".join(record.flags)
-    seeds = re.findall(seed_flag, flags) + re.findall(SEED_IN_A_NAME, point.leaf)
+    swept = point.run.swept_point(point.leaf)
+    flags = " ".join(record.flags + sorted(swept.flags) if swept else record.flags)
+    grid = "" if swept else point.leaf  # a grid's flags are known only from its folders' names
+    seeds = re.findall(seed_flag, flags) + re.findall(SEED_IN_A_NAME, grid)
     script = sources.submitted_script(point)
     return {
         "seed": seeds[-1] if seeds else None,
         "program": script.name if script else record.settings.get("TRAINER", ""),
-        "flags": f"{re.sub(seed_flag, '', flags)} {without_seed(point.leaf)}".strip(),
+        "flags": f"{re.sub(seed_flag, '', flags)} {without_seed(grid)}".strip(),
         "ranks": point.metrics.get("world_size"),  # its batch may grow with them
         "validation": str(point.metrics.get("dataset_source") or record.settings.get("DATA_DIR", "")),
     }

@@ -56,6 +56,7 @@ def record_of(plan: Plan, before: RunRecord | None) -> RunRecord:
         log_dir=plan.settings["LOG_DIR"],
         after=plan.after,
         data_sha256={point.folder: point.data_sha256 for point in points if point.data_sha256},
+        swept=plan.swept,
         originals=plan.originals,
     )
     if before:

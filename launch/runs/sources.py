@@ -118,6 +118,9 @@ def helpers_of(script: Path, roots: list[Path]) -> dict[str, Path]:
 def submitted_script(point: PointState) -> Path | None:
     """The trainer in the snapshot. The run's folder may have been moved or renamed since."""
     run = point.run
+    if (swept := run.swept_point(point.leaf)) and swept.trainer:
+        path = run.folder / swept.trainer
+        return path if path.is_file() else None
     own = run.record.settings.get("TRAINER", "")
     if not own:
         path = run.folder / "code/train/train_gpt.py"
@@ -138,10 +141,19 @@ def find_trainer(point: PointState, sha256: str) -> Path | None:
     return None
 
 
+def may_be_loaded(path: Path) -> bool:
+    """By another program, of whose ways we know nothing. JSON is left out: a job often writes that where it runs."""
+    return path.suffix in (".py", *TEXT_SUFFIXES) and path.suffix != ".json"
+
+
+def digest_of(files: dict[str, Path]) -> str:
+    lines = [f"{name} {parse(path).digest}" for name, path in files.items()]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
 def whole_project(point: PointState) -> dict[str, Path]:
-    """Another program may load any of its files. JSON is left out: a job often writes that where it runs."""
     root = point.run.folder / "project"
-    paths = [path for path in root.rglob("*") if path.suffix in (".py", *TEXT_SUFFIXES) and path.suffix != ".json"]
+    paths = [path for path in root.rglob("*") if may_be_loaded(path)]
     return {str(path.relative_to(root)): path for path in sorted(paths) if path.is_file()}
 
 

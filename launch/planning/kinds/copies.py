@@ -17,6 +17,15 @@ def is_checked(draft: Draft) -> bool:
     return can_ask and draft.settings.on("CHECK_TRAINER") and is_copy(draft.settings["TRAINER"])
 
 
+def add_s3_files(draft: Draft, in_snapshot: Path) -> None:
+    """A copy imports that module for s3:// data, and a resume may move the data there."""
+    if not draft.project:
+        return
+    beside = in_snapshot.with_name("s3_files.py").relative_to(draft.folder)
+    if str(beside.relative_to("project")) not in draft.project.copied:
+        draft.copies[str(beside)] = draft.code / "train/s3_files.py"
+
+
 def take(draft: Draft) -> None:
     """Have the job run the copy, from a snapshot of its project."""
     given = draft.settings["TRAINER"]
@@ -32,7 +41,4 @@ def take(draft: Draft) -> None:
     draft.say("trainer", f"{given}, a copy of train_gpt.py")
     for note in own_trainer.snapshot_caveats(draft):
         draft.say("note", note)
-    if draft.project:  # the copy imports it for s3:// data, and a resume may move the data there
-        beside = Path(in_snapshot).with_name("s3_files.py").relative_to(draft.folder)
-        if str(beside.relative_to("project")) not in draft.project.copied:
-            draft.copies[str(beside)] = draft.code / "train/s3_files.py"
+    add_s3_files(draft, Path(in_snapshot))

@@ -10,9 +10,10 @@ from pathlib import Path
 from ...errors import UserError
 from ...files import Json
 from ...plan import Point, Project, Resources, Stage
+from ...record import SweptPoint
 from .. import data, snapshot, trainer
 from ..draft import Draft, FoundModel
-from . import own_trainer
+from . import own_trainer, swept
 
 WEIGHTS = "init/model.safetensors"
 
@@ -74,7 +75,8 @@ def take_source(draft: Draft, source: FoundModel, init: Json) -> None:
         take_trainer(draft, Path(init["trainer"]))
 
 
-def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
+def stage(draft: Draft, hardware: Resources, points: list[Point], of_a_file: list[SweptPoint] | None = None) -> Stage:
+    """`of_a_file` has the same points, if they come from a sweep file."""
     if trainer.last_value(draft.flags, "--trainer") is not None:
         raise UserError("--trainer is set for you: name it as TRAINER")
     source = None if draft.is_resume else find_source(draft)
@@ -88,6 +90,8 @@ def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
     draft.flags = start + draft.flags
     described, needs = data.describe_with_data(draft, hardware, "finetune", points)
     draft.flags = draft.flags[len(start) :]
+    if of_a_file:
+        points, described = swept.new_fine_tunings(draft, of_a_file, described, str(its_trainer))
     init = described[0].init
     draft.say("starts", f"from {init['summary']}")
     if source:

@@ -61,17 +61,23 @@ def script_program(draft: Draft, given: str) -> list[str]:
     return [copy]
 
 
+def start_in_project(draft: Draft) -> None:
+    """At the place in the snapshot where the user stands."""
+    if not draft.project:
+        return
+    here = Path.cwd()
+    root = draft.project.root
+    within = here.relative_to(root) if here.is_relative_to(root) else ""
+    draft.cwd = str(Path("project", within))
+    for name in [name for name in draft.project.copied if name.endswith(".py")][:MOST_WATCHED]:
+        draft.note_original(root / name)
+
+
 def program(draft: Draft) -> list[str]:
     """The words that name the program, having chosen what to take a snapshot of."""
     given = draft.settings["TRAINER"]
     words = module_program(draft, given) if given.startswith("-m") else script_program(draft, given)
-    if draft.project:
-        here = Path.cwd()
-        root = draft.project.root
-        within = here.relative_to(root) if here.is_relative_to(root) else ""
-        draft.cwd = str(Path("project", within))
-        for name in [name for name in draft.project.copied if name.endswith(".py")][:MOST_WATCHED]:
-            draft.note_original(root / name)
+    start_in_project(draft)
     return words
 
 
@@ -131,13 +137,17 @@ def is_plain_python(draft: Draft, hardware: Resources) -> bool:
     return True
 
 
+def with_time(draft: Draft, hardware: Resources, points: list[Point]) -> Resources:
+    return resources.with_time_for(draft, hardware, {point.folder: DEFAULT_SECONDS for point in points})
+
+
 def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
     settings = draft.settings
     if trainer.last_value(draft.flags, "--device") != "cpu":
         resources.require_local_gpus(draft, hardware)
     plain_python = is_plain_python(draft, hardware)
     words = program(draft)
-    hardware = resources.with_time_for(draft, hardware, {point.folder: DEFAULT_SECONDS for point in points})
+    hardware = with_time(draft, hardware, points)
     set_variables(draft, hardware)
 
     shown = shlex.join([settings["TRAINER"], *draft.flags])
