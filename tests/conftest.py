@@ -18,6 +18,20 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# A worker takes a whole file. These go first, or the others would stand idle at the end.
+LONGEST = [
+    "test_slurm_survival",
+    "test_docs",
+    "test_slurm_accounting",
+    "test_resume",
+    "test_slurm",
+    "test_ssh",
+    "test_eval",
+    "test_ray",
+    "test_model_jobs",
+    "test_install",
+]
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tests")
@@ -50,6 +64,7 @@ def pytest_unconfigure(config):
 def pytest_collection_modifyitems(config, items):
     import torch
 
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))

@@ -8,7 +8,7 @@ import s3_files
 import torch
 import train_gpt as gpt
 from services.s3 import S3
-from support import SMALL, environ, history, losses, prepare, refusal, train, train_command, until
+from support import SMALL, TWO_GROUPS, environ, history, losses, prepare, refusal, train, train_command, until
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_a_run_survives_the_server_going_away(s3, large, tmp_path):
     train(large, tmp_path / "local", *flags)
     with subprocess.Popen(
         train_command("s3://tokens/large", tmp_path / "run", *flags),
-        env=environ(SLOWRUN_S3_CACHE_MB=2),
+        env=environ(SLOWRUN_S3_CACHE_MB=2, **TWO_GROUPS),
         stdout=subprocess.DEVNULL,
     ) as process:
         until(lambda: history(tmp_path / "run"))

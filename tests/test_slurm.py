@@ -190,7 +190,7 @@ def test_a_controller_that_is_briefly_down_gets_one_job(box, cluster):
 @only_on("system")
 @pytest.mark.parametrize("job", ["train_two_hour", "train_multinode"])
 def test_the_other_tracks_complete(box, job):
-    box(job, "--", *SMALL, "--max-train-steps=230", "--device=cpu", NUM_GPUS=1, WAIT=1)
+    box(job, "--", *SMALL, "--max-train-steps=230", "--device-batch-size=16", "--device=cpu", NUM_GPUS=1, WAIT=1)
     box("verify")
     assert metrics(next(box.runs.iterdir()))["world_size"] == (2 if job == "train_multinode" else 1)
 
@@ -205,6 +205,7 @@ def test_the_ensemble_beats_its_best_member(box):
         "--num-epochs=6",
         "--device=cpu",
         "--lr-multiplier=1",
+        "--device-batch-size=16",
         NUM_GPUS=1,
         CHAINS=2,
         RUN_NAME="all",

@@ -5,10 +5,12 @@ import signal
 import time
 
 import pytest
+import support
 from services.slurm import VERSIONS, Slurm, only_on
-from support import SMALL, Box, history, processes_naming, train, until
+from support import Box, history, processes_naming, train, until
 
 pytestmark = pytest.mark.slow
+SMALL = [*support.SMALL, "--mg-every=0"]  # these runs are long; test_resume.py has that step
 FLAGS = [*SMALL, "--num-epochs=9", "--device=cpu", "--checkpoint-every=20"]
 TWO_NODES = {"NUM_GPUS": 1, "NUM_NODES": 2, "RUN_NAME": "run"}
 

@@ -10,7 +10,7 @@ from support import ROOT, SMALL, Box, metrics, run, train, until
 from trained import evaluate_here
 
 pytestmark = pytest.mark.slow
-FLAGS = [*SMALL, "--num-epochs=4", "--device=cpu", "--checkpoint-every=5"]
+FLAGS = [*SMALL, "--num-epochs=4", "--mg-every=0", "--device=cpu", "--checkpoint-every=5"]
 
 
 class Desk(Box):
