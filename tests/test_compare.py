@@ -70,6 +70,23 @@ def test_an_arm_is_known_by_its_code_and_not_by_its_name(command, real, runs):
     assert arms_of(command) == [[1, 2, 3, 4], [5], [6], [7], [8], [9]]
 
 
+def test_a_helper_counts_wherever_it_lies_and_an_edit_before_a_resume_is_noted(command, real, box):
+    for seed, helper in enumerate(["x = 1", "x = 1", "x = 2"]):
+        folder = write_run(real, box.runs / f"run{seed}", 3.3, beside={"lib/helper.py": helper}, seed=seed)
+    assert arms_of(command) == [[0, 1], [2]]
+    edit(folder / "run.json", submission=2, originals={"/home/mine/lib/helper.py": "0" * 64})
+    attempts = folder / "attempts.jsonl"
+    attempts.write_text(attempts.read_text().replace('"submission": 1', '"submission": 2'))
+    assert "run2 was resumed with an edited trainer" in box("compare", "run0", "run2").stdout
+
+
+def test_seeds_without_an_effect_give_no_claim(command, real, box):
+    write_sweep(real, box.runs / "base", dict.fromkeys((1, 2, 3), 3.3))
+    write_sweep(real, box.runs / "idea", dict.fromkeys((1, 2, 3), 3.2999), dropout=0.2)
+    (arm,) = command("compare", "base", "idea", "--json")["arms"]
+    assert (arm["outcome"], arm["p_value"]) == ("unclear", None) and "seed takes effect" in arm["verdict"]
+
+
 def test_a_field_that_an_edit_adds_separates_arms_whatever_its_name(command, real, box):
     for seed, (trainer, value) in enumerate([(TRAINER, 1), (TRAINER, 2), (GELU, 2)]):
         write_run(real, box.runs / f"run{seed}", 3.3, trainer, seed=seed, data=value, code="x")
@@ -101,6 +118,8 @@ def test_another_program_is_known_by_its_project_and_its_flags(command, real, bo
     for index, (model, flags) in enumerate(started):
         folder = write_run(real, box.runs / f"run{index}", 3.3, "exec(open('model.py').read())", {"model.py": model})
         (folder / "config.json").unlink()
+        (folder / "project/wandb").mkdir()
+        (folder / "project/wandb/config.yaml").write_text(f"written: {index}")
         stage = {"name": "job", "points": [""], "trains": True, "foreign": True}
         edit(folder / "run.json", flags=flags, stages=[stage])
     assert arms_of(command) == [["1", "2"], [None], [None]]

@@ -45,6 +45,12 @@ def test_it_starts_where_the_source_ended_and_resumes_without_it(source, data, t
     assert [ancestor["run"] for ancestor in metrics(again)["lineage"]] == ["whole", "base"]
 
 
+def test_the_seed_acts_without_dropout(source, data, tmp_path):
+    flags = ["--max-train-steps=1", "--dropout=0", "--stoch-depth=0"]
+    first, second = (fine_tune_here(source, data, tmp_path / seed, *flags, f"--seed={seed}") for seed in "12")
+    assert losses(first) != losses(second)
+
+
 def test_the_shape_is_the_sources_and_the_rest_is_the_recipes(source, tmp_path):
     plain = config_for(source)
     assert (plain.weight_decay, plain.num_epochs, plain.max_train_steps, plain.warmup_ratio) == (1.3, 2, 0, 0.1)

@@ -41,6 +41,7 @@ def write_record(folder, points, trainer=TRAINER, beside=None, trains=True):
     """As if the trainer had been given as TRAINER, with the files `beside` it."""
     (folder / "project").mkdir(parents=True, exist_ok=True)
     for name, text in {"my_gpt.py": trainer, **(beside or {})}.items():
+        (folder / "project" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "project" / name).write_text(text)
     stage = StageRecord("job", points, trains=trains, pending=points)
     settings = {"TRAINER": str(folder / "project/my_gpt.py")}

@@ -194,6 +194,10 @@ class FineTuner(gpt.Trainer):
         self.code = trainer.read_bytes()
         self.digest = gpt.sha256_of(trainer)
 
+    def make_loader(self) -> gpt.Loader:
+        """The weights are given, so without dropout only the order of the data can tell one seed from another."""
+        return gpt.Loader(self.cfg, self.data, first_shuffle=1, seed=10_000 * self.cfg.seed)
+
     def set_up(self) -> None:
         super().set_up()
         self.world.say(f"fine-tuning: {summary(self.cfg)}")

@@ -234,7 +234,7 @@ def caveats(arm: Arm) -> list[str]:
     if "ensemble_members" in arm.settings and share_chains(arm):
         notes.append(f"The ensembles of {arm.name} share chains, so their spread is too small: space their seeds out.")
     for result in arm.counted:
-        if len(result.point.metrics.get("trainers", [])) > 1 and result.code.was_changed:
+        if result.code.was_changed:
             notes.append(f"{result.name} was resumed with an edited trainer.")
         first = result.point.metrics.get("initial_val_loss")
         if finite(first) and result.loss > first:

@@ -57,6 +57,8 @@ class Comparison:
             return f"{words}; the figures leave that out, and so flatter it" if self.found else words
         if not self.found:
             return "no result yet: none of its runs has finished"
+        if self.found.method == "single" and min(len(self.arm.losses), len(self.baseline.losses)) > 1:
+            return "cannot tell: every seed of a side gave the same loss. Check that the seed takes effect"
         if self.found.method == "single":
             return f"cannot tell from a single seed: run both with the same {FEWEST_SEEDS} seeds"
         if self.outcome in ("better", "worse"):

@@ -57,12 +57,18 @@ def unpaired(baseline: list[float], arm: list[float], pairs: int) -> Difference:
     return Difference("unpaired", pairs, min(map(len, sides)), mean, interval, p_value, spread)
 
 
+def varies(losses: Mapping[Seed, float]) -> bool:
+    return len(set(losses.values())) > 1
+
+
 def difference(baseline: Mapping[Seed, float], arm: Mapping[Seed, float]) -> Difference:
-    """Each gives a loss for at least one seed. The method follows from the seeds alone, never from the losses."""
+    """Each gives a loss for at least one seed. Seeds that all give one loss have had no effect, and count as one."""
     differences = [arm[seed] - baseline[seed] for seed in arm if seed in baseline]
+    if len(differences) > 1 and any(differences) and not (varies(baseline) or varies(arm)):
+        return Difference("single", len(differences), 1, differences[0])
     if len(differences) > 1:
         return paired(differences)
-    if len(baseline) > 1 and len(arm) > 1:
+    if len(baseline) > 1 and len(arm) > 1 and (varies(baseline) or varies(arm)):
         return unpaired(list(baseline.values()), list(arm.values()), len(differences))
     if differences:
         return Difference("single", 1, 1, differences[0])

@@ -8,6 +8,7 @@ import difflib
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,7 @@ TRAINER = "trainer"  # its name among the files, as a copy is the same code unde
 PLUMBING = {"s3_files", "train_gpt"}  # one only fetches tokens, and the other is how our programs import the trainer
 TEXT_SUFFIXES = (".c", ".cpp", ".cu", ".cuh", ".h", ".json", ".toml", ".yaml", ".yml")
 OURS = r"(checkpoint|config|manifest|metrics|run|token_bytes|tokenizer|trace|vocab)\.json"  # of runs and data
+OUTPUT = r"(^|/)(\.[^/]*|wandb)/"  # no snapshot has these folders, so the job wrote them
 PROGRAMS = {"chains": ["chain.py"], "ensemble": ["chain.py", "ensemble.py"]}  # by stage, those built on the trainer
 
 
@@ -115,6 +117,33 @@ def helpers_of(script: Path, roots: list[Path]) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def import_roots(script: Path, project: Path) -> list[Path]:
+    """A script may add any folder of its project to sys.path, so each that has a module which it imports counts."""
+    roots = [script.parent, project]
+    if not script.is_relative_to(project):
+        return roots
+    wanted = {name.partition(".")[0] for name in parse(script).imports} - sys.stdlib_module_names - PLUMBING
+    wanted -= {name.removesuffix(".py") for root in roots for name in os.listdir(root)}
+    for path in sorted(project.rglob("*.py")):
+        module = path.parent if path.name == "__init__.py" else path
+        if module.stem in wanted and not (module.parent / "__init__.py").exists():
+            roots.append(module.parent)
+    return roots
+
+
+def has_edited_helpers(point: PointState, helpers: dict[str, Path]) -> bool:
+    """In the snapshot, before a resume."""
+    record = point.run.record
+    project = point.run.folder / "project"
+    for helper in helpers.values():
+        if record.submission > 1 and helper.is_relative_to(project):
+            ending = f"/{helper.relative_to(project)}"
+            submitted = [sha256 for path, sha256 in record.originals.items() if path.endswith(ending)]
+            if submitted and sha256_of(helper) not in submitted:
+                return True
+    return False
+
+
 def submitted_script(point: PointState) -> Path | None:
     """The trainer in the snapshot. The run's folder may have been moved or renamed since."""
     run = point.run
@@ -153,8 +182,8 @@ def digest_of(files: dict[str, Path]) -> str:
 
 def whole_project(point: PointState) -> dict[str, Path]:
     root = point.run.folder / "project"
-    paths = [path for path in root.rglob("*") if may_be_loaded(path)]
-    return {str(path.relative_to(root)): path for path in sorted(paths) if path.is_file()}
+    paths = {str(path.relative_to(root)): path for path in sorted(root.rglob("*")) if may_be_loaded(path)}
+    return {name: path for name, path in paths.items() if path.is_file() and not re.search(OUTPUT, name)}
 
 
 def our_trainers_code(point: PointState, saved: Json) -> tuple[Code, list[str]]:
@@ -175,7 +204,8 @@ def our_trainers_code(point: PointState, saved: Json) -> tuple[Code, list[str]]:
     if not script or script.parent == point.folder:  # a copy that the trainer made of itself has nothing beside it
         script = submitted if submitted and is_copy(str(submitted)) else None
     if script:
-        code.helpers = helpers_of(script, [script.parent, project])
+        code.helpers = helpers_of(script, import_roots(script, project))
+        code.was_changed |= has_edited_helpers(point, code.helpers)
     if submitted and submitted != script and not is_copy(str(submitted)):  # it imports a trainer, and may change it
         code.helpers |= {submitted.name: submitted} | helpers_of(submitted, [submitted.parent, project])
     programs = PROGRAMS.get(point.stage.name, [])
