@@ -152,6 +152,16 @@ def test_damaged_results_are_named_and_rebuilt(box, release, made_by):
 
 
 @pytest.mark.slow
+def test_a_point_without_weights_does_not_hold_up_the_others(box):
+    box("train_tiny", "--", *BRIEF, "--max-train-steps=2", SWEEP="seed=1,2", RUN_NAME="grid")
+    shutil.rmtree(box.runs / "grid/seed=2")
+    shutil.rmtree(box.runs / "grid/seed=1/checkpoints")
+    (box.runs / "grid/seed=1/model.safetensors").unlink()
+    assert "warning: grid/seed=1: model.safetensors is missing" in box("resume", "grid").stderr
+    assert metrics(box.runs / "grid/seed=2")["status"] == "completed"
+
+
+@pytest.mark.slow
 def test_a_run_of_the_first_release_resumes_with_its_own_trainer_after_a_move(box, release, data, tmp_path):
     (box.folder / "mine.toml").write_text('extends = "tiny"\ndropout = 0')
     undisturbed = Box(tmp_path / "undisturbed", DATA_DIR=data)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -106,11 +109,17 @@ def refuse_if_active(run: Run, points: list[PointState], force: bool) -> None:
 def to_rebuild(points: list[PointState]) -> dict[str, str]:
     """The completed points whose results are damaged, each with its damage."""
     damaged = {}
+    lost = []
     for point in points:
-        if damage := results.damage(point):
-            if not results.can_be_rebuilt(point):
-                raise UserError(f"{point.name}: {damage}, and there is no checkpoint to rebuild it from")
+        damage = results.damage(point)
+        if damage and results.can_be_rebuilt(point):
             damaged[point.leaf] = damage
+        elif damage:
+            lost.append(f"{point.name}: {damage}, and there is no checkpoint to rebuild it from")
+    if lost and not damaged and all(point.state == "completed" for point in points):
+        raise UserError(lost[0])
+    for loss in lost:  # as after `clean`. It must not hold up the other points
+        print(f"warning: {loss}", file=sys.stderr)
     return damaged
 
 
@@ -128,12 +137,22 @@ def refuse_swept_flags(run: Run, flags: list[str]) -> None:
             raise UserError(f"{run.name} sweeps over {item}, so a flag cannot change it: start a new run")
 
 
-def set_metrics_aside(point: PointState) -> None:
+@contextlib.contextmanager
+def metrics_set_aside(points: list[PointState]) -> Iterator[None]:
     """The first release's trainer does nothing where metrics.json says `completed`, and fails on a damaged one."""
-    metrics = point.folder / "metrics.json"
-    is_first_release = read_json(point.folder / "config.json").get("schema_version") == 1
-    if is_first_release and metrics.exists() and (point.state == "completed" or not point.metrics):
-        metrics.replace(point.folder / "metrics.before.json")
+    moved = []
+    for point in points:
+        metrics = point.folder / "metrics.json"
+        is_first_release = read_json(point.folder / "config.json").get("schema_version") == 1
+        if is_first_release and metrics.exists() and (point.state == "completed" or not point.metrics):
+            moved.append(metrics.replace(point.folder / "metrics.before.json"))
+    try:
+        yield
+    except BaseException:  # nothing was queued
+        for path in moved:
+            if not path.with_name("metrics.json").exists():
+                path.replace(path.with_name("metrics.json"))
+        raise
 
 
 def resume(run: Run, points: list[PointState], flags: list[str], leaf: str | None) -> submit.Started:
@@ -156,10 +175,8 @@ def resume(run: Run, points: list[PointState], flags: list[str], leaf: str | Non
         plan = plan.with_line("note", f"{Path(run.name, name)}: {damage}, and is rebuilt from the last checkpoint")
     for warning in edits.warnings(run):
         plan = plan.with_line("warning", warning)
-    if not plan.dry:
-        for point in unfinished:
-            set_metrics_aside(point)
-    return submit.start(plan, run.record)
+    with metrics_set_aside([] if plan.dry else unfinished):
+        return submit.start(plan, run.record)
 
 
 def main(argv: list[str]) -> int:
