@@ -52,10 +52,11 @@ def test_the_documented_edits_are_stopped_resumed_on_two_ranks_verified_and_samp
 
 def test_a_copy_checks_its_own_flags_and_takes_every_recipe(box):
     flag = after('    seq_len: int = opt(2048, "context length", low=4)', 'gain: float = opt(1.0, "mine", low=0)')
-    write_copy(box.folder / "idea/my_gpt.py", flag)
+    write_copy(box.folder / "idea/my_gpt.py", flag, after("import numpy as np", "from codec import MINE"))
+    (box.folder / "idea/codec.py").write_text("MINE = 1")  # train/ has a file of that name too
     box.env |= {"TRAINER": "idea/my_gpt.py", "RUN_NAME": "idea"}
     assert "--gain" in box.refuses("train_tiny", "--", *BRIEF, SWEEP="gain=1,-1")
-    job = box("train_slow", "--", *BRIEF, "--n-layer=22", SWEEP="recipe=tiny,slow", DRY_RUN=1).stdout
+    job = box("train_slow", "--", *BRIEF, SWEEP="recipe=tiny,slow", DRY_RUN=1).stdout
     assert "/project/my_gpt.py" in job and "recipe.slow.toml" in job and "--foreign" not in job
 
 
@@ -64,7 +65,24 @@ def test_a_copy_that_cannot_be_imported_is_refused_with_its_line(box):
     line = TRAINER.read_text().splitlines().index("import numpy as np") + 1
     message = box.refuses("train_tiny", "--", *BRIEF, TRAINER=copy)
     assert f"{copy}, line {line}: ModuleNotFoundError" in message and "CHECK_TRAINER=0" in message
-    assert "--foreign" in box("train_tiny", "--", *BRIEF, TRAINER=copy, CHECK_TRAINER=0, DRY_RUN=1).stdout
+    in_an_image = box("train_tiny", "--", *BRIEF, TRAINER=copy, CONTAINER_IMAGE="mine", DRY_RUN=1)
+    assert "--foreign" in in_an_image.stdout and "No module named 'only_on_the_nodes'" in in_an_image.stderr
+
+
+@pytest.mark.slow
+def test_an_unchecked_copy_has_the_recipes_and_is_verified_where_it_cannot_be_imported(box, release):
+    (box.folder / "nodes").mkdir()
+    (box.folder / "nodes/only_on_the_nodes.py").touch()
+    needs_it = after("import numpy as np", "import only_on_the_nodes")
+    for name, original, mg_every in (("new", TRAINER, 1), ("old", release / "train/train_gpt.py", None)):
+        copy = write_copy(box.folder / name / "my_gpt.py", needs_it, original=original)
+        settings = {"TRAINER": copy, "CHECK_TRAINER": 0, "TORCHRUN": 0, "PYTHONPATH": box.folder / "nodes"}
+        box("train_slow", "--", *BRIEF, "--max-train-steps=6", RUN_NAME=name, **settings)
+        config = json.loads((box.runs / name / "config.json").read_text())["config"]
+        assert (config["track"], config.get("mg_every")) == ("slow", mg_every)
+    assert "cannot be imported here" in box("verify", "old").stdout
+    (box.runs / "old/model.safetensors").unlink()
+    box("verify", "old", ok=False)
 
 
 @pytest.mark.slow
@@ -72,7 +90,7 @@ def test_a_copy_of_the_first_release_trains_the_recipe_that_it_had(box, data, re
     import train_gpt as gpt
 
     copy = write_copy(box.folder / "idea/old.py", COSINE, original=release / "train/train_gpt.py")
-    flags = [*BRIEF, "--n-layer=22", "--max-train-steps=8"]
+    flags = [*BRIEF, "--max-train-steps=8"]
     summary = box("train_slow", "--", *flags, TRAINER=copy, RUN_NAME="old").stdout
     assert "before the meta-gradient step" in summary
     shutil.copytree(release / "train/recipes", copy.with_name("recipes"))
@@ -81,6 +99,10 @@ def test_a_copy_of_the_first_release_trains_the_recipe_that_it_had(box, data, re
     box("verify", "old")
     own, _, _ = gpt.load_model(box.runs / "old")
     assert type(own).__module__ != "train_gpt"
+
+    record = json.loads((box.runs / "old/run.json").read_text())  # as if the data had been replaced while it waited
+    (box.runs / "old/run.json").write_text(json.dumps(record | {"data_sha256": {"": "0" * 64}}))
+    assert "other data than it was submitted with" in box("verify", "old", ok=False).stdout
 
 
 @pytest.mark.slow

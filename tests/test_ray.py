@@ -1,6 +1,7 @@
 """Ray Train. Ray probes outside addresses as it starts, so it runs in a network namespace with only loopback."""
 
 import importlib.util
+import json
 import shutil
 import sys
 import tempfile
@@ -36,6 +37,18 @@ def test_two_workers_match_torchrun_though_one_is_killed(tmp_path, data, ray_env
     train(data, tmp_path / "plain", *FLAGS, ranks=2)
     assert losses(box.runs / "run") == losses(tmp_path / "plain")
     box("verify")
+    run(
+        *ALONE,
+        "bash",
+        ROOT / "submit.sh",
+        "eval",
+        "--",
+        "--device=cpu",
+        **box.env | {"MODEL": "run", "RUN_NAME": "score"},
+    )
+    box.completes("score")
+    scored = json.loads((box.runs / "score/eval.json").read_text())
+    assert scored["val_loss"] == pytest.approx(metrics(box.runs / "run")["val_loss"])
 
 
 def test_the_entry_file_serves_tau(tmp_path, data, ray_env):

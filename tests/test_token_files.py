@@ -221,6 +221,22 @@ def test_other_projects_files_give_their_tokens(write_theirs, tokens, tmp_path):
         opened(tmp_path)
 
 
+def write_neox(tokens, folder):
+    write("megatron", tokens, folder)
+    order = np.random.RandomState(0).permutation(9000).astype(np.uint32)
+    np.save(folder / "fineweb_train_valid_indexmap_9000ns_64sl_1234s_shuffle_idx.npy", order)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write_theirs", [write_neox, write_packed, write_dolma, write_datatrove])
+def test_submit_sh_takes_other_projects_files(write_theirs, tokens, box):
+    (folder := box.folder / "theirs").mkdir()
+    write_theirs(tokens, folder)
+    box("train_tiny", "--", *SMALL, "--max-train-steps=2", "--vocab-size=257", DATA_DIR=folder, RUN_NAME="run")
+    surveys = metrics(box.runs / "run")["data"]["surveys"]
+    assert surveys["train"]["tokens"] == len(tokens)
+
+
 def test_the_description_shows_the_tokens_and_warns_of_filler(tokens, data, tmp_path):
     def described(folder):
         return describe.describe([*SMALL, f"--input-bin={folder}"], {}, {})

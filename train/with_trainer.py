@@ -87,8 +87,17 @@ def add_later_names(old: Any, present: Any) -> None:
 
 def use_trainer(path: Path) -> ModuleType:
     """Make `import train_gpt` give this file."""
-    sys.path[:] = [str(HERE), *sys.path, str(path.parent)]  # last, so that the user's files hide none of ours
+    # A file beside the copy may be named as one of ours is. The copy gets its own, and the programs get ours.
+    ours = {file.stem for file in HERE.glob("*.py")} - {"train_gpt"}
+    loaded = {name: sys.modules.pop(name) for name in ours & sys.modules.keys()}
+    sys.path.insert(0, str(path.parent))
     trainer = import_file(path, "train_gpt")
+    sys.path.remove(str(path.parent))
+    sys.path[:] = [str(HERE), *sys.path, str(path.parent)]
+    for name in ours:
+        sys.modules.pop(name, None)
+    sys.modules.update(loaded)
+
     if not (path.parent / "recipes/tiny.toml").exists():
         trainer.__file__ = str(HERE / "train_gpt.py")
     if trainer.FORMAT_VERSION == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -91,9 +92,19 @@ def check_weights(point: PointState, settings: Settings) -> Check:
     try:
         count = programs.ask(settings, ["train/sample.py", str(path), "--check"], code=code)
     except UserError as error:
+        if point.stage.foreign and "ModuleNotFoundError" in str(error):  # only its job had that package
+            return Check("weights", True, "the weights' file is whole; its trainer cannot be imported here to load it")
         return Check("weights", False, str(error))
     as_reported = count == point.metrics.get("parameter_count")
     return Check("weights", as_reported, f"the weights load, with {count:,} parameters")
+
+
+def check_data(point: PointState) -> Iterator[Check]:
+    """The present trainer refuses replaced data by itself, but the first release's does not."""
+    submitted = point.run.record.data_sha256.get(point.leaf)
+    surveys = read_json(point.folder / "config.json").get("data", {}).get("surveys")
+    if submitted and surveys and submitted != hashlib.sha256(json.dumps(surveys).encode()).hexdigest():
+        yield Check("data", False, "it trained on other data than it was submitted with")
 
 
 def check_cuda(metrics: Json) -> Check:
@@ -167,6 +178,7 @@ def checks(point: PointState, args: argparse.Namespace, settings: Settings) -> I
         rows, damage = history_of(point.folder)
         yield from check_losses(metrics, rows)
         yield check_history(metrics, rows, damage)
+        yield from check_data(point)
         if not point.stage.foreign or ran_a_copy(point):  # another trainer's weights are its own affair
             yield check_weights(point, settings)
     yield from check_demands(point, args)

@@ -16,3 +16,7 @@ def is_copy(trainer: str) -> bool:
         return False
     source = Path(path).read_bytes()
     return all(re.search(mark, source, re.MULTILINE) for mark in MARKS)
+
+
+def is_of_first_release(trainer: str) -> bool:
+    return bool(re.search(rb"^FORMAT_VERSION = 1\b", Path(trainer).expanduser().read_bytes(), re.MULTILINE))

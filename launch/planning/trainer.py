@@ -105,9 +105,9 @@ def describe(
     return described
 
 
-def recipe_text(run: Description) -> str:
+def recipe_text(values: Json) -> str:
     lines = ["# The recipe as it was at submission, with all that it extends."]
-    lines += [f"{key} = {toml_value(value)}" for key, value in run.recipe.items()]
+    lines += [f"{key} = {toml_value(value)}" for key, value in values.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -121,7 +121,7 @@ def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
     pinned = str(draft.folder / "recipe.toml")
     if recipe == pinned or (is_shipped and not draft.copy):
         return
-    draft.files["recipe.toml"] = recipe_text(run)
+    draft.files["recipe.toml"] = recipe_text(run.recipe)
     draft.flags.append(f"--recipe={pinned}")
     if recipe and not is_shipped:
         draft.note_original(recipe)
@@ -132,7 +132,7 @@ def with_recipe(draft: Draft, point: Point, run: Description) -> Point:
     name = last_value(point.flags, "--recipe")
     if not (name and draft.copy):
         return point
-    draft.files[f"recipe.{name}.toml"] = recipe_text(run)
+    draft.files[f"recipe.{name}.toml"] = recipe_text(run.recipe)
     return replace(point, flags=[*without(point.flags, "--recipe"), f"--recipe={draft.folder}/recipe.{name}.toml"])
 
 

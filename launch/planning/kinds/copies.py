@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from ...config.trainers import is_copy
@@ -15,6 +16,20 @@ def is_checked(draft: Draft) -> bool:
     """A run of the first release has no program that could ask a copy, and goes on as it began."""
     can_ask = (draft.code / "train/with_trainer.py").exists()
     return can_ask and draft.settings.on("CHECK_TRAINER") and is_copy(draft.settings["TRAINER"])
+
+
+def excuse_missing_packages(draft: Draft) -> None:
+    """A job in an image or on other hosts may have packages that this machine lacks. The copy then goes unchecked."""
+    if not is_checked(draft) or (draft.traits.shares_disk and not draft.container):
+        return
+    copy = os.path.abspath(os.path.expanduser(draft.settings["TRAINER"]))
+    try:
+        draft.surroundings.ask(["train/with_trainer.py", copy, "describe.py"], {"variants": []})
+    except UserError as error:
+        if not (missing := re.search(r"ModuleNotFoundError: (No module named '[^']*')", str(error))):
+            raise
+        draft.pin(CHECK_TRAINER="0")
+        draft.say("warning", f"{copy} cannot be imported here ({missing[1]}), so it is queued as any other program")
 
 
 def add_s3_files(draft: Draft, in_snapshot: Path) -> None:

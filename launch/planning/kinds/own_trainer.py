@@ -7,7 +7,9 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from ...config.trainers import is_copy, is_of_first_release
 from ...errors import UserError
+from ...files import Json, read_toml
 from ...formatting import HOUR, shortlist
 from ...plan import Point, Resources, Stage
 from .. import data, resources, snapshot, trainer
@@ -121,12 +123,36 @@ def link_slowrun_data(draft: Draft, script: Path, is_awaited: bool) -> None:
     draft.say("data", f"{data_dir}, as ./{SLOWRUN_DATA}")
 
 
-def set_variables(draft: Draft, hardware: Resources) -> None:
+def shipped_recipe(draft: Draft, name: str, old: bool) -> Json:
+    """Its values, over those that it extends. `old` is as the first release had it. Empty if there is none."""
+    folder = draft.code / "train/recipes"
+    dated = folder / f"{name}_2026_07.toml"
+    path = dated if old and dated.exists() else folder / f"{name}.toml"
+    if "/" in name or not path.exists():
+        return {}
+    values = read_toml(path)
+    if old:
+        values.pop("mg_every", None)
+    if "extends" in values:
+        return shipped_recipe(draft, values.pop("extends"), old) | values
+    return values
+
+
+def recipe_for(draft: Draft, given: str) -> str:
+    """An unchecked copy has no recipes beside it, so it gets a shipped one as a file."""
+    recipe = draft.settings["RECIPE"]
+    if is_copy(given) and (values := shipped_recipe(draft, recipe, is_of_first_release(given))):
+        draft.files["recipe.toml"] = trainer.recipe_text(values)
+        return str(draft.folder / "recipe.toml")
+    return os.path.abspath(recipe) if os.path.isfile(recipe) else recipe
+
+
+def set_variables(draft: Draft, hardware: Resources, given: str) -> None:
     """An unchecked copy of train_gpt.py reads these in place of the flags that we do not know it to have."""
     draft.env["SLOWRUN_INPUT_BIN"] = draft.settings["DATA_DIR"]
     draft.env["SLOWRUN_DEVICE"] = "cuda" if hardware.gpus else "cpu"
-    if recipe := draft.settings["RECIPE"]:
-        draft.env["SLOWRUN_RECIPE"] = os.path.abspath(recipe) if os.path.isfile(recipe) else recipe
+    if draft.settings["RECIPE"]:
+        draft.env["SLOWRUN_RECIPE"] = recipe_for(draft, given)
 
 
 def is_plain_python(draft: Draft, hardware: Resources) -> bool:
@@ -148,7 +174,7 @@ def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
     plain_python = is_plain_python(draft, hardware)
     words = program(draft)
     hardware = with_time(draft, hardware, points)
-    set_variables(draft, hardware)
+    set_variables(draft, hardware, settings["TRAINER"])
 
     shown = shlex.join([settings["TRAINER"], *draft.flags])
     if draft.project:

@@ -197,7 +197,7 @@ def take_recipe(draft: Draft, point: SweptPoint, run: Description) -> str:
     is_shipped = given in trainer.shipped_recipes(draft)
     if is_shipped and not point.trainer:
         return given
-    text = trainer.recipe_text(run)
+    text = trainer.recipe_text(run.recipe)
     name = f"recipe.{hashlib.sha256(text.encode()).hexdigest()[:8]}.toml"
     if Path(given).parent == draft.folder:
         name = Path(given).name

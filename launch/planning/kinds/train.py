@@ -46,6 +46,8 @@ def grid_stage(draft: Draft, fine_tunes: bool) -> Stage:
 
 def stages(draft: Draft) -> list[Stage]:
     fine_tunes = finetune.is_wanted(draft)
+    if not fine_tunes:
+        copies.excuse_missing_packages(draft)
     stage = file_stage(draft, fine_tunes) if sweep.is_file(draft) else grid_stage(draft, fine_tunes)
     parallel = draft.settings.number("MAX_PARALLEL") or PARALLEL_POINTS
     return [replace(stage, parallel=parallel, pack=resources.points_per_task(draft))]
