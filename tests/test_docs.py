@@ -44,6 +44,7 @@ LEFT_OUT = {
     "it needs an S3 server; test_s3.py has one": r"s3://",
     "it needs all 22 tasks' files; test_eval.py runs five": r"--tasks core",
     "it needs the page's edits; test_copies.py makes them": r"rope-base",
+    "it needs a Slurm; test_slurm.py has one": r"submit\.sh (gpus|shell)",
     "it needs an account": r"SLURM_ACCOUNT=\.\.\.",
 }
 DRY = {
