@@ -33,6 +33,11 @@ def is_package(path: Path) -> bool:
     return os.path.exists(path / "__init__.py")
 
 
+def is_playbook(root: Path) -> bool:
+    """This copy of the playbook, or a checkout of it, from which users of the package take the examples."""
+    return root == ROOT or all((root / name).exists() for name in ("submit.sh", "launch/runtime", "train/train_gpt.py"))
+
+
 def is_source_folder(path: Path) -> bool:
     if not os.access(path, os.X_OK) or any((path / mark).exists() for mark in NOT_SOURCE):
         return False
@@ -74,8 +79,8 @@ def survey(root: Path, draft: Draft, start: Path | None = None) -> Project:
         raise too_much
     project = Project(root)
     skip = {Path(draft.settings[name]) for name in ("RUNS_DIR", "LOG_DIR", "CACHE_DIR")}
-    if root == ROOT:  # a trainer that lies in the playbook's checkout has no use for these
-        folders = [ROOT / name for name in ("bench", "docs", "launch", "tests")]
+    if is_playbook(root):  # a trainer that lies in it has no use for these
+        folders = [root / name for name in ("bench", "docs", "launch", "tests")]
         skip |= {folder for folder in folders if not (start and start.is_relative_to(folder))}
     names = list(itertools.islice(walk(root, skip, project.secrets), MOST_FILES + 1))
     if len(names) > MOST_FILES:
