@@ -3,7 +3,7 @@
     python bench/ideas_data.py /usr/share/doc/linux-doc-6.1/Documentation OUT      # writes OUT/choose and OUT/report
 
 The text is the prose of reStructuredText files, a section to a document. The tokens are GPT-2's, renumbered to the
-quarter of them that occur, since the head would otherwise take most of a small model's time.
+sixth of them that occur, since the head would otherwise take most of a small model's time.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import tiktoken
 
-TOKENS = {"train": 420_000, "val": 256 * 257}
+TOKENS = {"train": 100_000, "val": 64 * 257}
 BOS = 50256
 
 
