@@ -136,6 +136,7 @@ def test_failures_that_need_a_gpu_are_recognised_by_their_words(box, folder, lin
     assert why == cause and "resume run" in step
 
 
+@pytest.mark.slow
 def test_doctor_gives_each_finding_its_fix(box):
     assert "40,000 training" in box("doctor").stdout
     lines = box("doctor", ENV_PATH="gone", RUNS_DIR="/dev/null/runs", ok=False).stdout

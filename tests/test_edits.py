@@ -84,6 +84,7 @@ def test_a_step_trains_what_it_uses_and_leaves_the_rest(with_modules, precision)
     assert unchanged == {name for name in before if any(word in name for word in words)}
 
 
+@pytest.mark.slow
 def test_they_are_saved_sharded_and_resumed(data, tmp_path):
     stop = ("        if stop or save or", "        stop = stop or progress.step == 7\n        if stop or save or")
     whole, cut = write_copy(tmp_path / "a/my.py", *MODULES), write_copy(tmp_path / "b/my.py", *MODULES, stop)

@@ -110,7 +110,8 @@ def test_the_benchmark_catches_one_lost_gradient(monkeypatch):
     assert list(benchmark.check_fast_paths(parts("tiny")[0], gpt.Kernels(compile=True), CPU)) == [("compile", 1, False)]
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_compiled_layers_give_the_plain_gradients(precision, monkeypatch):
     torch._dynamo.reset()
     compile = torch.compile
@@ -145,7 +146,8 @@ def test_recomputing_layers_changes_nothing():
     assert engine.model.recompute and results[0] == results[1]
 
 
-@pytest.mark.parametrize("ranks", [8, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [8, 64])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_full_size_step_on_the_meta_device(recipe, ranks, monkeypatch):
     """A meta tensor has no value, so this also shows that a step never waits for the device."""
@@ -168,6 +170,7 @@ def test_a_full_size_step_on_the_meta_device(recipe, ranks, monkeypatch):
     assert 0 < sum(piece.flat.numel() for piece in engine.optimizer.mine) < 2.2 * count / ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["tiny", "slow"])
 def test_model_and_loss_compile_as_one_graph(recipe):
     torch._dynamo.reset()
@@ -186,9 +189,8 @@ def test_model_and_loss_compile_as_one_graph(recipe):
     )
 
 
-@pytest.mark.parametrize(
-    "recipe", ["two_hour", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tiny", "unlimited", "nanochat"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["two_hour", "tiny", "unlimited", "nanochat"])
 def test_after_the_warm_up_no_schedule_compiles_anything(recipe, monkeypatch):
     torch._dynamo.reset()
     counter, compile = CompileCounterWithBackend("eager"), torch.compile

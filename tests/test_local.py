@@ -8,6 +8,7 @@ import pytest
 from support import BRIEF, PROGRAMS, SMALL, history, metrics, processes_naming, run, until
 
 
+@pytest.mark.slow
 def test_the_demo(box):
     result = box(
         "demo",
@@ -26,6 +27,7 @@ def test_the_demo(box):
     assert "FAIL  the data is from demo:" in box("verify", "--require-fineweb", ok=False).stdout
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_resume_uses_the_runs_own_recipe(box):
     (box.folder / "mine.toml").write_text('extends = "slow"\nnum_epochs = 1\ndropout = 0')
     box.slowly()
@@ -100,6 +102,7 @@ def test_a_sweep_goes_on_past_a_failed_point(box):
     box("verify", "grid/lr-multiplier=0.8")
 
 
+@pytest.mark.slow
 def test_later_estimates_use_the_benchmark(box):
     result = box(
         "benchmark", "--", *SMALL, "--seconds=0.2", "--vocab-size=257", "--device=cpu", NUM_GPUS=2, RUN_NAME="bench"

@@ -195,6 +195,7 @@ def test_the_reference_files_byte_for_byte(gpt2, reference, tmp_path):
             assert made.pop("vocab.json") and made == files_of(reference / "gpt2")
 
 
+@pytest.mark.slow
 def test_the_hub_is_retried_and_cited(data, tmp_path):
     with Hub(documents(), shards=12) as hub:
         hub.faults += [429, "drop", None, 500, 503]
@@ -212,6 +213,7 @@ def test_the_hub_is_retried_and_cited(data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_without_internet_in_jobs_the_text_is_fetched_first(box, data):
     """Here the job could reach the hub, so the profile sends it to a closed port."""
     (box.folder / "site.toml").write_text('internet = false\n[env]\nHF_ENDPOINT = "http://127.0.0.1:1"')
@@ -328,6 +330,7 @@ def test_a_resumed_preparation_keeps_its_own_folder(box, text, data):
     assert (box.folder / "own/manifest.json").exists() and not (box.folder / "exported").exists()
 
 
+@pytest.mark.slow
 def test_a_download_that_falls_short_is_taken_further(gpt2, tmp_path):
     """The sampled text makes many tokens to a character, and the rest few."""
     flags = ["--tokenizer=gpt2", "--train-tokens=1M", "--val-tokens=4K", "--format=llmc"]
@@ -340,6 +343,7 @@ def test_a_download_that_falls_short_is_taken_further(gpt2, tmp_path):
         assert json.loads((tmp_path / ".prepare/download/000000.json").read_text())["tokens"] > 1.5 * first
 
 
+@pytest.mark.slow
 def test_what_cannot_be_converted_is_refused_before_queueing(data, tmp_path):
     assert described(data, tmp_path / "out")["notes"] == ["converting token files (bytes)"]
     with pytest.raises(BadSource, match="cannot become gpt2"):
@@ -352,6 +356,7 @@ def test_what_cannot_be_converted_is_refused_before_queueing(data, tmp_path):
     assert gpt.Data(gpt.parse_config([f"--input-bin={tmp_path}/out"])[0]).val.read(9999, 10_000) == 99_999
 
 
+@pytest.mark.slow
 def test_converting_there_and_back(box, data, tmp_path):
     """The first step takes the documented route, past a train_gpt.py of the user's own."""
     (tmp_path / "train_gpt.py").write_text("raise SystemExit('not this one')")
@@ -364,6 +369,7 @@ def test_converting_there_and_back(box, data, tmp_path):
     assert last["source"] == first["source"]
 
 
+@pytest.mark.slow
 def test_kills_and_worker_counts_change_no_byte(gpt2, tmp_path):
     with open(tmp_path / "big.jsonl", "w") as file:
         file.writelines(jsonl(f"{i} {text}" for text in documents()) for i in range(70))

@@ -108,6 +108,7 @@ def test_an_interrupted_run_ends_with_the_same_bits(little, tmp_path, recipe, st
     assert metrics(tmp_path / "cut")["scores"] == metrics(tmp_path / "whole")["scores"]
 
 
+@slow
 def test_from_two_ranks_to_three_to_one(little, tmp_path):
     flags = ["--dropout=0", "--max-train-steps=12", "--mg-groups=4"]
     train(little, tmp_path / "whole", *flags)
@@ -119,6 +120,7 @@ def test_from_two_ranks_to_three_to_one(little, tmp_path):
     assert metrics(tmp_path / "moved")["hardware"] == [["cpu", 2], ["cpu", 3], ["cpu", 1]]
 
 
+@slow
 def test_a_damaged_checkpoint_falls_back_and_a_kill_leaves_no_lock(data, tmp_path, whole):
     faulty(data, tmp_path, "SIGTERM", [6], *BRIEF)
     older, newer = sorted(tmp_path.glob("checkpoints/*/state.safetensors"))
@@ -140,6 +142,7 @@ def test_with_no_sound_checkpoint_nothing_is_overwritten(data, tmp_path):
     assert len(history(tmp_path)) == 2
 
 
+@slow
 @pytest.mark.parametrize(("fault", "message"), [("nan", "not finite at step 8"), ("full", "disk or quota is full")])
 def test_a_fault_keeps_the_last_good_checkpoint(data, tmp_path, whole, fault, message):
     faulty(data, tmp_path, "SIGTERM", [5], *BRIEF)
@@ -149,7 +152,8 @@ def test_a_fault_keeps_the_last_good_checkpoint(data, tmp_path, whole, fault, me
     assert weights(tmp_path) == weights(whole)
 
 
-@pytest.mark.parametrize("fault", ["hang", pytest.param("SIGSTOP", marks=slow)])
+@slow
+@pytest.mark.parametrize("fault", ["hang", "SIGSTOP"])
 def test_a_hung_rank_is_named(data, tmp_path, fault):
     result = faulty(
         data,
@@ -168,6 +172,7 @@ def test_a_hung_rank_is_named(data, tmp_path, fault):
     assert not processes_naming(tmp_path)
 
 
+@slow
 def test_a_dead_rank_is_named_by_the_other_node(data, tmp_path):
     env = {
         "MASTER_ADDR": "127.0.0.1",
@@ -203,6 +208,7 @@ def test_changes_are_refused_and_a_finished_run_is_left_alone(data, little, tmp_
     assert "newer version" in refusal(train(data, folder, *BRIEF, ok=False))
 
 
+@slow
 def test_damaged_results_are_rebuilt_from_the_checkpoint(data, tmp_path, whole):
     folder = shutil.copytree(whole, tmp_path / "run")
     (folder / "model.safetensors").write_bytes(weights(whole)[:-100])
@@ -234,6 +240,7 @@ def test_two_trainers_never_share_a_folder(data, tmp_path):
     assert first.wait() == -signal.SIGKILL and len(history(tmp_path)) == 2
 
 
+@slow
 def test_the_timer_saves(data, tmp_path):
     faulty(data, tmp_path, "SIGKILL", [60], "--checkpoint-minutes=0.001", ok=False)
     assert 1 <= len(list(tmp_path.glob("checkpoints/*/checkpoint.json"))) <= 3

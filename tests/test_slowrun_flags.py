@@ -92,6 +92,7 @@ def test_without_the_document_shuffle_only_the_rows_order_changes(data):
         assert first != second and (sorted(first) == sorted(second)) == same_rows
 
 
+@pytest.mark.slow
 def test_names_results_and_the_probability_average(data, tmp_path):
     kept = [f"--logit-avg-dir={tmp_path}/kept", "--logit-avg-mode=weighted", "--recipe=slow", "--mg-every=0"]
     flags = [*kept, "--total-batch-size=8192", "--num-epochs=3", "--logit-avg=2"]

@@ -110,6 +110,7 @@ def test_sbatch_accepts_each_way_to_ask_for_gpus(box, cluster, style):
     assert box.status("held")[0]["next"] == f"scontrol release {job_of(result)}"
 
 
+@pytest.mark.slow
 def test_one_failed_rank_ends_the_job(box, cluster):
     result = box(
         "train", "--", "--fail", TRAINER=PROGRAMS / "own_trainer.py", WAIT=1, ok=False, timeout=200, **TWO_NODES
@@ -118,6 +119,7 @@ def test_one_failed_rank_ends_the_job(box, cluster):
     assert cluster.job(job_of(result))["JobState"] == "FAILED"
 
 
+@pytest.mark.slow
 def test_submitting_from_inside_a_job(box, cluster):
     inner = f"SBATCH_GRES=gpu:7 bash {ROOT}/submit.sh train -- hello"
     wrap = ["sbatch", "--wait", "-p", "cpu", "--mem-per-cpu=300", f"--wrap=srun --cpu-bind=cores bash -c '{inner}'"]
@@ -126,6 +128,7 @@ def test_submitting_from_inside_a_job(box, cluster):
     assert json.loads((box.runs / "inner/seen.json").read_text())["sum"] == 3
 
 
+@pytest.mark.slow
 def test_cancel_takes_the_jobs_that_wait(box, cluster, text):
     (box.folder / "site.toml").write_text('[job.prepare_data]\nextra_args = ["--hold"]')
     box.env |= {"SITE": "site.toml", "DATA_DIR": box.folder / "data"}

@@ -93,6 +93,7 @@ def test_gpt2_tokens_give_bits_per_byte_and_samples(gpt2, text, tmp_path):
     ).stdout.startswith("Héllo")
 
 
+@pytest.mark.slow
 def test_wandb_goes_offline_without_a_route_and_keeps_its_id(data, tmp_path):
     secret = "0123456789" * 4
     env = {"WANDB_API_KEY": secret, "WANDB_BASE_URL": "http://127.0.0.1:1", "WANDB_MODE": None}

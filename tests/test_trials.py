@@ -172,6 +172,7 @@ def test_a_small_run_in_fp8_follows_the_curve_of_bf16(data, tmp_path):
     assert fp8["paths"][0]["fp8_layers"] and 0 < abs(fp8["val_loss"] - bf16["val_loss"]) < 0.02
 
 
+@pytest.mark.slow
 def test_weights_that_travel_in_bf16_change_nothing(data, tmp_path):
     exact = write_copy(tmp_path / "exact.py", ("scale), rounded=True)", "scale))"))
     flags = ["--precision=bf16", "--weight-copies=on", "--iha", "--max-train-steps=11", "--stoch-depth=0.5"]
