@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from . import tiktoken_encodings, tokenizer_json
-from .common import BadSource, UserError, first_line
+from .common import BadSource, UserError, first_line, read_json
 from .containers import refuse_pointer
 from .hub_errors import refuse_bad_settings, status_of
 from .tokenizer import SIZES, NotAtHand, Tokenizer
@@ -34,7 +34,8 @@ def normalise(spec: str) -> str:
         raise UserError(f"{FORMS}, not a web address")
     path = os.path.abspath(os.path.expanduser(spec))
     if os.path.isdir(path):
-        return os.path.join(path, "tokenizer.json")
+        built_in = read_json(Path(path, "manifest.json")).get("tokenizer")  # these store no tokenizer.json
+        return built_in if built_in in SIZES else os.path.join(path, "tokenizer.json")
     looks_local = os.path.exists(path) or name.endswith((".json", ".model"))
     return f"hf:{spec}" if re.fullmatch(HUB_NAME, spec) and not looks_local else path
 

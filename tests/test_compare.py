@@ -217,7 +217,7 @@ def test_one_sweep_is_compared_with_its_first_arm_or_with_one_that_is_named(comm
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["base", "twin"], "one arm"),
+        (["base", "twin"], "one arm.* report base`"),
         (["base", "twim"], "did you mean twin?"),
         (["base", "base/seed=9"], "there is no run"),
         (["queued", "base"], "the baseline has no finished run"),

@@ -303,6 +303,10 @@ def test_a_tokenizer_is_fetched_before_queueing_and_the_job_needs_no_network(cor
     keeps_the_contract(tmp_path / "out")
 
 
+def test_a_data_folder_stands_for_its_built_in_tokenizer(data):
+    assert tokenizer_spec.normalise(str(data)) == "bytes"
+
+
 def test_names_and_paths_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(put(tmp_path, {"my/own/tokenizer.json": "{}"}))
     specs = ["CL100K_base", "my/own", "Qwen/Qwen3-8B@main", "bert-base-cased", "absent/tok.json"]

@@ -220,6 +220,7 @@ def test_a_recipe_extends_another_and_flags_beat_both(tmp_path, monkeypatch):
         ("--n-layers 3", "did you mean --n-layer"),
         ("--n-layer 2.5", "whole number from 1"),
         ("--dropout nan", "number from 0 to 0.99"),
+        ("--n-embd 65 --n-head 4", "a multiple of 16"),
         ("--n-embd 64 --n-head 3", "--n-head can be 1, 2, 4"),
         ("--total-batch-size 3000", "use 4096"),
         ("--recipe huge", "or one of"),

@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+import train_gpt as gpt
 from support import PLAIN, Box, need, until
 from terminals import terminal
 
@@ -102,6 +103,8 @@ def test_clean_shows_first_and_then_takes_only_checkpoints_that_nothing_needs(bo
     assert with_checkpoints(box) == {"damaged", "elsewhere"} and len(files(box.folder / "moved")) == 4
     command("clean", "done", "--also=weights,snapshots", "--yes")
     assert files(done) == {"run.json", "attempts.jsonl", "metrics.json", "history.jsonl", "code/train_gpt.py"}
+    with pytest.raises(gpt.UserError, match="its weights have been removed"):
+        gpt.weights_of(done)
     command("clean", "linked", "--also=everything", "--yes")
     assert not linked.exists() and len(files(box.folder / "moved")) == 4
 

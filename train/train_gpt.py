@@ -1326,7 +1326,7 @@ def count_heads(cfg: Config) -> int:
     heads = cfg.n_head or min(small_enough, default=1)
     if heads in fitting:
         return heads
-    fix = "make --n-embd a multiple of 4"
+    fix = f"make --n-embd a multiple of {4 * heads}"
     if fitting:
         fix = f"--n-head can be {', '.join(map(str, fitting[:12]))}"
     raise UserError(f"--n-embd {cfg.n_embd} makes no {heads} heads of a size that 4 divides: {fix}")
@@ -4847,6 +4847,10 @@ def weights_of(run: Path) -> Path:
             return path
     if not run.exists():
         raise UserError(f"{run} does not exist: give a run folder, or a file of weights")
+    if read_json(run / "metrics.json").get("status") == "completed":
+        raise UserError(
+            f"{run} has finished, but its weights have been removed: restore model.safetensors, or train it again"
+        )
     raise UserError(f"{run} has no weights yet: wait for its first checkpoint")
 
 

@@ -92,7 +92,7 @@ def split(results: list[Result], in_baseline: set[Path], word: str) -> tuple[Arm
     if not others:
         raise UserError(
             "these runs are one arm, with the same code, data and every setting that affects the result: "
-            f"name a run that differs, or see their seeds and times with `{COMMAND} report`"
+            f"name a run that differs, or see their seeds and times with `{COMMAND} report {word}`"
         )
     notes = []
     if len(candidates) > 1:

@@ -146,7 +146,7 @@ def summary(resources: Resources, runs: dict[str, Description], guesses: dict[st
     unit = "GPU" if resources.gpus and not run.on_cpu else "process"
     memory = (
         f"about {size(run.memory_bytes)} per {unit} in {run.precision}: "
-        f"micro-batches of {run.micro_batch} rows, {plural(run.accumulation, 'accumulation step')}"
+        f"micro-batches of {plural(run.micro_batch, 'row')}, {plural(run.accumulation, 'accumulation step')}"
     )
     if run.recompute:
         memory += ", activation checkpointing"

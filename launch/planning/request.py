@@ -9,16 +9,6 @@ from ..config.secrets import refuse_secrets
 from ..errors import UserError
 from .draft import Draft
 
-# A variable that is not a setting cannot be refused, but these are near enough to one to be meant as it.
-SLIPS = {
-    "NUM_GPU": "NUM_GPUS",
-    "NUM_NODE": "NUM_NODES",
-    "NUM_CPU": "NUM_CPUS",
-    "RUN_DIR": "RUNS_DIR",
-    "TRAIN_TOKEN": "TRAIN_TOKENS",
-    "VAL_TOKEN": "VAL_TOKENS",
-    "EXCLUDE_NODES": "EXCLUDE",
-}
 # A preparation passes them over, as they may be exported for the training that follows it.
 TAKEN_BY = {"SWEEP": ("train", "prepare"), "TRAINER": ("train", "chains", "benchmark", "prepare")}
 
@@ -32,9 +22,16 @@ def check_words(draft: Draft) -> None:
         settings.check_text("a flag", flag)
 
 
+def likeness(name: str) -> str:
+    """The same for names that differ only in case, underscores, plurals, or -ise and -ize."""
+    return name.upper().replace("_", "").replace("Z", "S").replace("S", "")
+
+
 def check_settings(draft: Draft) -> None:
-    for slip, name in SLIPS.items():
-        if slip in os.environ and name not in os.environ:
+    # A variable that is not a setting cannot be refused, but it may be near enough to one to be meant as it.
+    meant = {likeness(name): name for name in settings.SETTINGS} | {likeness("EXCLUDE_NODES"): "EXCLUDE"}
+    for slip in sorted(os.environ.keys() - {*settings.SETTINGS, "HOST"}):  # some shells set HOST
+        if (name := meant.get(likeness(slip))) and name not in os.environ:
             draft.say("warning", f"{slip} is no setting: did you mean {name}?")
     for name, kinds in TAKEN_BY.items():
         if draft.settings[name] and draft.kind not in kinds:
