@@ -2,13 +2,12 @@
 
     python bench/task_scoring.py --model hf:openai-community/gpt2 --bundle BUNDLE --tasks copa,winograd --limit 50
 
-It takes the flags of `eval`. Times are CPU seconds. The batches are timed again without oneDNN's products, whose gain
-depends on the CPU.
+It takes the flags of `eval`. Times are CPU seconds. The batches are timed again without oneDNN's products, which only
+AMD's CPUs use.
 """
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from measuring import verdict
 # isort: split
 # measuring has put train/ on the path.
 import core_tasks
+import cpu_products
 import eval_request
 import scoring
 import torch
@@ -77,7 +77,7 @@ def main() -> None:
             if way == "plain":
                 scores = [plain_scores(logits_of, its_prompts) for its_prompts in prompts]
             else:
-                with contextlib.nullcontext() if way == "ours" else mock.patch.object(gpt, "HAS_ONEDNN", False):
+                with mock.patch.object(cpu_products, "USE_ONEDNN", cpu_products.USE_ONEDNN and way == "ours"):
                     scores = scoring.score_items(scorer, prompts, CPU_BATCH_TOKENS)
             seconds[way] = time.process_time() - start
             totals[way] += seconds[way]

@@ -103,7 +103,8 @@ def test_each_line_is_a_prompt(saved, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 40])
-def test_the_faster_products_are_the_same_products(rows):
+def test_the_faster_products_are_the_same_products(rows, monkeypatch):
+    monkeypatch.setattr(cpu_products, "USE_ONEDNN", gpt.HAS_ONEDNN)  # whoever made this CPU
     x, weight, bias = torch.randn(1, rows, 512), torch.randn(600, 512) / 20, torch.randn(600)
     with cpu_products.fast_products(CPU):
         found = [F.linear(x, weight), F.linear(x, weight, bias), torch.addmm(bias, x[0], weight.T.contiguous())]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,13 +16,17 @@ from torch.overrides import TorchFunctionMode
 LEAST_WORK = 2**21  # multiplications; below that, choosing a kernel takes longer than the product
 LARGE_WEIGHT = 2**18  # values
 
+# On AMD's CPUs oneDNN is twice as fast as the default, MKL. On Intel's it is slower at these shapes.
+CPU_INFO = Path("/proc/cpuinfo")
+USE_ONEDNN = gpt.HAS_ONEDNN and CPU_INFO.exists() and b"AuthenticAMD" in CPU_INFO.read_bytes()
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. On AMD's CPUs oneDNN is twice as fast as the default, MKL."""
+    """F.linear, through oneDNN where that is faster."""
     rows = x.numel() // max(1, x.size(-1))
     is_small = weight.numel() < LARGE_WEIGHT and rows * weight.numel() < LEAST_WORK
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.dim() == 2
-    if is_small or not is_plain or not gpt.HAS_ONEDNN or torch.is_autocast_enabled("cpu"):
+    if is_small or not is_plain or not USE_ONEDNN or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
     if rows == 2 and bias is None:  # a token and its overlap: this way round, they cost no more than one
         return (weight @ x.reshape(2, -1).T).T.reshape(*x.shape[:-1], -1).contiguous()
@@ -45,4 +50,4 @@ class FastProducts(TorchFunctionMode):
 
 
 def fast_products(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return FastProducts() if device.type == "cpu" else contextlib.nullcontext()
+    return FastProducts() if device.type == "cpu" and USE_ONEDNN else contextlib.nullcontext()
