@@ -18,6 +18,15 @@ BPE_SIZES = range(257, 2**20 + 1)  # the bytes and BOS at least
 LARGEST_FILE = 2**28  # bytes; Gemma's 262,144 ids take 33 MB
 
 
+def tokenizer_in(folder: Path) -> str:
+    file = folder / "tokenizer.json"
+    if file.exists():
+        return str(file)
+    # Data that was prepared with a built-in tokenizer only names it.
+    name = read_json(folder / "manifest.json").get("tokenizer")
+    return name if name in SIZES else str(file)
+
+
 def normalise(spec: str) -> str:
     """A name, `bpe:N`, `hf:...` or an absolute path: a form that means the same in any directory."""
     name = spec.strip().lower()
@@ -34,8 +43,7 @@ def normalise(spec: str) -> str:
         raise UserError(f"{FORMS}, not a web address")
     path = os.path.abspath(os.path.expanduser(spec))
     if os.path.isdir(path):
-        built_in = read_json(Path(path, "manifest.json")).get("tokenizer")  # these store no tokenizer.json
-        return built_in if built_in in SIZES else os.path.join(path, "tokenizer.json")
+        return tokenizer_in(Path(path))
     looks_local = os.path.exists(path) or name.endswith((".json", ".model"))
     return f"hf:{spec}" if re.fullmatch(HUB_NAME, spec) and not looks_local else path
 

@@ -307,6 +307,12 @@ def test_a_data_folder_stands_for_its_built_in_tokenizer(data):
     assert tokenizer_spec.normalise(str(data)) == "bytes"
 
 
+@pytest.mark.parametrize("manifest", ['{"tokenizer": "gpt2"}', '{"tokenizer": {}}', "[]", "no JSON"])
+def test_a_folders_own_tokenizer_is_taken_whatever_lies_beside_it(tmp_path, manifest):
+    folder = put(tmp_path, {"tokenizer.json": "{}", "manifest.json": manifest})
+    assert tokenizer_spec.normalise(str(folder)) == str(folder / "tokenizer.json")
+
+
 def test_names_and_paths_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(put(tmp_path, {"my/own/tokenizer.json": "{}"}))
     specs = ["CL100K_base", "my/own", "Qwen/Qwen3-8B@main", "bert-base-cased", "absent/tok.json"]
