@@ -16,11 +16,12 @@ import re
 import sys
 from pathlib import Path
 
+import measuring  # noqa: F401  (it puts the checkout on the path)
 import numpy as np
-import tiktoken
+
+from data_prep import tokenizer
 
 TOKENS = {"train": 100_000, "val": 64 * 257}
-BOS = 50256
 
 
 def prose(section: str) -> str:
@@ -35,8 +36,7 @@ def tokens_of(files: list[Path]) -> np.ndarray:
         documents += map(prose, re.split(r"\n[=\-~^]{4,}\n", raw.decode(errors="replace")))
     documents = [text for text in dict.fromkeys(documents) if len(text) > 200]
     random.Random(1).shuffle(documents)
-    encoding = tiktoken.get_encoding("gpt2")
-    return np.array([token for text in documents for token in (BOS, *encoding.encode_ordinary(text))])
+    return tokenizer.load("gpt2").encode(documents)
 
 
 def write_set(files: list[Path], folder: Path) -> None:
