@@ -144,6 +144,16 @@ def test_a_run_of_the_first_release_is_exported_from_its_snapshot(box, release, 
 
 
 @pytest.mark.slow
+def test_tiny_next_is_exported_as_a_script_that_repeats_its_run(box, data):
+    box("train_tiny", RECIPE="tiny_next", RUN_NAME="next", **SHRINK)
+    box("export", "next", "--slowrun", "entry")
+    (_, loss), again = start_alone(box.folder / "entry/train.py", data, box.folder / "alone")
+    assert "copy_pointer: bool = opt(True, " in (box.folder / "entry/train.py").read_text()
+    assert losses(again) == losses(box.runs / "next")
+    assert loss == f"Min val Loss: {metrics(box.runs / 'next')['best_val_loss']:.6f}"
+
+
+@pytest.mark.slow
 def test_the_page_goes_from_an_edited_copy_to_a_script_that_repeats_its_run(box, data):
     page = (ROOT / "docs/experiments.md").read_text().partition("\n## Arms")[0]
     copy, *commands = re.findall(r"(?m)^    (.*(?:cp|bash) .*)", page)

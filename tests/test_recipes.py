@@ -119,6 +119,14 @@ def test_full_size_counts(recipe, parameters, steps, flops, executed, scored, ro
     assert run["executed_flops_per_token"] / 1e9 == pytest.approx(executed, rel=0.01)
 
 
+def test_tiny_next_fits_15_minutes_at_the_records_rate():
+    expected = {"train_tokens": 10**8, "val_tokens": 10**7, "vocab": 50257}
+    record, ours = (described(f"--recipe={recipe}", expected=expected) for recipe in ("tiny", "tiny_next"))
+    record_flops, our_flops = (run["tokens"] * run["executed_flops_per_token"] for run in (record, ours))
+    assert 14.2 < 14.2 * our_flops / record_flops < 14.3  # the rest is for work that the count leaves out
+    assert (ours["micro_batch"], ours["recompute"], ours["recipe"]["track"]) == (record["micro_batch"], False, "tiny")
+
+
 def test_nanochat_at_depth_20():
     run = described("--recipe=nanochat", "--depth=20", "--vocab-size=65536", ranks=2)
     assert (run["parameters"], run["steps"], run["tokens"]) == (560_988_160, 21_400, 11_219_763_200)

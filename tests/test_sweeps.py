@@ -112,6 +112,15 @@ def test_the_example_has_a_control_and_only_flags_that_the_trainer_takes():
     assert (configs["baseline"].mg_every, configs["no_meta_gradient"].mg_every) == (1, 0)
 
 
+def test_the_small_screen_has_the_examples_arms_and_tiny_next_joins_its_winners():
+    example = {point.arm for point in sweep_file.read(ROOT / "examples/ideas.toml", [])}
+    arms = {point.arm: point for point in sweep_file.read(ROOT / "bench/ideas_small.toml", ["tiny_next"])}
+    assert arms.keys() == example | {"tiny_next"}
+    winners = [flag for arm in ("copy_pointer", "sawtooth", "doc_attention", "row_norm") for flag in arms[arm].flags]
+    shipped = gpt.parse_config(["--recipe=tiny_next", *arms["tiny_next"].flags])[0]
+    assert shipped == gpt.parse_config(["--recipe=tiny", *winners])[0]
+
+
 def leaves(run):
     return json.loads((run / "run.json").read_text())["stages"][0]["points"]
 
