@@ -36,7 +36,8 @@ SHRINK = {
 LEFT_OUT = {
     "it installs packages; test_install.py runs set-up": r"setup_env\.sh",
     "it runs these tests": r"tests/run\.sh|\.ci/run",
-    "its sweep was a dry run": r"report decay",
+    "its sweep was a dry run": r"report decay|compare (next|choose)",
+    "it needs Linux's documentation as text": r"/tmp/screen",
     "it takes a minute; test_install.py runs it": r"submit\.sh demo",
     "it needs the hub's datasets; test_export.py runs the harness on a local task": r"^lm_eval ",
     "it needs a stopped run; test_resume.py and test_model_jobs.py make them": r"resume RUN -- ",
