@@ -222,6 +222,13 @@ def test_a_recipe_extends_another_and_flags_beat_both(tmp_path, monkeypatch):
     assert (cfg.n_embd, cfg.n_layer, cfg.seed, cfg.dropout, cfg.weight_decay, cfg.iha) == (1792, 6, 2, 0.3, 2.0, False)
 
 
+def test_a_missing_base_names_the_recipe_that_extends_it(tmp_path):
+    (tmp_path / "base.toml").write_text('extends = "tiny_nxt"')
+    (tmp_path / "mine.toml").write_text('extends = "base.toml"')
+    with pytest.raises(gpt.UserError, match=r"base\.toml: there is no recipe 'tiny_nxt' to extend: .* tiny_next"):
+        config("--recipe", str(tmp_path / "mine.toml"))
+
+
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [

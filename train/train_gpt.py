@@ -1485,7 +1485,10 @@ def load_recipe(
     if not path.is_file():
         if name == "tiny":  # a copy of this file needs nothing beside it
             return {}
-        raise UserError(f"there is no recipe {name!r}: give a TOML file, or one of {', '.join(shipped) or 'tiny'}")
+        problem = f"there is no recipe {name!r}"
+        if seen:
+            problem = f"{seen[-1]}: {problem} to extend"
+        raise UserError(f"{problem}: give a TOML file, or one of {', '.join(shipped) or 'tiny'}")
     if path in seen:
         raise UserError(f"{path} extends itself: remove its `extends` line")
     values = read_toml(path)
