@@ -142,6 +142,13 @@ def test_submitting_again_runs_only_what_is_new(tmp_path):
     assert "2 new points" in box("train", DRY_RUN=1, SLOWRUN_DROPOUT=0).stderr
 
 
+def test_the_summary_says_which_point_it_describes(box):
+    said = box("train_tiny", "--", *BRIEF, SWEEP="n-layer=2,4", DRY_RUN=1).stderr
+    model = re.search(r"^model +([\d,]+) parameters.*, for the longest of 2$", said, re.M)
+    assert model and re.search(rf"^points +n.layer=4 +{model[1]} parameters", said, re.M), said
+    assert re.search(r"^memory .*, for the longest of 2$", said, re.M)
+
+
 @pytest.mark.slow
 def test_arms_with_their_own_trainer_recipe_and_data(box, text):
     mine = box.folder / "mine"

@@ -137,10 +137,9 @@ def summary(resources: Resources, runs: dict[str, Description], guesses: dict[st
     guess = guesses[longest]
     points = point_lines(runs, guesses)
     flops = " to ".join(dict.fromkeys(f"{count:,.0f}" for count in run.flops_per_token))
-    each = ""
-    if points:
-        each = f", for the longest of {len(runs)}"
-    elif len(runs) > 1:
+    which = f", for the longest of {len(runs)}" if points else ""
+    each = which
+    if not points and len(runs) > 1:
         each = f", for each of {len(runs)}"
 
     unit = "GPU" if resources.gpus and not run.on_cpu else "process"
@@ -157,9 +156,9 @@ def summary(resources: Resources, runs: dict[str, Description], guesses: dict[st
         clock += f"; {resources.total_gpus * seconds / HOUR:,.1f} GPU-hours"
 
     return [
-        Line("model", f"{run.parameters:,} parameters, {flops} FLOPs per token"),
+        Line("model", f"{run.parameters:,} parameters, {flops} FLOPs per token{which}"),
         Line("length", f"{run.steps:,} steps, {run.tokens:,} tokens{each}"),
-        Line("memory", memory),
+        Line("memory", f"{memory}{which}"),
         Line("estimate", clock),
         *points,
         Line("assumes", guess.assumption),
