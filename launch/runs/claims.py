@@ -32,8 +32,8 @@ def name_is_taken(folder: Path) -> UserError:
         return UserError(f"the run {folder.name} exists: another command is submitting it. Choose another RUN_NAME")
     if os.path.exists(folder / "run.json"):
         return UserError(
-            f"the run {folder.name} exists: continue it with `{COMMAND} resume {folder.name}`, "
-            "or choose another RUN_NAME"
+            f"the run {folder.name} exists: choose another RUN_NAME, "
+            f"or, if it is unfinished, continue it with `{COMMAND} resume {folder.name}`"
         )
     return UserError(f"{folder} exists, and holds no submitted run: remove it, or choose another RUN_NAME")
 
