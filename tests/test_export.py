@@ -90,6 +90,8 @@ def test_gpt2s_tokenizer_is_exported(transformers, gpt2, tmp_path):
     assert tokenizer("Hello world").input_ids == [50256, 15496, 995] and len(tokenizer) == 50257
     card = (tmp_path / "hf/README.md").read_text()
     assert "# `a b c`" in card and "trust_remote_code" not in card and str(tmp_path) not in card
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf").num_parameters()
+    assert f"{exported:,} as exported, in fp32" in card
 
 
 @pytest.mark.parametrize("kind", hub_model.PLAIN_ATTENTION)

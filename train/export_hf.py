@@ -107,7 +107,7 @@ def card_facts(saved: SavedModel, form: Form, error: float) -> dict[str, str]:
     config = saved.about["config"]
     metrics = saved.metrics()
     facts = {
-        "Parameters": f"{sum(x.numel() for x in form.tensors.values()):,}, in fp32",
+        "Parameters": f"{sum(x.numel() for x in form.tensors.values()):,} as exported, in fp32",
         "Shape": f"{config['n_layer']} layers of width {config['n_embd']}; a context of {config['seq_len']} tokens",
         "Tokenizer": f"{as_code(saved.about['tokenizer'])}, {saved.about['vocab']:,} ids",
         "Class": form.description,
