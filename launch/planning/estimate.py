@@ -137,9 +137,12 @@ def summary(resources: Resources, runs: dict[str, Description], guesses: dict[st
     guess = guesses[longest]
     points = point_lines(runs, guesses)
     flops = " to ".join(dict.fromkeys(f"{count:,.0f}" for count in run.flops_per_token))
-    which = f", for the longest of {len(runs)}" if points else ""
-    each = which
-    if not points and len(runs) > 1:
+    which = ""
+    each = ""
+    if points:
+        which = f", for the longest of {len(runs)}"
+        each = which
+    elif len(runs) > 1:
         each = f", for each of {len(runs)}"
 
     unit = "GPU" if resources.gpus and not run.on_cpu else "process"
