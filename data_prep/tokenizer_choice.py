@@ -59,7 +59,7 @@ class TokenizerChoice:
         if self.spec == "gpt2" and self.args.describe == "check":
             tokenizer.fetch_gpt2()
         elif not self.is_built_in:
-            tokenizer_json.library()
+            tokenizer_json.library(f"TOKENIZER={self.spec}")
 
     def load(self, source: Source, work: Path, progress: Progress) -> Tokenizer:
         """The first job or array task stores the tokenizer in the work folder, and all others take it from there."""

@@ -27,11 +27,11 @@ END_NAMES = ("endoftext", "eos", "eod", "eot", "sep")  # between documents, thes
 PROBE = "It's 1234567 o'clock,\tWE'LL see:  naïve İ ﬁn café\r\n\n   x=f(y)/z; 日本語 Привет 🙂 <|endoftext|>  \n \n  "
 
 
-def library() -> ModuleType:
+def library(needed_by: str = "this TOKENIZER") -> ModuleType:
     try:
         import tokenizers
     except ImportError:
-        raise UserError("this TOKENIZER needs the tokenizers library: EXTRAS=tokenizers bash setup_env.sh") from None
+        raise UserError(f"{needed_by} needs the tokenizers library: EXTRAS=tokenizers bash setup_env.sh") from None
     if not tokenizers.__version__.startswith("0."):  # 1.0 has another interface, and cannot train
         raise UserError(f"tokenizers {tokenizers.__version__} is too new: EXTRAS=tokenizers bash setup_env.sh")
     return tokenizers

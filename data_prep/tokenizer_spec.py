@@ -87,7 +87,7 @@ def from_hub(spec: str, refresh: bool, offline: bool) -> bytes:
 
 def obtain(spec: str, refresh: bool = False, offline: bool = False) -> bytes:
     """The tokenizer.json, in standard form, of any spec but gpt2, bytes and bpe:N."""
-    tokenizer_json.library()  # a missing package is named before anything is fetched
+    tokenizer_json.library(f"TOKENIZER={spec}")  # a missing package is named before anything is fetched
     if spec.startswith("/"):
         content = read_file(spec)
     elif spec.startswith("hf:"):

@@ -158,6 +158,13 @@ def test_a_missing_library_is_named_before_queueing(tmp_path, monkeypatch):
         described("demo", tmp_path, "--tokenizer=bpe:300")
 
 
+@pytest.mark.parametrize("spec", ["bpe:300", "cl100k_base", "gtp2"])
+def test_a_missing_library_shows_the_tokenizer_as_it_may_be_mistyped(tmp_path, monkeypatch, spec):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(UserError, match=f"{spec} needs the tokenizers library"):
+        described("demo", tmp_path, f"--tokenizer={spec}")
+
+
 def test_the_description_pins_the_tokenizer(corpus, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(trained)
     for spec, pinned, vocab in (
