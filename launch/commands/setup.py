@@ -27,7 +27,7 @@ def target_gpus(settings: Settings, site: Site) -> list[gpus.Gpu]:
     if wanted:
         # A cluster may have names of its own.
         gpu = gpus.identify(wanted)
-        if not (gpu.is_known or gpu.amd or wanted in site.gpu or where.traits.has_queue):
+        if not (gpu.capability or gpu.amd or wanted in site.gpu or where.traits.has_queue):
             raise UserError(f"GPU_TYPE={wanted} is unknown: {choices(wanted, gpus.catalogue())}")
         is_only_a_default = not settings.chosen.get("GPU_TYPE")
         names = [wanted, *site.gpu] if is_only_a_default else [wanted]

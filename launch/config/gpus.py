@@ -14,6 +14,8 @@ from .schema import build
 
 MIG_SLICE = r"([0-9])g\.[0-9]+gb"  # as 3g.40gb: three slices of the GPU's compute, and 40 GB
 AMD_WORDS = r"amd|radeon|instinct|mi[0-9]{2,3}[ax]?"
+# Words that show a card's compute capability even where the table lacks its model. Blackwell needs a build of its own.
+BLACKWELL_WORDS = {10.0: r"g?b[1-9]00a?", 12.0: r"blackwell|50[5-9]0d?"}
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,27 @@ def words_of(name: str) -> set[str]:
     return set(re.findall(r"[a-z0-9]+", spaced))
 
 
+def unlisted(name: str) -> Gpu:
+    """What the name alone says of a model that no table has."""
+    words = words_of(name)
+
+    def has_word(pattern: str) -> bool:
+        return any(re.fullmatch(pattern, word) for word in words)
+
+    if has_word(AMD_WORDS):
+        return Gpu(name, amd=True)
+    if {"rtx", "pro"} <= words:  # that line began with Blackwell
+        return Gpu(name, capability=12.0)
+    for capability, pattern in BLACKWELL_WORDS.items():
+        if has_word(pattern):
+            return Gpu(name, capability=capability)
+    return Gpu(name)
+
+
 def model_of(name: str) -> Gpu:
     words = words_of(name) | {"rtx"}  # which some leave out
     matches = [gpu for key, gpu in catalogue().items() if words_of(key) <= words]
-    unknown = Gpu(name, amd=any(re.fullmatch(AMD_WORDS, word) for word in words))
-    return max(matches, key=lambda gpu: len(words_of(gpu.name)), default=unknown)
+    return max(matches, key=lambda gpu: len(words_of(gpu.name)), default=unlisted(name))
 
 
 def stated_memory(name: str) -> float | None:
