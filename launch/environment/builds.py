@@ -41,6 +41,17 @@ def build_for(gpus: list[Gpu], driver: float | None) -> tuple[str, str]:
     return choose_build([gpu.capability for gpu in gpus if not gpu.amd], driver)
 
 
+def attention_extras(gpus: list[Gpu]) -> list[str]:
+    """The attention packages that set-up installs for these GPUs unasked. A run tries each, and keeps the fastest."""
+    capabilities = [gpu.capability for gpu in gpus if not gpu.amd]
+    extras = []
+    if any(capability >= 8 for capability in capabilities):
+        extras.append("cudnn")
+    if 9.0 in capabilities:  # the records' FlashAttention 3 is written for Hopper
+        extras.append("fa3")
+    return extras
+
+
 def caveats(gpus: list[Gpu], build: str) -> list[str]:
     """Which of these GPUs the build will not, or may not, run on."""
     if not build.startswith(("cu", "rocm")):

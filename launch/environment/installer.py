@@ -230,6 +230,18 @@ class Installer:
         self.pip("repairing the other packages", "--force-reinstall", *others)
         self.run("checking the packages", self.python, "-c", IMPORTS)
 
+    def add_attention(self, extras: list[str], packages: list[str]) -> list[str]:
+        """Returns those that could be installed. A run can do without them, so a failure does not stop set-up."""
+        installed = []
+        for name in extras:
+            try:
+                # With the other requirements, so that pip replaces none of those by a version that breaks them.
+                self.pip(f"adding the attention kernel {name}", *packages, *requirement_groups()[name])
+                installed.append(name)
+            except UserError:
+                print(f"warning: {name} was not installed, so runs will choose among the other kernels", flush=True)
+        return installed
+
     def report(self, build: str, targets: list[gpus.Gpu]) -> None:
         installed, cuda = self.output(
             self.python, "-c", "import torch; print(torch.__version__, torch.version.cuda)"
@@ -248,7 +260,8 @@ class Installer:
                 "Set TORCH_INDEX_URL to a mirror of it, remove the environment, and run this again"
             )
 
-    def install(self, targets: list[gpus.Gpu]) -> None:
+    def install(self, targets: list[gpus.Gpu]) -> list[str]:
+        """Returns the extras that the environment then has."""
         record_path = self.path / places.RECORD
         before = read_json(record_path)
         version, build = self.choose_torch(targets, before)
@@ -269,7 +282,11 @@ class Installer:
             self.begun.unlink(missing_ok=True)
             self.install_packages(version, build, packages, replace_torch=torch_before != finished["torch"])
             write_json(record_path, finished)
+        if build.startswith("cu"):
+            unasked = [name for name in builds.attention_extras(targets) if name not in extras]
+            extras = extras + self.add_attention(unasked, packages)
         self.report(build, targets)
+        return extras
 
 
 def leave_link(path: Path) -> None:
@@ -308,12 +325,13 @@ def make_environment(settings: Settings, site: Site, targets: list[gpus.Gpu]) ->
     lock = attempts.lock(cache / f"setup-{path.name}.lock", patience=2)
     if lock is None:
         raise UserError(f"another set-up is working on {path}: wait for it")
+    extras = []
     with lock:
         pip_has_done_it = not IN_CHECKOUT and path == Path(sys.prefix) and not settings["EXTRAS"]
         if not pip_has_done_it:
-            Installer(settings, site, path, lock.fileno()).install(targets)
+            extras = Installer(settings, site, path, lock.fileno()).install(targets)
     leave_link(path)
     settings = settings.with_chosen(ENV_PATH=str(path))
     fetch_tokenizer(settings)
-    if "fa3" in settings["EXTRAS"].split(","):
+    if "fa3" in extras:
         fetch_flash_attention_3(settings)
