@@ -25,7 +25,7 @@ NCCL_LOG = Path(tempfile.gettempdir(), f"slowrun-nccl-{os.getpid()}.log")
 
 # By track: the record's parameters, and its tokens per second on each of its eight H100s.
 RECORD_RATES = {
-    "tiny": (316_935_848, 220_800),
+    "tiny": (316_935_848, 219_200),
     "slow": (1_443_722_775, 38_800),
     "two_hour": (1_443_722_775, 39_000),
 }
@@ -211,10 +211,16 @@ def measure_machine(kernels: gpt.Kernels, folder: Path, world: gpt.World) -> dic
     return result
 
 
+def record_rate(cfg: gpt.Config, parameters: int) -> int | None:
+    """None if no record has this model."""
+    its_parameters, rate = RECORD_RATES.get(cfg.track, (0, 0))
+    return rate if parameters == its_parameters and cfg.seq_len == 2048 else None
+
+
 def beside_the_record(cfg: gpt.Config, result: dict[str, Any]) -> str:
     rate = result["tokens_per_second"] / result["world_size"]
-    parameters, record = RECORD_RATES.get(cfg.track, (0, 0))
-    if result["parameters"] != parameters or cfg.seq_len != 2048:
+    record = record_rate(cfg, result["parameters"])
+    if not record:
         return f"{rate:,.0f}; no record has this model"
     return f"{rate:,.0f}, which is {rate / record:.0%} of the record's {record:,} on an H100"
 

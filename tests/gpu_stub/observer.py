@@ -1,0 +1,278 @@
+"""observer.py FOLDER TRAINER [flags]: a whole run on the stub, as rank 0 of WORLD_SIZE, with its steps traced.
+
+It runs in the stub's Python. Three things are replaced: the other ranks, the writing of weights, and the trials, which
+could only pass and tie here. Notes in the trace mark each step, and give each operator's bytes. What the trace cannot
+hold goes to FOLDER/observed.json.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers the backend
+from torch._dynamo.utils import counters
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+TRAIN = Path(__file__).resolve().parents[2] / "train"
+STEPS = 16  # the schedules scale with the run, so these go through every phase of any shipped recipe
+OFFICIAL_TOKENS = 10**8
+# These write their first argument without reading it, or read only a few of its rows.
+FIRST_IS_NOT_READ = ("copy_", "zero_", "fill_", "bernoulli_", "embedding")
+
+STUB = ctypes.CDLL("libcuda.so.1")
+
+
+def note(line: str) -> None:
+    STUB.stub_note(line.encode())
+
+
+def bytes_in(values: Any) -> int:
+    """An expanded tensor counts as its storage."""
+    tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.is_cuda]
+    return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors)
+
+
+class NoteOperators(TorchDispatchMode):
+    """Notes each operator's bytes, after the kernels that it launched."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would skip every frame
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = operator.__name__.partition(".")[0]
+        note("begin")
+        if operator.namespace in ("aten", "c10d", "prim", "prims", "profiler", "inductor"):
+            result = operator(*args, **kwargs)
+        else:  # a package's operator may call others, such as a copy, which must be counted
+            name = f"{operator.namespace}::{name}"
+            with self:
+                result = operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+
+        read = args
+        if name in FIRST_IS_NOT_READ or name.endswith("_like"):
+            read = args[1:]
+        note(f"end {name} {bytes_in([read, result])}")
+        return result
+
+
+def note_compiled_kernels() -> None:
+    """Both counts can be too high: Inductor's if a buffer is read at two indices, the arguments' if one is sliced."""
+    run = CachingAutotuner.run
+
+    def noted_run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        whole = 0
+        for name, x in zip(kernel.fn.arg_names, args, strict=False):
+            whole += bytes_in(x) * (2 if name.startswith("in_out") else 1)
+        counted = int(kernel.inductor_meta["kernel_num_gb"] * 1e9)
+        note("begin")
+        result = run(kernel, *args, **kwargs)
+        note(f"end {kernel.fn.__name__} {min(whole, counted)}")
+        return result
+
+    CachingAutotuner.run = noted_run  # type: ignore[method-assign, assignment]
+
+
+def be_alone(gpt: Any) -> None:
+    """The real NCCL process group runs, on the stub. The group between the CPUs is torch's fake one."""
+    init_process_group = dist.init_process_group
+    new_group = dist.new_group
+    ranks = int(os.environ["WORLD_SIZE"])
+
+    def init_alone(*args: Any, **kwargs: Any) -> None:
+        init_process_group(*args, **kwargs, store=dist.HashStore(), rank=0, world_size=ranks)
+
+    dist.init_process_group = init_alone
+    dist.new_group = lambda *_, **__: new_group(backend="fake")
+    gpt.World.tell = lambda world, value, source=0: value
+    gpt.World.beat = lambda world: None
+    gpt.World.watch = lambda world: None
+
+
+def skip_the_disk(gpt: Any) -> None:
+    gpt.Checkpoints.write = lambda *_: None
+    gpt.write_tensors = lambda *_: None
+
+
+def let_trials_tie(gpt: Any) -> None:
+    """The trainer's own search then takes its first choice among the kernels that load."""
+
+    def run_trial(cfg: Any, path: Any, *_: Any, **__: Any) -> Any:
+        try:
+            if gpt.ATTENTION[path.windows].load:
+                gpt.load_attention(path.windows)
+        except gpt.UserError as error:
+            return gpt.Trial(problem=str(error))
+        return gpt.Trial(error=0.0, seconds=1.0)
+
+    gpt.run_trial = run_trial
+
+
+def cost_class(schedule: Any, step: int) -> str:
+    """Steps of one class ask the same of the GPU."""
+    phase = schedule.at(step)
+    words = [f"{len(schedule.rows(step))} rows"]
+    if len(schedule.cfg.windows) > 1:
+        words.append(f"windows {phase.stage + 1}")
+    switches = {"reused layers": phase.reuse, "distillation": phase.distill, "meta-gradient": phase.meta_step}
+    return ", ".join(words + [name for name, is_on in switches.items() if is_on])
+
+
+class Observer:
+    def __init__(self, gpt: Any, folder: Path) -> None:
+        self.gpt = gpt
+        self.folder = folder
+        self.steps: list[dict[str, Any]] = []
+        self.stage = 0  # of the present step's windows
+        self.collections = 0  # of Python's garbage
+        gc.callbacks.append(self.count_collection)
+
+    def count_collection(self, phase: str, _: Any) -> None:
+        self.collections += phase == "start"
+
+    def note_attention(self, model: Any, index: int, x: torch.Tensor, stage: Any) -> None:
+        """Its time follows from its useful FLOPs: two products forward, and four backward."""
+        cfg = model.cfg
+        rows, length, width = x.shape
+        is_long = self.gpt.is_long(cfg, index)
+        size = length if index == cfg.n_layer else self.gpt.window_sizes(cfg, self.stage)[is_long]
+        seen = min(size + 1, length)
+        mean_seen = seen - seen * (seen - 1) / (2 * length)
+        products = 2
+        if torch.is_grad_enabled():
+            products += 6 if model.recompute else 4
+        window = stage.long if is_long else stage.short
+        kernel = "sdpa" if window is None else model.kernels.windows
+        note(f"attention {kernel} {round(2 * products * rows * length * width * mean_seen)}")
+
+    def observed_layer(self, layer: Callable[..., Any]) -> Callable[..., Any]:
+        def call(model: Any, index: int, x: torch.Tensor, embedded: Any, early: Any, stage: Any) -> Any:
+            self.note_attention(model, index, x, stage)
+            return layer(model, index, x, embedded, early, stage)
+
+        return call
+
+    def observed_step(self, train_step: Callable[..., Any]) -> Callable[..., Any]:
+        def step(trainer: Any, batches: Any) -> Any:
+            number = trainer.progress.step
+            self.stage = trainer.schedule.at(number).stage
+            graphs = counters["stats"]["unique_graphs"]
+            note("step begin")
+            with NoteOperators():
+                collections = self.collections
+                row = train_step(trainer, batches)
+                collections = self.collections - collections
+            note("step end")
+            self.steps.append(
+                {
+                    "cost_class": cost_class(trainer.schedule, number),
+                    "tokens": len(trainer.schedule.rows(number)) * trainer.cfg.seq_len,
+                    "new_graphs": counters["stats"]["unique_graphs"] - graphs,
+                    "garbage_collections": collections,
+                }
+            )
+            return row
+
+        return step
+
+    def observed_end(self, complete: Callable[..., Any]) -> Callable[..., Any]:
+        def end(trainer: Any, *args: Any) -> None:
+            complete(trainer, *args)
+            (self.folder / "observed.json").write_text(json.dumps(self.findings(trainer)))
+
+        return end
+
+    def findings(self, trainer: Any) -> dict[str, Any]:
+        from benchmark import record_rate  # only now, as it imports the trainer
+
+        gpt = self.gpt
+        cfg = trainer.cfg
+        model = trainer.model
+        ranks = trainer.world.size
+        parameters = gpt.count_parameters(model)
+        whole_run = trainer.schedule_class(
+            replace(cfg, max_train_steps=0), gpt.epoch_rows(cfg, OFFICIAL_TOKENS), parameters
+        )
+        rows, _ = gpt.micro_batch_plan(cfg, ranks, trainer.engine.micro)
+        teacher = getattr(trainer.engine, "teacher", None)
+        teacher_bytes = bytes_in(list(teacher.parameters())) if teacher else 0
+        return {
+            "torch": str(torch.__version__),
+            "record_rate": record_rate(cfg, parameters),
+            "parameters": parameters,
+            "kernels": trainer.paths_taken().paths(),
+            "kernels_in_words": gpt.describe_path(trainer.paths_taken()),
+            "micro_batch": rows,
+            "steps": self.steps,
+            "steps_by_class": Counter(cost_class(whole_run, step) for step in range(whole_run.steps)),
+            "graph_breaks": sum(counters["graph_break"].values()),
+            "peak_bytes": torch.cuda.max_memory_allocated(),
+            "reserved_bytes": torch.cuda.max_memory_reserved(),
+            "estimated_bytes": gpt.memory_need(model, ranks, rows, model.recompute) + teacher_bytes,
+        }
+
+    def attach(self) -> None:
+        gpt = self.gpt
+        gpt.GPT.layer = self.observed_layer(gpt.GPT.layer)
+        gpt.Trainer.train_step = self.observed_step(gpt.Trainer.train_step)
+        gpt.Trainer.complete = self.observed_end(gpt.Trainer.complete)
+
+
+def write_tokens(folder: Path, count: int) -> None:
+    """Random ids of GPT-2's vocabulary, with its BOS among them."""
+    folder.mkdir(parents=True)
+    for seed, split in enumerate(("train", "val")):
+        tokens = np.random.default_rng(seed).integers(50256, size=count, dtype=np.uint16)
+        tokens[::1000] = 50256
+        np.save(folder / f"{split}.npy", tokens)
+
+
+def trains_in_cycles(chain: Any, gpt: Any, flags: list[str]) -> bool:
+    recipe = gpt.read_flags(flags, chain.ChainConfig)["recipe"]
+    return "cycle_epochs" in gpt.load_recipe(chain.ChainConfig, recipe)
+
+
+def main(folder: Path, trainer: Path, flags: list[str]) -> None:
+    sys.path.insert(0, str(TRAIN))
+    from with_trainer import use_trainer
+
+    gpt: Any = use_trainer(trainer)
+    import chain
+
+    try:
+        program = chain if trains_in_cycles(chain, gpt, flags) else gpt
+        kind = chain.ChainConfig if program is chain else gpt.Config
+        cfg, _ = gpt.parse_config(flags, kind)
+    except gpt.UserError as error:
+        sys.exit(f"error: {error}")
+
+    be_alone(gpt)
+    skip_the_disk(gpt)
+    let_trials_tie(gpt)
+    note_compiled_kernels()
+    Observer(gpt, folder).attach()
+
+    write_tokens(folder / "data", 4 * (cfg.batch_rows + cfg.mixture_rows) * (cfg.seq_len + 1))
+    places = [f"--input-bin={folder / 'data'}", f"--run-dir={folder / 'run'}"]
+    shortened = [f"--max-train-steps={STEPS}", f"--eval-tokens={cfg.total_batch_size}"]
+    sys.argv = [str(trainer), "--device=cuda", *places, *shortened, *flags]
+    gpt.launch(program.main, kind)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
