@@ -15,6 +15,7 @@ CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "CUDA_CACHE_PATH": "cuda",
+    "CUDNN_FRONTEND_COMPILED_CACHE": "cudnn",  # or it takes up to 4 GB of the home folder
     "SLOWRUN_S3_CACHE_DIR": "s3",
 }
 # With a fixed rank and address, torchrun never has to guess from host names which node is the head.

@@ -1,4 +1,4 @@
-"""A machine with stub GPUs: a CUDA build of torch in a folder of its own, the stub, and the variables that join them."""
+"""A machine with stub GPUs: a CUDA build of torch in its own folder, the stub, and the variables that join them."""
 
 from __future__ import annotations
 
@@ -152,6 +152,7 @@ class Machine:
     def variables(self, card: Card, path: str) -> dict[str, str]:
         """What puts a process and its children on this card. `path` is the PATH that they would have had."""
         caches = self.caches(card)
+        cute_runtime = self.site_packages / "nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so"
         return {
             "LD_PRELOAD": str(self.library),
             "PATH": f"{self.library.parent}:{path}",
@@ -161,6 +162,9 @@ class Machine:
             "STUB_SHARED_BYTES": str(card.shared_bytes),
             "STUB_TAKEN_MIB": str(card.taken_mib),
             "TRITON_LIBCUDA_PATH": str(self.library.parent),
+            "CUTE_DSL_LIBS": f"{self.library}:{cute_runtime}",  # the first that has a function gives it
+            "CUTE_DSL_CACHE_DIR": str(caches / "cute"),
+            "CUDNN_FRONTEND_COMPILED_CACHE": str(caches / "cudnn"),
             "TRITON_CACHE_DIR": str(caches / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
             "PYTORCH_KERNEL_CACHE_PATH": str(caches),
