@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import json
+import math
 import os
 import sys
 from collections import Counter
@@ -71,18 +72,31 @@ class NoteOperators(TorchDispatchMode):
         return result
 
 
+def compiled_kernel_bytes(kernel: Any, args: Any) -> int:
+    """Inductor's own count, kept within what the kernel's arguments allow.
+
+    That count is too high where a buffer is read at two indices, and misses a buffer that was changed in place.
+    """
+    named = dict(zip(kernel.fn.arg_names, args, strict=False))
+    elements = math.prod(value for name, value in named.items() if name.endswith("numel"))
+    most = 0
+    least = 0  # it may take only a slice of a larger buffer
+    for name, x in named.items():
+        if isinstance(x, torch.Tensor):
+            passes = 2 if name.startswith("in_out") else 1
+            most += passes * bytes_in(x)
+            least += passes * min(bytes_in(x), elements * x.itemsize)
+    counted = int(kernel.inductor_meta["kernel_num_gb"] * 1e9)
+    return min(most, max(least, counted))
+
+
 def note_compiled_kernels() -> None:
-    """Both counts can be too high: Inductor's if a buffer is read at two indices, the arguments' if one is sliced."""
     run = CachingAutotuner.run
 
     def noted_run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        whole = 0
-        for name, x in zip(kernel.fn.arg_names, args, strict=False):
-            whole += bytes_in(x) * (2 if name.startswith("in_out") else 1)
-        counted = int(kernel.inductor_meta["kernel_num_gb"] * 1e9)
         note("begin")
         result = run(kernel, *args, **kwargs)
-        note(f"end {kernel.fn.__name__} {min(whole, counted)}")
+        note(f"end {kernel.fn.__name__} {compiled_kernel_bytes(kernel, args)}")
         return result
 
     CachingAutotuner.run = noted_run  # type: ignore[method-assign, assignment]
