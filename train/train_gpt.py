@@ -477,7 +477,7 @@ class Block(nn.Module):
         """IHA: each head becomes a weighted sum of all heads. Mixing the weights is cheaper than mixing every token."""
         if mix is None:
             return weight
-        return (mix @ weight.view(self.heads, -1)).view_as(weight)
+        return mix_row_blocks(mix, weight, self.dtype)
 
     def project(self, u: Tensor, weight: Tensor, mix: Tensor | None = None) -> Tensor:
         """[B, T, D] to [B, T, H, E]."""
@@ -2915,12 +2915,28 @@ def norm(x: Tensor) -> Tensor:
     """RMS norm over the last dimension, with no gain."""
     if torch.compiler.is_compiling():
         return Norm.apply(x)
-    return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON).to(x.dtype)  # autocast may give fp32
+    if not x.is_cuda:
+        return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON).to(x.dtype)
+    with without_autocast(x.device):  # it would copy x to fp32 and back; the kernel sums in fp32 anyway
+        return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T. Weights stay in fp32, and are cast for each product."""
     return F.linear(x, weight.to(x.dtype))
+
+
+def mix_row_blocks(mix: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cut the weight's rows into len(mix) blocks. Block i of the result is the sum of mix[i, j] * block j.
+
+    In 16 bits, a GPU's fast kernels need sizes that 8 divides. So each block is cut further, and its parts are mixed
+    side by side: 14 heads become 56 parts. The terms that this adds are zeros.
+    """
+    parts = 8 // math.gcd(len(mix), 8)
+    if dtype.itemsize == 2 and parts > 1:
+        side_by_side = torch.eye(parts, device=mix.device)
+        mix = (mix[:, None, :, None] * side_by_side[:, None]).view(len(mix) * parts, -1)
+    return (mix @ weight.view(len(mix), -1)).view_as(weight)
 
 
 def parameter(*shape: int, wanted: bool = True) -> Any:
