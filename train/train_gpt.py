@@ -42,6 +42,7 @@ import errno
 import fcntl
 import fnmatch
 import functools
+import gc
 import glob
 import hashlib
 import importlib.metadata
@@ -1122,7 +1123,8 @@ def training_loop(trainer: Trainer) -> None:
     progress = trainer.progress
     batches = trainer.begin()
     while not progress.finished_by:
-        row = trainer.train_step(batches)
+        with garbage_collector_paused():
+            row = trainer.train_step(batches)
         stop, save, out_of_time = trainer.poll(progress.step, trainer.out_of_time())
         if progress.step == trainer.schedule.steps:
             progress.finished_by = "steps"
@@ -3391,6 +3393,18 @@ def cpu_memory(model: GPT, ranks: int) -> float:
     return (memory_need(model, ranks, 1, True) + 4 * 2**30) / USABLE_MEMORY
 
 
+@contextlib.contextmanager
+def garbage_collector_paused() -> Iterator[None]:
+    """A collection on one rank would stall all the others. It runs between steps instead."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, so that every step would fault all its activations in again."""
     trim_threshold = -1  # mallopt's names for its settings
@@ -5562,6 +5576,9 @@ class Trainer(Resumable):
         if self.model.kernels.compile and not progress.finished_by:
             world.say("compiling")
             self.engine.warm_up(self.schedule, steps)
+            # The compiler leaves millions of objects. Frozen, they are not searched again by each full collection.
+            gc.collect()
+            gc.freeze()
         if progress.initial_val_loss is None:  # a few rows will do: an untrained model scores them all alike
             losses, _ = self.score(8)
             progress.initial_val_loss = losses.mean().item()
