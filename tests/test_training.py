@@ -60,6 +60,13 @@ def test_running_out_of_memory_on_one_rank_shrinks_the_micro_batch_on_all(data, 
     )
     assert "micro-batches of 2," in result.stdout and "micro-batches of 1," in result.stdout
     assert losses(tmp_path) == pytest.approx(losses(alone[0]), abs=1e-4)
+    assert metrics(tmp_path)["val_loss"] == pytest.approx(metrics(alone[0])["val_loss"], abs=1e-4)
+
+
+def test_running_out_of_memory_in_the_update_is_one_message(data, tmp_path):
+    result = train(data, tmp_path, program=PROGRAMS / "faulty.py", FAULT="oom_in_update", FAULT_STEPS="", ok=False)
+    assert "the GPU ran out of memory" in refusal(result)
+    assert metrics(tmp_path)["status"] == "failed"
 
 
 def test_a_run_that_finished_early_goes_on_to_a_new_limit(data, tmp_path):

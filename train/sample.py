@@ -145,6 +145,8 @@ if __name__ == "__main__":
         main()
     except UserError as error:
         leave(1, f"error: {error}")
+    except torch.OutOfMemoryError:
+        leave(1, "error: the GPU ran out of memory: free it, or set CUDA_VISIBLE_DEVICES= to sample on the CPU")
     except BrokenPipeError:  # as after `| head`
         leave(0)
     except KeyboardInterrupt:

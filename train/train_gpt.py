@@ -3380,12 +3380,17 @@ def shapes_only(cfg: Config, vocab: int, kernels: Kernels, on_gpu: bool) -> GPT:
     return model
 
 
-def free_memory(device: torch.device) -> int:
-    """The bytes of a GPU that this process has not taken yet; 0 for any other device."""
+def free_memory(world: World) -> int:
+    """The bytes that every rank can still take of its GPU; 0 for any other device.
+
+    The driver's context and other processes hold some of a card. What torch has reserved but does not use is free.
+    """
+    device = world.device
     if device.type != "cuda":
         return 0
-    _, capacity = torch.cuda.mem_get_info(device)
-    return capacity - torch.cuda.memory_allocated(device)
+    untaken, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(world.gather(untaken + cached))
 
 
 def cpu_memory(model: GPT, ranks: int) -> float:
@@ -3957,9 +3962,11 @@ def seed_draws(*place: int) -> np.random.Generator:
     return rng
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """cuBLAS, Triton and the compiler each have their own way to say it."""
-    return bool(re.search("out of memory|OutOfMemoryError|ALLOC_FAILED", repr(error)))
+def is_out_of_memory(error: Exception) -> bool:
+    """On a GPU. cuBLAS, Triton and the compiler each have their own way to say it."""
+    return isinstance(error, RuntimeError) and bool(
+        re.search("out of memory|OutOfMemoryError|ALLOC_FAILED", repr(error))
+    )
 
 
 def even_size(rows: int, most: int) -> int:
@@ -4090,7 +4097,7 @@ class Engine:
     def __init__(self, cfg: Config, vocab: int, kernels: Kernels, world: World) -> None:
         self.cfg = cfg
         self.world = world
-        memory = free_memory(world.device)
+        memory = free_memory(world)
         torch.manual_seed(cfg.seed)
         self.model = GPT(cfg, vocab, kernels, world.device)
         fit = fit_memory(self.model, world.size, memory or cpu_memory(self.model, world.size))
@@ -4281,12 +4288,19 @@ def evaluate(model: GPT, world: World, mine: Tensor, total: int, phase: Phase, m
     losses = torch.zeros(total, model.cfg.seq_len, device=world.device)
     my_losses = losses[world.rank :: world.size]
     model.eval()
-    for start in range(0, len(mine), micro):
-        part = mine[start : start + micro]
+    done = 0
+    while done < len(mine):
+        part = mine[done : done + micro]
         count = len(part)
         if model.kernels.compile:  # one shape, one graph
             part = F.pad(part, (0, 0, 0, micro - count))
-        my_losses[start : start + count] = model.token_losses(world.send(part), phase)[:count]
+        try:
+            my_losses[done : done + count] = model.token_losses(world.send(part), phase)[:count]
+            done += count
+        except RuntimeError as error:
+            if micro == 1 or not is_out_of_memory(error):
+                raise
+            micro //= 2  # no collective is under way, so the other ranks need not know
         world.tick(meeting=False)
     model.train()
     return world.sum(losses)
@@ -4519,7 +4533,7 @@ class Tuner:
         self.usual = usual
         self.world = world
         self.capability = min(world.gather(capability_of(world.device)))
-        self.capacity = min(world.gather(free_memory(world.device)))
+        self.capacity = free_memory(world)
         self.fit = self.fit_of(usual)
         self.trial_cfg = trial_config(cfg, world.size, *self.fit or (1, True))
         self.memory = TrialMemory(self.trial_cfg, world.device)
@@ -5409,9 +5423,10 @@ class Resumable:
             signal.signal(number, self.request_stop)
         try:
             self.work()
-        except (UserError, OSError) as error:
-            with contextlib.suppress(OSError, AttributeError):  # there may be no record yet, or no room for one
-                self.report("failed", error=explain(error))
+        except Exception as error:
+            if isinstance(error, UserError | OSError) or is_out_of_memory(error):
+                with contextlib.suppress(OSError, AttributeError):  # there may be no record yet, or no room for one
+                    self.report("failed", error=explain(error))
             raise
         self.record.close()
 
@@ -5819,6 +5834,11 @@ class Trainer(Resumable):
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return "the disk or quota is full; the last good checkpoint is kept. Free some space, then resume the run"
+    if is_out_of_memory(error):
+        return (
+            f"the GPU ran out of memory on {node_name()}, where smaller micro-batches cannot help. Whatever was saved "
+            "is kept. See whether nvidia-smi shows another process on it, or use more or larger GPUs"
+        )
     return str(error)
 
 
@@ -5840,6 +5860,8 @@ def launch(program: Callable[[Any, World], Any], kind: type[Config] = Config) ->
     except KeyboardInterrupt:
         leave(130)
     except Exception as error:
+        if is_out_of_memory(error):
+            leave(1, f"error: {explain(error)}")
         if world and world.size > 1 and re.search(r"gloo|NCCL|Connection (closed|reset)", str(error)):
             time.sleep(2.5)  # long enough for a dead rank's heartbeat to be missed
             leave(1, f"error: rank {world.rank} lost contact with {world.culprits()}: {first_line(error)}")

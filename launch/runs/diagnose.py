@@ -60,7 +60,7 @@ PENDING = (
 # Where the cause is empty, the program's own message says it best.
 FAILURES = (
     (
-        ("out of memory at one row", "CUDA out of memory"),
+        ("out of memory at one row", "the GPU ran out of memory", "CUDA out of memory"),
         "the GPU ran out of memory",
         "NUM_GPUS=... {resume}, with more or larger GPUs",
     ),

@@ -39,7 +39,18 @@ def faulty_backward(engine, rows, total, phase, step):
     return backward(engine, rows, total, phase, step)
 
 
+def scarce_token_losses(model, rows, phase):
+    if len(rows) > 2:
+        out_of_memory(rows)
+    return token_losses(model, rows, phase)
+
+
 gpt.Engine.backward = faulty_backward
+token_losses = gpt.GPT.token_losses
+if fault == "oom":
+    gpt.GPT.token_losses = scarce_token_losses
+if fault == "oom_in_update":
+    gpt.Optimizer.update = lambda *_: out_of_memory(None)
 if "--recipe=unlimited" in sys.argv:
     gpt.launch(chain.main, chain.ChainConfig)
 gpt.launch(lambda cfg, world: gpt.Trainer(cfg, world).run())
