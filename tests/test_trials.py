@@ -93,8 +93,10 @@ def tuner_with(monkeypatch, tmp_path):
     monkeypatch.setattr(gpt, "capability_of", lambda _: 9.0)
     monkeypatch.setattr(gpt, "installed_version", lambda _: "1")
 
-    def make(verdict, *flags):
-        monkeypatch.setattr(gpt, "run_trial", lambda cfg, path, *_: verdict(path))
+    def make(verdict, *flags, whole=lambda path: gpt.Trial(0.01)):
+        monkeypatch.setattr(
+            gpt, "run_trial", lambda cfg, path, *_, whole_step=False: (whole if whole_step else verdict)(path)
+        )
         cfg = gpt.parse_config(flags)[0]
         return gpt.Tuner(cfg, 50257, gpt.choose_kernels(cfg, 9.0), gpt.World(CPU))
 
@@ -103,25 +105,105 @@ def tuner_with(monkeypatch, tmp_path):
 
 def test_switches_must_pay_and_fp8_layers_are_never_tried(tuner_with):
     def verdict(path):
-        assert not path.fp8_layers
+        assert not path.fp8_layers and not path.fp8
         seconds = {"fa3": 0.8, "fa4": 0.799}.get(path.windows, 1.0)
         return gpt.Trial(0.01, seconds - 0.1 * path.joined_products - 0.001 * path.compiler_tuning)
 
-    assert tuner_with(verdict).choose() == gpt.Kernels("bf16", "fa3", True, True, joined_products=True)
+    likely = {name: True for name, usually in gpt.SWITCHED_PATHS.items() if usually}
+    assert tuner_with(verdict).choose() == gpt.Kernels("bf16", "fa3", True, True, joined_products=True, **likely)
+
+
+def test_a_switch_that_usually_pays_is_dropped_where_it_does_not(tuner_with):
+    assert not tuner_with(lambda path: gpt.Trial(0.01, 1 + 0.02 * path.weight_copies)).choose().weight_copies
+
+
+def test_only_passes_and_wrong_results_are_remembered(tuner_with):
+    outcomes = {"fa3": gpt.Trial(problem="it did not finish"), "cudnn": gpt.Trial(0.5, problem="it is wrong")}
+    chosen = tuner_with(lambda path: outcomes.get(path.windows, gpt.Trial(0.01, 1.0))).choose()
+    assert chosen.windows == "fa4"
+    assert chosen.notes == ("not using FlashAttention 3, as the records do, but fa4: it did not finish",)
+
+    tried = set()
+    chosen = tuner_with(lambda path: tried.add(path.windows) or gpt.Trial(0.01, 0.5)).choose()
+    assert tried == {"fa3"}
+    assert (chosen.windows, chosen.notes) == ("fa3", ())
+
+
+def test_a_whole_step_that_fails_gives_up_what_may_have_failed_it(tuner_with, capsys):
+    def choose_if_wrong(name):
+        def whole(path):
+            return gpt.Trial(0.9, problem="it is wrong") if getattr(path, name) else gpt.Trial(0.01)
+
+        return tuner_with(lambda path: gpt.Trial(0.01, 1.0), "--tune=again", whole=whole).choose()
+
+    chosen = choose_if_wrong("fp8")
+    assert chosen.weight_copies and not chosen.fp8
+    assert chosen.notes == ("not using the fp8 head: it is wrong",)
+    named = [line for line in capsys.readouterr().out.splitlines() if "fp8 head" in line]
+    assert len(named) == 1 and named[0].startswith("check: a whole step")
+
+    chosen = choose_if_wrong("weight_copies")
+    assert chosen.fp8 and not chosen.weight_copies
+    assert choose_if_wrong("compile").notes == ("not compiling, which is much slower: it is wrong",)
 
 
 def test_when_nothing_compiled_passes_the_run_goes_on_and_says_so(tuner_with):
     chosen = tuner_with(lambda path: gpt.Trial(problem="a graph break") if path.compile else gpt.Trial(0, 1)).choose()
     assert not chosen.compile and chosen.notes == ("not compiling, which is much slower: a graph break",)
-    chosen = tuner_with(lambda path: gpt.Trial(problem="the GPU is exclusive"), "--tune=again").choose()
-    assert (chosen.windows, chosen.compile) == ("flex", True) and "unchecked" in chosen.notes[0]
+    chosen = tuner_with(lambda path: gpt.Trial(0.5, problem="it is wrong"), "--tune=again").choose()
+    assert chosen.paths() == gpt.Kernels("bf16").paths() and "no fast path agrees" in chosen.notes[0]
+
+
+@slow
+def test_trials_that_time_out_leave_a_checked_run_and_are_tried_again(data, tmp_path):
+    env = {"SLOWRUN_CACHE_DIR": tmp_path / "cache"}
+    slowed = write_copy(tmp_path / "my.py", ("    signal.alarm(", "    time.sleep(1)\n    signal.alarm("))
+    log = train(data, tmp_path / "hurried", *ONLY_ATTENTION, "--trial-timeout=1", program=slowed, **env).stdout
+    assert "did not finish in 1 s" in log
+    assert "check: a whole step in fp32, mask attention: error 0.00%" in log
+    train(data, tmp_path / "patient", *ONLY_ATTENTION, program=slowed, **env)
+    layers, whole_step = metrics(tmp_path / "patient")["trials"]
+    assert layers["seconds"] > 0 and not whole_step["problem"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "problem"),
+    [
+        (("", ""), ""),
+        (("FP8_GRADIENT, FP8_HIDDEN))", "FP8_GRADIENT, FP8_HIDDEN) * 2)"), "a gradient is"),
+        (("model.head.to(model.dtype)", "model.head.to(model.dtype) * (1 + model.kernels.fp8 / 4)"), "validation"),
+    ],
+)
+def test_a_whole_step_checks_the_head_and_validation(edit, problem, tmp_path):
+    module = edited(tmp_path / "my.py", edit) if problem else gpt
+    cfg = config("--mtp-block=0.3", "--iha", module=module)
+    step_cfg = module.whole_step_config(cfg, module.trial_config(cfg, 1, 4, False), 300)
+    found = module.check_whole_step(step_cfg, module.Kernels("bf16", fp8=True), CPU).problem
+    assert problem in found and bool(found) == bool(problem)
+
+
+@pytest.mark.parametrize("fault", ["none", "decay", "momentum"])
+def test_a_wrong_compiled_muon_gives_way_to_the_plain_one(fault, capsys):
+    def compiled(weights, grad, state, dials, *more):
+        wrong = {"decay": torch.tensor([1, 0, 1]), "momentum": torch.tensor([1, 1, 0.5])}
+        gpt.muon_update(weights, grad, state, dials * wrong.get(fault, 1), *more[:-1], torch.float32)
+
+    optimizer = engine_for(precision="bf16").optimizer
+    optimizer.muon = compiled
+    before = [piece.flat.clone() for piece in optimizer.pieces]
+    optimizer.check_muon()
+    assert (optimizer.muon is compiled) == (fault == "none")
+    assert ("runs Muon uncompiled" in capsys.readouterr().out) == (fault != "none")
+    assert all(torch.equal(piece.flat, flat) for piece, flat in zip(optimizer.pieces, before, strict=True))
+    assert not any(piece.state["momentum"].any() for piece in optimizer.pieces)
 
 
 @pytest.mark.parametrize(
     ("flags", "capability", "advice"),
     [
-        ("--attention=fa2", 9.0, "one of mask, flex"),
+        ("--attention=fa2", 9.0, "one of fa3, cudnn"),
         ("--attention=fa4", 8.0, "compute capability 9.0"),
+        ("--attention=fa3", 10.0, "no kernels for compute capability 10.0"),
         ("--attention=cudnn --doc-attention", 9.0, "cannot keep to documents"),
         ("--fp8-layers", 8.0, "8.9 or more"),
         ("--weight-copies=on", 0, "needs bf16 or fp16"),
@@ -148,7 +230,7 @@ def test_a_fast_path_trains_an_edited_model_as_the_plain_one_does(path, precisio
 
 
 def test_fp8_layers_pass_their_trial_and_leave_evaluation_in_bf16(monkeypatch):
-    monkeypatch.setattr(gpt, "seconds_per_call", lambda _: 1.0)
+    monkeypatch.setattr(gpt, "seconds_per_call", lambda *_: 1.0)
     cfg = gpt.trial_config(config("--n-embd=64", "--total-batch-size=4096"), 1, 8, False)
     trial = gpt.try_path(cfg, gpt.Kernels("bf16", joined_products=True, fp8_layers=True), CPU)
     assert not trial.problem and trial.error > 0.05

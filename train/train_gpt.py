@@ -2523,8 +2523,9 @@ class Kernels:
         return [words.get(name, name.replace("_", " ")) for name, value in self.paths().items() if value is True]
 
 
-# The paths that change only the speed, and are on or off. Config has a field for each.
-SWITCHED_PATHS = ("joined_products", "weight_copies", "compiler_tuning")
+# The paths that change only the speed, and are on or off, each with the setting that wins a close race.
+# Config has a field for each.
+SWITCHED_PATHS = {"weight_copies": True, "joined_products": False, "compiler_tuning": False}
 
 
 def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -2610,6 +2611,8 @@ def impossible(path: Kernels, cfg: Config, capability: float) -> str:
     attention = ATTENTION[path.windows]
     if capability < attention.oldest_gpu:
         return f"--attention {path.windows} needs a GPU of compute capability {attention.oldest_gpu}: use auto"
+    if capability > attention.newest_gpu:
+        return f"--attention {path.windows} has no kernels for compute capability {capability}: use auto"
     if cfg.doc_attention and path.windows not in ("mask", "flex"):
         return f"--attention {path.windows} cannot keep to documents: use auto"
     if path.windows == "flex" and not path.compile:
@@ -2745,16 +2748,18 @@ class AttentionKernel(NamedTuple):
     oldest_gpu: float = 0  # a compute capability
     package: str = ""  # the distribution that it needs
     load: Callable[[], Callable[..., Tensor]] | None = None  # gives attention(q, k, v, window) on [B, T, H, E]
+    newest_gpu: float = math.inf
 
 
+# The likeliest to be fastest come first, as an earlier one wins a close race.
 # PyTorch's own three serve the layers that have a window, and leave the others to scaled_dot_product_attention.
 ATTENTION = {
-    "mask": AttentionKernel(),
+    "fa3": AttentionKernel(8.0, "kernels", load_fa3, newest_gpu=9.0),
+    "cudnn": AttentionKernel(8.0, "nvidia-cudnn-frontend", load_cudnn),
+    "fa4": AttentionKernel(9.0, "flash-attn-4", load_fa4),
     "flex": AttentionKernel(7.0),
     "flash": AttentionKernel(8.0),
-    "cudnn": AttentionKernel(8.0, "nvidia-cudnn-frontend", load_cudnn),
-    "fa3": AttentionKernel(8.0, "kernels", load_fa3),
-    "fa4": AttentionKernel(9.0, "flash-attn-4", load_fa4),
+    "mask": AttentionKernel(),
 }
 
 
@@ -3878,11 +3883,47 @@ class Optimizer:
             adamw_update(weights, grad, piece.state, piece.rule, phase, self.updates)
             return
         decay = phase.weight_decay if piece.rule.decays else 0.0
-        dials = self.world.send(torch.tensor([piece.rule.lr * phase.lr, decay, phase.momentum]))
+        dials = [piece.rule.lr * phase.lr, decay, phase.momentum]
+        self.apply_muon(self.muon, weights, grad, piece.state, dials)
+
+    def apply_muon(
+        self, muon: Callable[..., None], weights: Tensor, grad: Tensor, state: dict[str, Tensor], dials: list[float]
+    ) -> None:
         # A parameter with more than two dimensions is a stack of matrices itself.
         weights, grad = (x.detach().flatten(0, -3) for x in (weights, grad))
-        state = {key: piece.state[key].flatten(0, -3) for key in ("momentum", "variance")}
-        self.muon(weights, grad, state, dials, self.cfg.muon == "polar", self.cfg.muon_row_norm, self.dtype)
+        state = {key: state[key].flatten(0, -3) for key in ("momentum", "variance")}
+        on_device = self.world.send(torch.tensor(dials))
+        muon(weights, grad, state, on_device, self.cfg.muon == "polar", self.cfg.muon_row_norm, self.dtype)
+
+    @torch.no_grad()
+    def compiled_muon_error(self, piece: Piece) -> float:
+        """Against the plain code, over two steps on made-up values of this piece's shape."""
+        results = []
+        for muon in (self.muon, muon_update):
+            generator = torch.Generator(self.world.device).manual_seed(0)
+            weights, grad = (piece.stacked(torch.empty_like(piece.flat)) for _ in range(2))
+            weights.normal_(std=max(piece.shape) ** -0.5, generator=generator)  # as large as an update is
+            before = weights.clone()
+            state = {key: torch.zeros_like(piece.state[key]) for key in ("momentum", "variance")}
+            for _ in range(2):
+                self.apply_muon(muon, weights, grad.normal_(generator=generator), state, [0.1, 0.25, 0.9])
+            results.append([weights - before, *state.values()])
+        errors = [relative_error(ours, plain) for ours, plain in zip(*results, strict=True)]
+        return torch.stack(errors).max().item()
+
+    def check_muon(self) -> None:
+        """Compile the update for each of this rank's shapes. If it is wrong for one, the plain code runs instead."""
+        if self.muon is muon_update:
+            return
+        pieces = {(piece.shape, len(piece.flat)): piece for piece in self.mine if not piece.rule.betas}
+        for piece in pieces.values():
+            error = self.compiled_muon_error(piece)
+            # bf16 explains 2%. A thin matrix has too few singular values to average over, and 9% has been seen.
+            allowed = 0.08 if min(piece.shape[-2:]) >= 32 else 0.3
+            if not error < allowed:
+                print(f"note: rank {self.world.rank} runs Muon uncompiled: compiled, it is {error:.0%} off", flush=True)
+                self.muon = muon_update
+                return
 
     def round_transfers(self, exact: set[int]) -> None:
         """Send in bf16 the weights that are only ever used in bf16. Those with an id in `exact` are not."""
@@ -4276,11 +4317,7 @@ class Engine:
             self.gradients(torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64), total, phase, step)
         restore_buffers()
         self.optimizer.zero_gradients()
-        for piece in self.optimizer.mine:
-            if not piece.rule.betas:
-                variance = piece.state["variance"].clone()
-                self.optimizer.update(piece, Phase(lr=0, momentum=1), None)
-                piece.state["variance"].copy_(variance)
+        self.optimizer.check_muon()
 
 
 def evaluate(model: GPT, world: World, mine: Tensor, total: int, phase: Phase, micro: int) -> Tensor:
@@ -4311,6 +4348,7 @@ def evaluate(model: GPT, world: World, mine: Tensor, total: int, phase: Phase, m
 #
 # A trial trains two layers of this file's model, one with the short window and one with the long, at the run's own
 # width, context and micro-batch. It runs in a process of its own, so that a crash or a hang costs only that trial.
+# The fastest path is then checked on a whole step, with the head and all else that the recipe has beside its layers.
 
 TRIAL_VOCAB = 1024  # small, so that the layers take the time
 WORTHWHILE = 0.99  # a path replaces the best so far if it takes at most this part of its time
@@ -4324,10 +4362,16 @@ class Trial:
     seconds: float | None = None
     problem: str = ""  # why it cannot be used
 
+    def is_verdict(self) -> bool:
+        """Whether it passed or gave a wrong result. A timeout, a crash or a lack of memory may not happen again."""
+        return self.error is not None
+
     def summary(self) -> str:
         if self.problem:
             return self.problem
-        return f"error {self.error:.2%}, {1000 * (self.seconds or 0):.2f} ms"
+        if self.seconds is None:
+            return f"error {self.error:.2%}"
+        return f"error {self.error:.2%}, {1000 * self.seconds:.2f} ms"
 
 
 def scramble(model: nn.Module) -> None:
@@ -4343,9 +4387,18 @@ def scramble(model: nn.Module) -> None:
 def checked_gradients(model: nn.Module) -> list[Tensor]:
     """Each matrix's on its own, so that a wrong one is not lost among the others. The few scales are joined in one."""
     grads = [p.grad for p in model.parameters() if p.grad is not None]
-    matrices = [grad.clone() for grad in grads if grad.dim() >= 2]
-    scales = [grad.flatten() for grad in grads if grad.dim() < 2]
+    matrices = []
+    scales = []
+    for grad in grads:
+        if grad.dim() >= 2 and grad.numel() > 16:
+            matrices.append(grad.clone())
+        else:  # a matrix of a few values, such as a mix of two heads, can cancel as a scale does
+            scales.append(grad.flatten())
     return [*matrices, torch.cat(scales)] if scales else matrices
+
+
+def relative_error(ours: Tensor, plain: Tensor) -> Tensor:
+    return (ours.float() - plain).norm() / plain.norm().clamp_min(1e-30)
 
 
 def worst_error(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> float:
@@ -4353,10 +4406,9 @@ def worst_error(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> float:
     typical = torch.stack([b.norm() for b in plain]).median()
     errors = []
     for a, b in zip(ours, plain, strict=True):
+        error = relative_error(a, b)
         if b.norm() < 1e-4 * typical:  # it is 0 but for rounding, as a gain's is just before a norm
             error = a.float().norm() / typical
-        else:
-            error = (a.float() - b).norm() / b.norm().clamp_min(1e-30)
         errors.append(error if b.dim() >= 2 else error / 5)
     return torch.stack(errors).max().item()
 
@@ -4382,54 +4434,114 @@ def attention_error(cfg: Config, path: Kernels, device: torch.device) -> float:
     return worst_error(*results)
 
 
-def seconds_per_call(call: Callable[[], Any]) -> float:
-    times: list[float] = []
-    while len(times) < 3 or (len(times) < 50 and sum(times) < 1):
+def seconds_of(call: Callable[[], Any], device: torch.device) -> float:
+    """A GPU is timed by its own clock."""
+    if device.type != "cuda":
         start = time.perf_counter()
         call()
-        times.append(time.perf_counter() - start)
+        return time.perf_counter() - start
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    before.record()
+    call()
+    after.record()
+    after.synchronize()
+    return before.elapsed_time(after) / 1000
+
+
+def seconds_per_call(call: Callable[[], Any], device: torch.device) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 50 and sum(times) < 1):
+        times.append(seconds_of(call, device))
     return statistics.median(times)
 
 
+class Comparison:
+    """A path beside the plain one, in fp32, with the same scrambled weights and random rows."""
+
+    def __init__(self, cfg: Config, vocab: int, path: Kernels, device: torch.device) -> None:
+        self.path = path
+        self.world = World(device)
+        generator = torch.Generator().manual_seed(0)
+        self.rows = torch.randint(vocab, (cfg.batch_rows, cfg.seq_len + 1), generator=generator)
+        self.plain = Engine(replace(cfg, device_batch_size=1), vocab, Kernels(), self.world)
+        self.fast = Engine(cfg, vocab, path, self.world)
+        for engine in (self.plain, self.fast):
+            scramble(engine.model)
+            engine.loss_scale = min(engine.loss_scale, 2.0**12)  # fp16's first one is meant to overflow
+
+    def step(self, engine: Engine, phase: Phase) -> Tensor:
+        return engine.gradients(self.rows, len(self.rows), phase, 0)
+
+    def gradients(self, phase: Phase) -> Trial:
+        plain_loss, loss = (self.step(engine, phase)[0].item() for engine in (self.plain, self.fast))
+        gradients = [grad / self.fast.loss_scale for grad in checked_gradients(self.fast.model)]
+        error = worst_error(gradients, checked_gradients(self.plain.model))
+        if error < allowed_error(self.path) and abs(loss / plain_loss - 1) < 0.01:
+            return Trial(error)
+        return Trial(error, problem=f"its loss is {loss:.4f} for {plain_loss:.4f}, and a gradient is {error:.0%} off")
+
+    def validation(self, phase: Phase) -> Trial:
+        """Losses are all near their mean, so their errors are taken against their spread."""
+        rows = self.rows[: self.fast.micro]
+        plain, ours = (
+            evaluate(engine.model, self.world, rows, len(rows), phase, engine.micro)
+            for engine in (self.plain, self.fast)
+        )
+        error = relative_error(ours - plain.mean(), plain - plain.mean()).item()
+        if error < allowed_error(Kernels(self.path.precision)):  # it is never in fp8
+            return Trial(error)
+        return Trial(error, problem=f"its validation losses are {error:.0%} off")
+
+
 def try_path(cfg: Config, path: Kernels, device: torch.device) -> Trial:
-    """Check a path's loss and gradients against the plain path's, then time it."""
-    world = World(device)
-    rows = torch.randint(TRIAL_VOCAB, (cfg.batch_rows, cfg.seq_len + 1), generator=torch.Generator().manual_seed(0))
-    phase = Phase(stage=len(cfg.windows) - 1)
-
-    def loss_and_gradients(engine: Engine) -> tuple[float, list[Tensor]]:
-        scramble(engine.model)
-        engine.loss_scale = min(engine.loss_scale, 2.0**12)  # fp16's first one is meant to overflow
-        loss = engine.gradients(rows, len(rows), phase, 0)[0].item()
-        return loss, [grad / engine.loss_scale for grad in checked_gradients(engine.model)]
-
+    """Check the layers' loss and gradients on a path against the plain path's, then time them."""
     if not (error := attention_error(cfg, path, device)) < 0.03:
         return Trial(error, problem=f"its attention is wrong by {error:.0%}")
-    plain_loss, plain = loss_and_gradients(Engine(replace(cfg, device_batch_size=1), TRIAL_VOCAB, Kernels(), world))
-    engine = Engine(cfg, TRIAL_VOCAB, path, world)
-    loss, gradients = loss_and_gradients(engine)
-    error = worst_error(gradients, plain)
-    if not (error < allowed_error(path) and abs(loss / plain_loss - 1) < 0.01):
-        return Trial(error, problem=f"its loss is {loss:.4f} for {plain_loss:.4f}, and a gradient is {error:.0%} off")
-    return Trial(error, seconds_per_call(lambda: engine.gradients(rows, len(rows), phase, 0).tolist()))
+    comparison = Comparison(cfg, TRIAL_VOCAB, path, device)
+    phase = Phase(stage=len(cfg.windows) - 1)
+    trial = comparison.gradients(phase)
+    if not trial.problem:
+        trial.seconds = seconds_per_call(lambda: comparison.step(comparison.fast, phase), device)
+    return trial
+
+
+def check_whole_step(cfg: Config, path: Kernels, device: torch.device) -> Trial:
+    """Check a step and a validation in a phase that has everything switched on."""
+    comparison = Comparison(cfg, cfg.vocab_size, path, device)
+    offsets = tuple(weight for weight, _, _ in cfg.mtp_offsets)
+    phase = Phase(offsets=offsets, reuse=cfg.reuse != "none", meta_step=cfg.mg_step_norm)
+    trials = [comparison.gradients(phase), comparison.validation(phase)]
+    return max(trials, key=lambda trial: (bool(trial.problem), trial.error))
+
+
+def trial_in_this_process(cfg: Config, path: Kernels, device: torch.device, whole_step: bool) -> Trial:
+    try:
+        return check_whole_step(cfg, path, device) if whole_step else try_path(cfg, path, device)
+    except Exception as error:
+        return Trial(problem=f"it failed ({first_line(error)[:200]})")
 
 
 def serve_trial(request: dict[str, Any]) -> NoReturn:
     """The trial's own process. Its last line is the answer."""
     signal.alarm(math.ceil(request["timeout"]) + 5)  # should the trainer be gone, and not end it
     device = torch.device(request["device"])
-    try:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        trial = try_path(Config(**request["config"]), Kernels(**request["path"]), device)
-    except Exception as error:
-        trial = Trial(problem=f"it failed ({first_line(error)[:200]})")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    cfg = Config(**request["config"])
+    trial = trial_in_this_process(cfg, Kernels(**request["path"]), device, request["whole_step"])
     print("\n" + json.dumps(asdict(trial)))
     leave(0)
 
 
-def run_trial(cfg: Config, path: Kernels, device: torch.device, timeout: float) -> Trial:
-    request = {"config": asdict(cfg), "path": path.paths(), "device": str(device), "timeout": timeout}
+def run_trial(cfg: Config, path: Kernels, device: torch.device, timeout: float, whole_step: bool = False) -> Trial:
+    request = {
+        "config": asdict(cfg),
+        "path": path.paths(),
+        "device": str(device),
+        "timeout": timeout,
+        "whole_step": whole_step,
+        "imports": sys.path,
+    }
     program = (
         "import json, runpy, sys; request = json.load(sys.stdin); sys.path[:] = request['imports']; "
         "runpy.run_path(sys.argv[1], run_name='train_gpt')['serve_trial'](request)"
@@ -4438,7 +4550,7 @@ def run_trial(cfg: Config, path: Kernels, device: torch.device, timeout: float) 
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, **pipes, errors="replace", start_new_session=True) as process:
         try:
-            output, errors = process.communicate(json.dumps(request | {"imports": sys.path}), timeout)
+            output, errors = process.communicate(json.dumps(request), timeout)
         except subprocess.TimeoutExpired:
             return Trial(problem=f"it did not finish in {timeout:.0f} s (--trial-timeout)")
         finally:
@@ -4469,8 +4581,20 @@ def trial_config(cfg: Config, ranks: int, micro: int, recompute: bool) -> Config
     )
 
 
+def whole_step_config(cfg: Config, layers: Config, vocab: int) -> Config:
+    """A trial's layers, with the rest of the recipe. Each half of its one group is a micro-batch."""
+    return replace(
+        layers,
+        vocab_size=vocab,
+        total_batch_size=2 * layers.device_batch_size * cfg.seq_len,
+        mtp_block=cfg.mtp_block,
+        mg_every=cfg.mg_every,
+        mg_groups=1,
+    )
+
+
 class TrialMemory:
-    """Earlier trials, as files in the cache folder. Two are kept of each.
+    """Earlier passes and wrong results, as files in the cache folder. Two are kept of each pass.
 
     A time holds for the card, the versions and the shapes, so it serves every copy of this file. A verdict holds only
     for the code that was checked.
@@ -4479,9 +4603,10 @@ class TrialMemory:
     SHAPES = (
         *("n_layer", "n_embd", "n_head", "seq_len", "mlp", "mlp_hidden", "windows", "total_batch_size"),
         *("extras", "key_shift", "xsa", "iha", "doc_attention", "device_batch_size", "activation_checkpointing"),
+        "vocab_size",
     )
 
-    def __init__(self, cfg: Config, device: torch.device) -> None:
+    def __init__(self, cfg: Config, device: torch.device, whole_step: bool = False) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slowrun-playbook")
         self.folder = Path(os.environ.get("SLOWRUN_CACHE_DIR") or default, "trials")
         packages = ["triton", *filter(None, (kernel.package for kernel in ATTENTION.values()))]
@@ -4490,6 +4615,7 @@ class TrialMemory:
             versions(),
             {package: installed_version(package) for package in packages},
             {name: getattr(cfg, name) for name in self.SHAPES},
+            whole_step,
         ]
         # A flag may switch code on or off, so it counts as part of the code. Rates and seeds do not.
         switches = {}
@@ -4517,6 +4643,8 @@ class TrialMemory:
         return verdict if verdict or must_be_checked else timing
 
     def note(self, path: Kernels, trial: Trial, replace_time: bool) -> None:
+        if not trial.is_verdict():
+            return
         with contextlib.suppress(OSError):  # a read-only cache only means trying again next time
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(self.file(path, this_code=True), asdict(trial))
@@ -4536,13 +4664,17 @@ class Tuner:
         self.capacity = free_memory(world)
         self.fit = self.fit_of(usual)
         self.trial_cfg = trial_config(cfg, world.size, *self.fit or (1, True))
+        self.step_cfg = whole_step_config(cfg, self.trial_cfg, vocab)
         self.memory = TrialMemory(self.trial_cfg, world.device)
+        self.step_memory = TrialMemory(self.step_cfg, world.device, whole_step=True)
+        self.timeout = min(cfg.trial_timeout, 0.8 * world.longest_wait)  # the other ranks are waiting
 
         # One rank tries each kind of card on each node.
         places = world.gather([node_name(), device_name(world.device)])
         self.tries = places.index(places[world.rank]) == world.rank
         self.results: dict[Kernels, Trial] = {}
         self.checked: set[Kernels] = set()  # with this very code
+        self.step_results: dict[Kernels, Trial] = {}
 
     def fit_of(self, path: Kernels) -> tuple[int, bool] | None:
         model = shapes_only(self.cfg, self.vocab, path, on_gpu=self.capability > 0)
@@ -4552,28 +4684,49 @@ class Tuner:
         package = ATTENTION[path.windows].package
         if package and not installed_version(package):
             return Trial(problem=f"not installed (EXTRAS={path.windows} bash setup_env.sh)")
-        path = replace(path, fp8=False)  # the head is not on trial
         afresh = self.cfg.tune == "again"
         if not afresh and (earlier := self.memory.recall(path, must_be_checked)):
             return earlier
-        timeout = min(self.cfg.trial_timeout, 0.8 * self.world.longest_wait)  # the other ranks are waiting
-        trial = run_trial(self.trial_cfg, path, self.world.device, timeout)
+        trial = run_trial(self.trial_cfg, path, self.world.device, self.timeout)
         self.memory.note(path, trial, replace_time=afresh)
+        if trial.problem:
+            return trial
         return self.memory.recall(path, must_be_checked=True) or trial
+
+    def worst_of_all(self, try_here: Callable[[], Trial]) -> Trial:
+        mine = asdict(try_here()) if self.tries else None
+        trials = [Trial(**found) for found in self.world.gather(mine) if found]
+        failed = [trial for trial in trials if trial.problem]
+        return failed[0] if failed else max(trials, key=lambda trial: trial.seconds or 0)
 
     def result(self, path: Kernels, must_be_checked: bool = False) -> Trial:
         if path in self.results and (path in self.checked or not must_be_checked):
             return self.results[path]
-        mine = asdict(self.try_here(path, must_be_checked)) if self.tries else None
-        trials = [Trial(**found) for found in self.world.gather(mine) if found]
-        failed = [trial for trial in trials if trial.problem]
-        worst = failed[0] if failed else max(trials, key=lambda trial: trial.seconds or 0)
+        worst = self.worst_of_all(lambda: self.try_here(path, must_be_checked))
         if worst.problem or path not in self.results:
             self.world.say(f"trial: {describe_path(path)}: {worst.summary()}")
         self.results[path] = worst
         if must_be_checked or self.cfg.tune == "again":
             self.checked.add(path)
         return worst
+
+    def check_step_here(self, path: Kernels) -> Trial:
+        if self.cfg.tune != "again" and (earlier := self.step_memory.read(path, this_code=True)):
+            return earlier
+        device = self.world.device
+        if self.nothing_has_run():
+            trial = trial_in_this_process(self.step_cfg, path, device, whole_step=True)
+            gc.collect()  # its engines, before the run's own sees what memory is free
+        else:
+            trial = run_trial(self.step_cfg, path, device, self.timeout, whole_step=True)
+        self.step_memory.note(path, trial, replace_time=False)
+        return trial
+
+    def step_result(self, path: Kernels) -> Trial:
+        if path not in self.step_results:
+            self.step_results[path] = self.worst_of_all(lambda: self.check_step_here(path))
+            self.world.say(f"check: a whole step in {describe_path(path)}: {self.step_results[path].summary()}")
+        return self.step_results[path]
 
     def fastest(self, paths: Iterable[Kernels]) -> Kernels | None:
         """An earlier one wins a close race. A path may not cost a smaller micro-batch."""
@@ -4592,15 +4745,15 @@ class Tuner:
 
     def search(self, start: Kernels) -> Kernels | None:
         """The attention kernel first, then each switch in turn."""
-        names = [start.windows, *ATTENTION] if self.cfg.attention == "auto" else [start.windows]
+        names = list(ATTENTION) if self.cfg.attention == "auto" else [start.windows]
         unmasked = all(short == 1 for _, short, _ in self.cfg.windows) and not self.cfg.doc_attention
         if unmasked:  # PyTorch's three kernels are then one
             names = [name for name in names if name == start.windows or ATTENTION[name].load]
         best = self.fastest(replace(start, windows=name) for name in names)
-        for switch in SWITCHED_PATHS:
+        for switch, usually in SWITCHED_PATHS.items():
             if best and getattr(self.cfg, switch) == "auto":
-                changed: dict[str, Any] = {switch: True}
-                best = self.fastest([best, replace(best, **changed)])
+                settings: list[dict[str, Any]] = [{switch: usually}, {switch: not usually}]
+                best = self.fastest([replace(best, **setting) for setting in settings])
         return best
 
     def best_from(self, start: Kernels) -> Kernels | None:
@@ -4610,23 +4763,77 @@ class Tuner:
                 break
         return best
 
-    def choose(self) -> Kernels:
-        cfg = self.cfg
+    def nothing_has_run(self) -> bool:
+        """Whether no trial has got as far as a result, as on a GPU that only one process may use."""
+        return not any(trial.is_verdict() for trial in self.results.values())
+
+    def candidates(self) -> Iterator[Kernels]:
+        """What to check on a whole step, the best first. Each gives up something that may have failed the last."""
         usual = self.usual
-        if best := self.best_from(usual):
-            return best
-        why = self.result(usual).problem
-        if cfg.attention != "auto" or cfg.fp8_layers or any(getattr(usual, switch) for switch in SWITCHED_PATHS):
+        start = replace(usual, fp8=False)  # the head has no part in the layers' trials
+        has_fp8_head = usual.fp8 and has_fused_loss(shapes_only(self.cfg, self.vocab, usual, on_gpu=True))
+        if best := self.best_from(start):
+            for layers in (best, replace(start, windows=best.windows)):
+                yield replace(layers, fp8=has_fp8_head)
+                yield layers
+
+        # An edit may be more than the compiler can follow.
+        may_go_uncompiled = usual.compile and self.cfg.compile == "auto" and not self.is_forced()
+        if may_go_uncompiled and (uncompiled := self.best_from(Kernels(usual.precision, notes=usual.notes))):
+            yield uncompiled
+
+        if self.nothing_has_run():
+            yield replace(start, fp8=has_fp8_head)
+            yield start
+
+    def is_forced(self) -> bool:
+        cfg = self.cfg
+        return cfg.attention != "auto" or cfg.fp8_layers or any(getattr(cfg, name) == "on" for name in SWITCHED_PATHS)
+
+    def first_problem(self) -> str:
+        """Of the best path that was given up."""
+        usual = self.results.get(replace(self.usual, fp8=False), Trial())
+        trials = [*self.step_results.values(), usual, *self.results.values()]
+        return next(trial.problem for trial in trials if trial.problem)
+
+    def with_notes(self, chosen: Kernels) -> Kernels:
+        """Say what the run goes without."""
+        notes = []
+        fa3 = [trial.problem for path, trial in self.results.items() if path.windows == "fa3"]
+        if self.capability == 9 and fa3 and all(fa3):
+            notes.append(f"not using FlashAttention 3, as the records do, but {chosen.windows}: {fa3[0]}")
+        if self.usual.compile and not chosen.compile:
+            notes.append(f"not compiling, which is much slower: {self.first_problem()}")
+        elif not chosen.fp8 and any(path.fp8 for path in self.step_results):
+            notes.append(f"not using the fp8 head: {self.first_problem()}")
+        return replace(chosen, notes=(*chosen.notes, *notes))
+
+    def choose(self) -> Kernels:
+        usual = self.usual
+        for path in self.candidates():
+            if not self.step_result(path).problem:
+                return self.with_notes(path)
+        why = self.first_problem()
+        if self.is_forced() or self.cfg.compile == "on":
             raise UserError(
                 f"the path that flags force, {describe_path(usual)}, fails its trial: {why}. "
                 "Leave those flags out, or take it unchecked with --tune off"
             )
-        if usual.compile and cfg.compile == "auto":  # an edit may be more than the compiler can follow
-            uncompiled = Kernels(usual.precision, notes=(*usual.notes, f"not compiling, which is much slower: {why}"))
-            if best := self.best_from(uncompiled):
-                return best
-        note = f"no path passed its trial, so the usual one runs unchecked: {why}"
-        return replace(usual, notes=(*usual.notes, note))
+        note = (
+            f"no fast path agrees with the plain code, so that runs, which is much slower: {why}. "
+            "If your edit draws random numbers, no two paths can agree: skip the checks with --tune off"
+        )
+        return Kernels(usual.precision, notes=(*usual.notes, note))
+
+    def records(self) -> list[dict[str, Any]]:
+        """Every trial, for metrics.json."""
+        trials = {describe_path(path): trial for path, trial in self.results.items()}
+        trials |= {f"a whole step in {describe_path(path)}": trial for path, trial in self.step_results.items()}
+        records = [{"path": words, **asdict(trial)} for words, trial in trials.items()]
+        for record in records:
+            if not math.isfinite(record["error"] or 0):  # JSON has no NaN
+                record["error"] = None
+        return records
 
 
 def describe_path(path: Kernels) -> str:
@@ -4638,12 +4845,14 @@ def tunes(cfg: Config, on_gpu: bool) -> bool:
     return cfg.tune in ("on", "again") or (cfg.tune == "auto" and on_gpu)
 
 
-def tuned_kernels(cfg: Config, vocab: int, world: World) -> Kernels:
+def tuned_kernels(cfg: Config, vocab: int, world: World) -> tuple[Kernels, list[dict[str, Any]]]:
+    """The path that the run takes, and the trials that led to it."""
     usual = world.kernels(cfg)
     if not tunes(cfg, world.device.type == "cuda"):
-        return usual
+        return usual, []
     world.say("trying the fast paths; what is found is remembered for this hardware")
-    return Tuner(cfg, vocab, usual, world).choose()
+    tuner = Tuner(cfg, vocab, usual, world)
+    return tuner.choose(), tuner.records()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -5511,7 +5720,7 @@ class Trainer(Resumable):
 
     def set_up(self) -> None:
         cfg = self.cfg
-        kernels = tuned_kernels(cfg, self.data.vocab, self.world)
+        kernels, self.trials = tuned_kernels(cfg, self.data.vocab, self.world)
         self.loader = self.make_loader()
         self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
         self.model = self.engine.model
@@ -5588,7 +5797,8 @@ class Trainer(Resumable):
         self.first_step = progress.step
         steps = range(progress.step, self.schedule.steps)
         batches = prefetched(map(self.my_batch, steps))
-        if self.model.kernels.compile and not progress.finished_by:
+        compiles = self.model.kernels.compile or self.model.kernels.windows in ("cudnn", "fa4")  # at their first call
+        if compiles and not progress.finished_by:
             world.say("compiling")
             self.engine.warm_up(self.schedule, steps)
             # The compiler leaves millions of objects. Frozen, they are not searched again by each full collection.
@@ -5826,6 +6036,8 @@ class Trainer(Resumable):
             "tokens_seen": self.schedule.rows(progress.step).start * self.cfg.seq_len,
             "val_loss": losses[-1] if losses else None,
             "best_val_loss": min(losses, default=None),
+            "trials": self.trials,
+            "micro_batch": micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0],
         }
         shown = {key: value for key, value in asdict(progress).items() if key not in ("step", "ema_mass", "averaged")}
         self.record.update(**metrics | shown | more)
