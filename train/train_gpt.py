@@ -53,6 +53,7 @@ import itertools
 import json
 import math
 import mmap
+import operator
 import os
 import queue
 import re
@@ -240,6 +241,8 @@ class Config:
     attention: str = opt("auto", "the kernel: mask, flex, flash, cudnn, fa3 or fa4", free=True)
     joined_products: str = opt("auto", "one product for q, k and v, and one for w1 and w2", choices=SWITCH, free=True)
     weight_copies: str = opt("auto", "cast the weights once, not for each micro-batch", choices=SWITCH, free=True)
+    fused_sums: str = opt("auto", "let a matrix product add its result to a sum itself", choices=SWITCH, free=True)
+    fused_norms: str = opt("auto", "one kernel for each residual sum and its norm", choices=SWITCH, free=True)
     compiler_tuning: str = opt("auto", "let torch.compile tune its kernels", choices=SWITCH, free=True)
     trial_timeout: float = opt(420.0, "seconds after which a trial counts as hung", low=1, free=True)
     fp8_layers: bool = opt(False, "train the layers' large products in fp8; this changes the results", free=True)
@@ -624,7 +627,7 @@ class GPT(nn.Module):
         self.recompute = False
         self.spares_on_host = False
         self.chunk_rows = loss_chunk_rows(vocab, device.type != "cpu", kernels.compile)
-        self.run_block = self.compiled(Block.forward)
+        self.run_block = self.compiled(block_forward(kernels))
         self.norm = self.compiled(lambda x, dtype: norm(x).to(dtype))
         self.head_forward = self.compiled(head_forward)
         self.head_backward = self.compiled(head_backward)
@@ -666,7 +669,7 @@ class GPT(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         """[B, T] to [B, T, D]: the start of the residual stream, which would overflow in fp16."""
         dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
-        return self.norm(F.embedding(tokens, self.embedding), dtype)
+        return shared_by_layers(self.norm(F.embedding(tokens, self.embedding), dtype), self.kernels)
 
     def layer(self, index: int, x: Tensor, embedded: Tensor, early: Tensor | None, stage: Stage) -> Tensor:
         window = stage.long if is_long(self.cfg, index) else stage.short
@@ -2513,6 +2516,8 @@ class Kernels:
     weight_copies: bool = False
     compiler_tuning: bool = False
     fp8_layers: bool = False
+    fused_sums: bool = False
+    fused_norms: bool = False
 
     def paths(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name != "notes"}
@@ -2525,7 +2530,13 @@ class Kernels:
 
 # The paths that change only the speed, and are on or off, each with the setting that wins a close race.
 # Config has a field for each.
-SWITCHED_PATHS = {"weight_copies": True, "joined_products": False, "compiler_tuning": False}
+SWITCHED_PATHS = {
+    "fused_sums": True,
+    "fused_norms": True,
+    "weight_copies": True,
+    "joined_products": False,
+    "compiler_tuning": False,
+}
 
 
 def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -2536,6 +2547,10 @@ def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[...
     options: dict[str, Any] = {"fallback_random": True}
     if kernels.compiler_tuning:
         options["coordinate_descent_tuning"] = True
+    if kernels.fused_sums:
+        options["post_grad_custom_pre_pass"] = fusing_pass()
+        # Let a kernel work a value out again, where the compiler would write it to memory and read it back.
+        options |= {"realize_reads_threshold": 12, "realize_acc_reads_threshold": 20, "realize_opcount_threshold": 100}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
@@ -2621,6 +2636,12 @@ def impossible(path: Kernels, cfg: Config, capability: float) -> str:
         return f"--attention {path.windows} has no fp32: use auto"
     if path.weight_copies and path.precision == "fp32":
         return "--weight-copies on needs bf16 or fp16: use auto"
+    if path.fused_sums and not path.compile:
+        return "--fused-sums on needs torch.compile: use auto for both"
+    if path.fused_norms and not (path.fused_sums and path.precision == "bf16" and capability):
+        return "--fused-norms on needs a GPU, bf16 and fused sums: use auto"
+    if path.fused_norms and not has_fused_block():
+        return "--fused-norms on cannot follow your edit of Block.forward, Block.mix or norm: use auto"
     if path.compiler_tuning and not path.compile:
         return "--compiler-tuning on needs torch.compile: use auto for both"
     if path.fp8_layers and (path.precision != "bf16" or 0 < capability < 8.9):
@@ -2671,6 +2692,8 @@ def choose_kernels(cfg: Config, capability: float, obstacle: Callable[[Kernels],
         fp8 = works(Kernels(fp8=True), "fp8")
 
     forced = {name: getattr(cfg, name) == "on" for name in SWITCHED_PATHS}
+    if forced["fused_norms"] and cfg.fused_sums == "auto":
+        forced["fused_sums"] = True
     kernels = Kernels(precision, windows, compiled, fp8, tuple(notes), **forced, fp8_layers=cfg.fp8_layers)
     if why_not := impossible(kernels, cfg, capability):
         raise UserError(why_not)
@@ -2943,7 +2966,7 @@ def mix_row_blocks(mix: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize == 2 and parts > 1:
         side_by_side = torch.eye(parts, device=mix.device)
         mix = (mix[:, None, :, None] * side_by_side[:, None]).view(len(mix) * parts, -1)
-    return (mix @ weight.view(len(mix), -1)).view_as(weight)
+    return (mix @ diverted(weight).view(len(mix), -1)).view_as(weight)
 
 
 def parameter(*shape: int, wanted: bool = True) -> Any:
@@ -2991,45 +3014,554 @@ def scaled_product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype
     return torch._scaled_mm(a.contiguous(), b.contiguous().T, a_scale, b_scale, out_dtype=dtype)
 
 
-class Fp8Linear(torch.autograd.Function):
-    """[N, inputs] @ weight.T, with all three products in fp8. It keeps no state between steps."""
+def fp8_linears(x: Tensor, weights: Sequence[Tensor], normed: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """[N, inputs] @ weight.T for each weight, and what the backward pass needs. The weights share a scale."""
+    e4m3 = torch.float8_e4m3fn
+    largest = torch.finfo(e4m3).max
+    if normed:  # no value exceeds the root of the width, so the cast need not wait for a maximum
+        x_scale = torch.full((), math.sqrt(x.size(1)) / largest, dtype=torch.float32, device=x.device)
+    else:
+        x_scale = fp8_scale(x, e4m3, headroom=4)
+    largest_weight = torch.stack([weight.abs().amax() for weight in weights]).amax()
+    weight_scale = (largest_weight.float() / largest).clamp_min(1e-25)
+    x8 = quantised(x, x_scale, e4m3)
+    weights8 = [quantised(weight, weight_scale, e4m3) for weight in weights]
+    results = [scaled_product(x8, x_scale, weight8, weight_scale, torch.bfloat16) for weight8 in weights8]
+    return results, [x8, x_scale, weight_scale, *weights8]
+
+
+class Fp8Linears(torch.autograd.Function):
+    """fp8_linears, with its gradients in fp8 too. It keeps no state between steps.
+
+    The results' gradients share a scale, so that the input's is one product and not a sum of several.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, normed: bool) -> Tensor:
-        e4m3 = torch.float8_e4m3fn
-        largest = torch.finfo(e4m3).max
-        if normed:  # no value exceeds the root of the width, so the cast can fuse with the norm
-            x_scale = torch.full((), math.sqrt(x.size(1)) / largest, dtype=torch.float32, device=x.device)
-        else:
-            x_scale = fp8_scale(x, e4m3, headroom=4)
-        weight_scale = (weight.abs().amax().float() / largest).clamp_min(1e-25)
-        x8 = quantised(x, x_scale, e4m3)
-        weight8 = quantised(weight, weight_scale, e4m3)
-        ctx.save_for_backward(x8, x_scale, weight8, weight_scale)
-        return scaled_product(x8, x_scale, weight8, weight_scale, torch.bfloat16)
+    def forward(ctx: Any, x: Tensor, normed: bool, *weights: Tensor) -> tuple[Tensor, ...]:
+        results, kept = fp8_linears(x, weights, normed)
+        ctx.save_for_backward(*kept)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        x8, x_scale, weight8, weight_scale = ctx.saved_tensors
-        grad_scale = fp8_scale(upstream[0], torch.float8_e5m2, headroom=64)
-        grad8 = quantised(upstream[0], grad_scale, torch.float8_e5m2)
-        x_grad = scaled_product(grad8, grad_scale, weight8.T, weight_scale, torch.bfloat16)
-        weight_grad = scaled_product(grad8.T, grad_scale, x8.T, x_scale, torch.float32)
-        return x_grad, weight_grad, None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        e5m2 = torch.float8_e5m2
+        x8, x_scale, weight_scale, *weights8 = ctx.saved_tensors
+        grad_scale = torch.stack([fp8_scale(grad, e5m2, headroom=64) for grad in upstream]).amax()
+        grads8 = [quantised(grad, grad_scale, e5m2) for grad in upstream]
+        all_weights8 = torch.cat(weights8).T
+        x_grad = scaled_product(torch.cat(grads8, 1), grad_scale, all_weights8, weight_scale, torch.bfloat16)
+        x8_by_columns = x8.T.contiguous()
+        weight_grads = [scaled_product(grad8.T, grad_scale, x8_by_columns, x_scale, torch.float32) for grad8 in grads8]
+        return x_grad, None, *weight_grads
 
 
 def fast_linears(x: Tensor, weights: Sequence[Tensor], kernels: Kernels, training: bool, normed: bool) -> list[Tensor]:
     """linear(x, weight) for each weight. Evaluation is never in fp8."""
-
-    def multiply(weight: Tensor) -> Tensor:
-        if kernels.fp8_layers and training and all(size % 16 == 0 for size in weight.shape):
-            return Fp8Linear.apply(x.flatten(0, -2), weight, normed).unflatten(0, x.shape[:-1])
-        return linear(x, weight)
-
+    weights = [diverted(weight) for weight in weights]
+    if kernels.fp8_layers and training and all(size % 16 == 0 for weight in weights for size in weight.shape):
+        if torch.is_grad_enabled():
+            results = Fp8Linears.apply(x.flatten(0, -2), normed, *weights)
+        else:  # here the compiler would mistake which argument is which
+            results, _ = fp8_linears(x.flatten(0, -2), weights, normed)
+        return [y.unflatten(0, x.shape[:-1]) for y in results]
     if kernels.joined_products and len(weights) > 1:  # the backward pass then has no input gradients to add up
         joined = torch.cat([weight.to(x.dtype) for weight in weights])
-        return list(multiply(joined).split([len(weight) for weight in weights], -1))
-    return [multiply(weight) for weight in weights]
+        return list(linear(x, joined).split([len(weight) for weight in weights], -1))
+    return [linear(x, weight) for weight in weights]
+
+
+# Fused sums. A step on a GPU spends a third of its time reading and writing activations, and much of that on sums
+# that have a pass of their own. With --fused-sums, a matrix product adds its result to the sum itself.
+#
+# A gradient is a sum too, over layers or micro-batches, which autograd takes between the compiled graphs. A tensor
+# that has the attribute `gradient_sum` has its gradients added to that within the graphs instead.
+
+
+class AddGradientTo(torch.autograd.Function):
+    """Changes no value. The backward pass adds the gradient to `total`, and passes none on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, total: Tensor) -> Tensor:
+        ctx.total = total
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, None]:
+        ctx.total.add_(upstream[0])
+        return None, None
+
+
+class TakeGradientFrom(torch.autograd.Function):
+    """Changes no value. The backward pass, which comes here after all that used x, passes `total` on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, total: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.total = total
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor, None]:
+        total, ctx.total = ctx.total, None
+        return (total if upstream[0] is None else total.add_(upstream[0])), None
+
+
+def gradient_sum_of(x: Tensor) -> Tensor | None:
+    return getattr(x, "gradient_sum", None) if torch.is_grad_enabled() else None
+
+
+def diverted(x: Tensor) -> Tensor:
+    """x, with its gradient going to its gradient_sum if it has one."""
+    total = gradient_sum_of(x)
+    return x if total is None else AddGradientTo.apply(x, total)
+
+
+def shared_by_layers(x: Tensor, kernels: Kernels) -> Tensor:
+    """Give an input of every layer a gradient_sum."""
+    if not (kernels.fused_sums and x.requires_grad):
+        return x
+    total = torch.zeros_like(x)
+    shared = TakeGradientFrom.apply(x, total)
+    shared.gradient_sum = total
+    return shared
+
+
+def block_forward(kernels: Kernels) -> Callable[..., Tensor]:
+    """What is compiled for each kind of layer. It takes Block.forward's arguments."""
+    if kernels.fused_norms:
+        define_operators()
+        return fused_block_forward
+    if kernels.fused_sums:
+        return lambda block, x, embedded, *others: Block.forward(block, x, diverted(embedded), *others)
+    return Block.forward
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add a @ b to the first columns of `total`. A GPU reads them while it multiplies, so the sum takes no time."""
+    columns = total.data.view(len(a), -1)[:, : b.size(1)]  # .data, as autograd must not see a saved tensor change
+    if columns.dtype == a.dtype:
+        columns.addmm_(a, b)
+    elif columns.is_cuda:
+        torch.addmm(columns, a, b, out_dtype=columns.dtype, out=columns)
+    else:
+        columns.add_(a @ b)
+
+
+# The compiler's pass that finds such sums. A Node is a call in one of torch.fx's graphs.
+
+Node = Any
+
+
+class Product(NamedTuple):
+    a: Node
+    b: Node
+    transposed: bool
+
+
+def insert(graph: Any, function: Any, *args: Any, **kwargs: Any) -> Node:
+    """Add a call to a graph, with the shape of its result."""
+    node = graph.call_function(function, args, kwargs)
+    its_args, its_kwargs = torch.fx.map_arg((args, kwargs), lambda given: given.meta["val"])
+    node.meta["val"] = function(*its_args, **its_kwargs)
+    return node
+
+
+def fills_first_columns(node: Node) -> bool:
+    """Whether a node pads rows with zeros at their ends, as the gradient of u[..., :12] does."""
+    if node.target is not torch.ops.aten.slice_scatter.default or len(node.args) != 5:
+        return False
+    background, _, dim, start, _ = node.args
+    is_zero = background.target is torch.ops.aten.full.default and background.args[1] == 0
+    return is_zero and dim in (-1, node.meta["val"].dim() - 1) and start == 0
+
+
+def product_behind(node: Node) -> Product | None:
+    """The matrix product that a node is, at most reshaped, transposed, padded or widened, if it has no other use."""
+    aten = torch.ops.aten
+    padded = fills_first_columns(node) and len(node.users) == 1
+    if padded:
+        node = node.args[1]
+    shape = node.meta["val"].shape
+    transposed = False
+    while len(node.users) == 1:
+        if node.target is aten.mm.default:
+            has_our_rows = node.meta["val"].size(0 if transposed else 1) == shape[-1]
+            return Product(node.args[0], node.args[1], transposed) if has_our_rows or not padded else None
+        is_reshaped = node.target in (aten.view.default, aten.reshape.default) and not transposed
+        is_widened = node.target is torch.ops.prims.convert_element_type.default and node.args[1] == torch.float32
+        if node.target is aten.permute.default and list(node.args[1]) == [1, 0]:
+            transposed = not transposed
+        elif not (is_reshaped or is_widened):
+            return None
+        node = node.args[0]
+    return None
+
+
+def is_sum(node: Node) -> bool:
+    """Of two tensors of one shape."""
+    if node.target is not torch.ops.aten.add.Tensor or node.kwargs:
+        return False
+    terms = [getattr(term, "meta", {}).get("val") for term in node.args]
+    return all(isinstance(x, Tensor) and x.shape == node.meta["val"].shape for x in terms)
+
+
+def is_inner_sum(node: Node) -> bool:
+    return is_sum(node) and len(node.users) == 1 and is_sum(next(iter(node.users)))
+
+
+def terms_of(node: Node) -> list[Node]:
+    terms = []
+    for term in node.args:
+        terms += terms_of(term) if is_inner_sum(term) else [term]
+    return terms
+
+
+def fuse_sum(graph: Any, node: Node) -> None:
+    """Rewrite a sum of products as calls of add_product. Inductor then runs them in place, wherever that is safe."""
+    aten = torch.ops.aten
+    terms = terms_of(node)
+    products = {term: product for term in terms if (product := product_behind(term))}
+    others = [term for term in terms if term not in products]
+    whole = [term for term in products if not fills_first_columns(term)]
+    if len(set(terms)) < len(terms) or not products:
+        return
+
+    # A sum that no other kernel reads would have a pass of its own. Any other is taken by its reader, for one read.
+    is_stored = any(
+        user.op == "output" or user.target in (aten.copy_.default, torch.ops.higher_order.auto_functionalized_v2)
+        for user in node.users
+    )
+    if is_stored and len(others) == 1:
+        total = others.pop()
+    elif len(products) > 1 and whole:
+        total = whole[0]
+        del products[total]
+    else:
+        return
+    if not total.meta["val"].is_contiguous() or total.meta["val"].dtype != node.meta["val"].dtype:
+        return
+
+    for a, b, transposed in products.values():
+        if transposed:
+            a, b = insert(graph, aten.permute.default, b, [1, 0]), insert(graph, aten.permute.default, a, [1, 0])
+        added = insert(
+            graph,
+            torch.ops.higher_order.auto_functionalized,
+            torch.ops.slowrun.add_product.default,
+            total=total,
+            a=a,
+            b=b,
+        )
+        total = insert(graph, operator.getitem, added, 1)
+    for term in others:
+        total = insert(graph, aten.add.Tensor, total, term)
+    node.replace_all_uses_with(total)
+
+
+@functools.cache
+def fusing_pass() -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class FusingPass(CustomGraphPass):
+        def __call__(self, graph: Any) -> None:
+            for node in [node for node in graph.nodes if is_sum(node) and not is_inner_sum(node)]:
+                with graph.inserting_before(node):
+                    fuse_sum(graph, node)
+            graph.eliminate_dead_code()
+
+        def uuid(self) -> str:
+            """The compiler's caches hold for one such value."""
+            functions = (fuse_sum, product_behind, fills_first_columns, terms_of, is_sum, is_inner_sum)
+            return "".join(map(fingerprint, functions))
+
+    define_operators()
+    return FusingPass()
+
+
+# Fused norms: Triton kernels for the two residual sums of a layer, each with the norm that follows it. One program
+# takes one token. They spare passes over the activations in ways that the compiler does not find:
+#
+# - The mixed stream is never written. It is its normed self over the norm's scale, to the same precision.
+# - Dropout's mask is never written. The backward pass draws it again from the seed.
+# - The embedding's gradient is added to its sum, and the scales' are taken, while the stream's is in registers.
+
+tl: Any = None  # triton.language, once `jitted` has imported it; a CPU build of torch comes without
+
+
+@functools.cache
+def jitted(kernel: Callable[..., None]) -> Any:
+    global tl
+    tl = importlib.import_module("triton.language")
+    return importlib.import_module("triton").jit(kernel)
+
+
+def for_each_token(kernel: Callable[..., None], x: Tensor, *others: Any) -> None:
+    """Launch a kernel with one program for each row of x, which is [B, T, D]."""
+    width = x.size(-1)
+    block = max(16, 2 ** (width - 1).bit_length())
+    warps = min(16, max(1, block // 256))  # 8 values a thread make one load of 16 bytes
+    jitted(kernel)[(x.numel() // width,)](x, *others, width, block, num_warps=warps)
+
+
+def mix_kernel(
+    x: tl.tensor,
+    embedded: tl.tensor,
+    early: tl.tensor,
+    factors: tl.tensor,
+    normed: tl.tensor,
+    scales: tl.tensor,
+    epsilon: float,
+    width: int,
+    block: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    inside = tl.arange(0, block) < width
+    at = token.to(tl.int64) * width + tl.arange(0, block)
+
+    stream = tl.load(factors) * tl.load(x + at, inside, 0.0).to(tl.float32)
+    stream += tl.load(factors + 1) * tl.load(embedded + at, inside, 0.0).to(tl.float32)
+    if early is not None:
+        stream += tl.load(factors + 2) * tl.load(early + at, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(stream * stream) / width + epsilon)
+    tl.store(normed + at, stream * scale, inside)
+    tl.store(scales + token, scale)
+
+
+def mix_backward_kernel(
+    x: tl.tensor,
+    embedded: tl.tensor,
+    early: tl.tensor,
+    factors: tl.tensor,
+    scales: tl.tensor,
+    stream_grad: tl.tensor,
+    normed_grad: tl.tensor,
+    x_grad: tl.tensor,
+    embedded_sum: tl.tensor,
+    early_grad: tl.tensor,
+    factor_grads: tl.tensor,  # [factors, tokens]
+    width: int,
+    block: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    tokens = tl.num_programs(0)
+    inside = tl.arange(0, block) < width
+    at = token.to(tl.int64) * width + tl.arange(0, block)
+
+    # The factors' gradients need the terms, so the norm is worked out from them and not read.
+    its_x = tl.load(x + at, inside, 0.0).to(tl.float32)
+    its_embedded = tl.load(embedded + at, inside, 0.0).to(tl.float32)
+    stream = tl.load(factors) * its_x + tl.load(factors + 1) * its_embedded
+    if early is not None:
+        its_early = tl.load(early + at, inside, 0.0).to(tl.float32)
+        stream += tl.load(factors + 2) * its_early
+    scale = tl.load(scales + token)
+    u = stream * scale
+
+    u_grad = tl.load(normed_grad + at, inside, 0.0).to(tl.float32)
+    grad = tl.load(stream_grad + at, inside, 0.0).to(tl.float32)
+    grad += scale * (u_grad - u * (tl.sum(u_grad * u) / width))
+
+    so_far = tl.load(embedded_sum + at, inside, 0.0).to(tl.float32)
+    tl.store(x_grad + at, tl.load(factors) * grad, inside)
+    tl.store(embedded_sum + at, so_far + tl.load(factors + 1) * grad, inside)
+    tl.store(factor_grads + token, tl.sum(grad * its_x))
+    tl.store(factor_grads + tokens + token, tl.sum(grad * its_embedded))
+    if early is not None:
+        tl.store(early_grad + at, tl.load(factors + 2) * grad, inside)
+        tl.store(factor_grads + 2 * tokens + token, tl.sum(grad * its_early))
+
+
+def add_kernel(
+    branch: tl.tensor,
+    last_normed: tl.tensor,
+    last_scales: tl.tensor,
+    seed: tl.tensor,
+    total: tl.tensor,
+    normed: tl.tensor,
+    scales: tl.tensor,
+    dropout: float,
+    epsilon: float,
+    width: int,
+    block: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    inside = tl.arange(0, block) < width
+    at = token.to(tl.int64) * width + tl.arange(0, block)
+
+    added = tl.load(branch + at, inside, 0.0).to(tl.float32)
+    if seed is not None:  # one round of Philox gives four numbers
+        a, b, c, d = tl.rand4x(tl.load(seed), token * (block // 4) + tl.arange(0, block // 4))
+        drawn = tl.interleave(tl.interleave(a, b), tl.interleave(c, d))
+        added = tl.where(drawn >= dropout, added * (1 / (1 - dropout)), 0.0)
+    stream = tl.load(last_normed + at, inside, 0.0).to(tl.float32) * (1 / tl.load(last_scales + token)) + added
+    scale = tl.rsqrt(tl.sum(stream * stream) / width + epsilon)
+    tl.store(total + at, stream, inside)
+    tl.store(normed + at, stream * scale, inside)
+    tl.store(scales + token, scale)
+
+
+def add_backward_kernel(
+    normed: tl.tensor,
+    scales: tl.tensor,
+    seed: tl.tensor,
+    total_grad: tl.tensor,
+    normed_grad: tl.tensor,
+    stream_grad: tl.tensor,
+    branch_grad: tl.tensor,
+    dropout: float,
+    width: int,
+    block: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    inside = tl.arange(0, block) < width
+    at = token.to(tl.int64) * width + tl.arange(0, block)
+
+    u = tl.load(normed + at, inside, 0.0).to(tl.float32)
+    u_grad = tl.load(normed_grad + at, inside, 0.0).to(tl.float32)
+    grad = tl.load(total_grad + at, inside, 0.0).to(tl.float32)
+    grad += tl.load(scales + token) * (u_grad - u * (tl.sum(u_grad * u) / width))
+    tl.store(stream_grad + at, grad, inside)
+    if seed is not None:  # as in add_kernel
+        a, b, c, d = tl.rand4x(tl.load(seed), token * (block // 4) + tl.arange(0, block // 4))
+        drawn = tl.interleave(tl.interleave(a, b), tl.interleave(c, d))
+        tl.store(branch_grad + at, tl.where(drawn >= dropout, grad * (1 / (1 - dropout)), 0.0), inside)
+
+
+@functools.cache
+def define_operators() -> Any:
+    """Make these functions operators, which the compiler calls as they are. They last while the library does.
+
+    Each writes into the arguments that are marked with `!`, and returns nothing.
+    """
+    library = torch.library.Library("slowrun", "FRAGMENT")
+
+    def define(name: str, arguments: str, function: Callable[..., None]) -> None:
+        if not hasattr(torch.ops.slowrun, name):  # another copy of this file may have come first
+            library.define(f"{name}({arguments}) -> ()")
+            library.impl(name, function, "CompositeExplicitAutograd")
+            library.impl(name, lambda *_: None, "Meta")
+
+    define("add_product", "Tensor(a!) total, Tensor a, Tensor b", add_product)
+    mixed = "Tensor x, Tensor embedded, Tensor? early, Tensor factors"
+    define(
+        "mix",
+        f"{mixed}, Tensor(a!) normed, Tensor(b!) scales, float epsilon",
+        functools.partial(for_each_token, mix_kernel),
+    )
+    define(
+        "mix_backward",
+        f"{mixed}, Tensor scales, Tensor stream_grad, Tensor normed_grad, "
+        "Tensor(a!) x_grad, Tensor(b!) embedded_sum, Tensor(c!)? early_grad, Tensor(d!) factor_grads",
+        functools.partial(for_each_token, mix_backward_kernel),
+    )
+    define(
+        "add",
+        "Tensor branch, Tensor last_normed, Tensor last_scales, Tensor? seed, "
+        "Tensor(a!) total, Tensor(b!) normed, Tensor(c!) scales, float dropout, float epsilon",
+        functools.partial(for_each_token, add_kernel),
+    )
+    define(
+        "add_backward",
+        "Tensor normed, Tensor scales, Tensor? seed, Tensor total_grad, Tensor normed_grad, "
+        "Tensor(a!) stream_grad, Tensor(b!)? branch_grad, float dropout",
+        functools.partial(for_each_token, add_backward_kernel),
+    )
+    return library
+
+
+class MixAndNorm(torch.autograd.Function):
+    """The stream factors[0] * x + factors[1] * embedded + factors[2] * early, as its norm and that norm's scales.
+
+    The first result holds no values. It stands for the stream in autograd's graph, to bring its gradient here.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, embedded: Tensor, early: Tensor | None, factors: Tensor, embedded_sum: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        normed = torch.empty_like(x)
+        scales = x.new_empty(x.shape[:-1], dtype=torch.float32)
+        torch.ops.slowrun.mix(x, embedded, early, factors, normed, scales, NORM_EPSILON)
+        ctx.save_for_backward(x, embedded, early, factors, scales)
+        ctx.embedded_sum = embedded_sum
+        ctx.mark_non_differentiable(scales)
+        return x.new_zeros(()).expand(x.shape), normed, scales
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, embedded, early, factors, scales = ctx.saved_tensors
+        x_grad = torch.empty_like(x)
+        embedded_grad = torch.zeros_like(x) if ctx.embedded_sum is None else None
+        early_grad = None if early is None else torch.empty_like(x)
+        factor_grads = scales.new_empty(len(factors), scales.numel())
+        embedded_sum = ctx.embedded_sum if embedded_grad is None else embedded_grad
+        given = (x, embedded, early, factors, scales, upstream[0].contiguous(), upstream[1].contiguous())
+        torch.ops.slowrun.mix_backward(*given, x_grad, embedded_sum, early_grad, factor_grads)
+        return x_grad, embedded_grad, early_grad, factor_grads.sum(1), None
+
+
+class AddAndNorm(torch.autograd.Function):
+    """stream + dropout(branch), and its norm. The stream is given as MixAndNorm's three results."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        stream: Tensor,
+        last_normed: Tensor,
+        last_scales: Tensor,
+        branch: Tensor,
+        seed: Tensor | None,
+        dropout: float,
+    ) -> tuple[Tensor, Tensor]:
+        total = torch.empty_like(last_normed)
+        normed = torch.empty_like(last_normed)
+        scales = torch.empty_like(last_scales)
+        torch.ops.slowrun.add(branch, last_normed, last_scales, seed, total, normed, scales, dropout, NORM_EPSILON)
+        ctx.save_for_backward(normed, scales, seed)
+        ctx.dropout = dropout
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        normed, scales, seed = ctx.saved_tensors
+        total_grad, normed_grad = (grad.contiguous() for grad in upstream)
+        stream_grad = torch.empty_like(normed)
+        branch_grad = None if seed is None else torch.empty_like(normed)
+        torch.ops.slowrun.add_backward(
+            normed, scales, seed, total_grad, normed_grad, stream_grad, branch_grad, ctx.dropout
+        )
+        return stream_grad, None, None, stream_grad if branch_grad is None else branch_grad, None, None
+
+
+def fits_fused_norms(block: Block, x: Tensor, *terms: Tensor | None) -> bool:
+    """Whether a layer mixes as the shipped ones do: by single factors, and terms of one shape and type."""
+    if type(block).mix is not Block.mix or block.keep is None or block.blend is None:
+        return False
+    has_single_factors = all(p is None or p.dim() == 0 for p in (block.keep, block.blend, block.skip))
+    has_like_terms = all(term is None or (term.shape == x.shape and term.dtype == x.dtype) for term in terms)
+    return has_single_factors and has_like_terms and x.dtype == block.dtype
+
+
+def fused_block_forward(block: Any, x: Tensor, embedded: Tensor, early: Tensor | None, *for_attention: Any) -> Tensor:
+    """Block.forward, with Block.mix written out."""
+    if not fits_fused_norms(block, x, embedded, early):
+        return Block.forward(block, x, diverted(embedded), early, *for_attention)
+    factors = [block.keep, block.blend]
+    if block.skip is not None and early is not None:
+        factors.append(block.keep * block.skip)
+        early = early.contiguous()
+    else:
+        early = None
+    x = x.contiguous().view_as(x)  # it may be one of the other two, and the compiler takes no tensor twice
+    stream, u, scales = MixAndNorm.apply(
+        x, embedded.contiguous(), early, torch.stack(factors), gradient_sum_of(embedded)
+    )
+    branch = block.attention(u, diverted(embedded), *for_attention).expand_as(x).contiguous()
+
+    drops = block.training and block.dropout > 0
+    seed = torch.randint(2**62, (1,), device=x.device) if drops else None
+    x, u = AddAndNorm.apply(stream, u, scales, branch, seed, float(block.dropout))
+    return x + F.dropout(block.feed_forward(u), block.mlp_dropout, block.training)
 
 
 # The fused loss. N is the number of tokens in a chunk, and K the number of targets for each.
@@ -3059,6 +3591,7 @@ def head_forward(h: Tensor, head: Tensor, targets: Tensor, cap: float, vocab: in
     The two are separate graphs because fp8 needs the logits' gradient by rows and by columns. Alone, both are written
     in tiles. Fused into the sum, which works row by row, the second would be written one scattered byte at a time.
     """
+    head = head.to(h.dtype)
     z = fp8_product(h, head, FP8_HIDDEN, FP8_WEIGHT) if fp8 else product(h, head)  # [N, V]
     picked = (z.gather(1, targets).float() * (2 / cap)).sigmoid()
     squashed, odds = capped_odds(z, cap, vocab)
@@ -3072,7 +3605,7 @@ def head_forward(h: Tensor, head: Tensor, targets: Tensor, cap: float, vocab: in
 def head_backward(
     kept: Any,
     weights: Tensor,
-    head_grad: Tensor,
+    head_grad: Tensor | None,
     h: Tensor,
     head: Tensor,
     targets: Tensor,
@@ -3080,8 +3613,9 @@ def head_backward(
     vocab: int,
     fp8: bool,
     log_total_grad: Tensor | None = None,
-) -> Tensor:
-    """The gradient of `h`; the head's is added to `head_grad`. The cap's derivative is 4 s (1 - s)."""
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `h` and of the head, which is added to `head_grad` if given. The cap's slope is 4 s (1 - s)."""
+    head = head.to(h.dtype)
     total, logits = kept
     factor = 4 / FP8_GRADIENT if fp8 else 4
     weights = weights * factor
@@ -3104,11 +3638,13 @@ def head_backward(
 
     if fp8:
         grad = grad.to(torch.float8_e5m2)
-        head_grad.add_(fp8_product(grad.T, h.T, FP8_GRADIENT, FP8_HIDDEN))
-        return fp8_product(grad, head.T, FP8_GRADIENT, FP8_WEIGHT)
-    grad = grad.to(h.dtype)
-    head_grad.add_(product(h.T, grad.T).T)
-    return product(grad, head.T)
+        of_head = fp8_product(grad.T, h.T, FP8_GRADIENT, FP8_HIDDEN)
+        of_h = fp8_product(grad, head.T, FP8_GRADIENT, FP8_WEIGHT)
+    else:
+        grad = grad.to(h.dtype)
+        of_head = product(h.T, grad.T).T
+        of_h = product(grad, head.T)
+    return of_h, of_head if head_grad is None else head_grad.add_(of_head)
 
 
 def pointer_losses(losses: Tensor, total: Tensor, cap: float, pointed: Tensor) -> Tensor:
@@ -3135,11 +3671,14 @@ class CappedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, h: Tensor, head: Tensor, targets: Tensor, weights: Tensor, model: GPT, pointed: Any = None
     ) -> tuple[Tensor, Tensor]:
-        head = head.to(h.dtype)
+        ctx.head_sum = getattr(head, "gradient_sum", None)
+        in_one_chunk = len(h) <= model.chunk_rows
+        if not (in_one_chunk and model.kernels.fp8):  # else it goes to fp8 at once
+            head = head.to(h.dtype)
         if h.device.type == "cpu":  # its products are faster with the head stored by columns
             head = head.T.contiguous().T
-        head_grad = torch.zeros_like(head, dtype=torch.float32)
-        h_grad = torch.empty_like(h)
+        head_grad = None if in_one_chunk else torch.zeros_like(head, dtype=torch.float32)
+        h_grads = []
         pointed_grad: Any = None if pointed is None else torch.empty_like(pointed)
         losses = torch.empty_like(weights)
         for start in range(0, len(h), model.chunk_rows):
@@ -3153,9 +3692,10 @@ class CappedLoss(torch.autograd.Function):
                 losses[chunk, :1], its_weights[:, :1], log_total_grad, pointed_grad[chunk] = through_pointer(
                     losses[chunk, :1], kept[0], model.cfg.logit_cap, pointed[chunk], weights[chunk, :1]
                 )
-            h_grad[chunk] = model.head_backward(kept, its_weights, head_grad, *inputs, log_total_grad)
+            h_grad, head_grad = model.head_backward(kept, its_weights, head_grad, *inputs, log_total_grad)
+            h_grads.append(h_grad)
             del kept  # before the next chunk's logits are made
-        ctx.save_for_backward(h_grad, head_grad, pointed_grad)
+        ctx.save_for_backward(h_grad if in_one_chunk else torch.cat(h_grads), head_grad, pointed_grad)
         sums = (losses * weights).sum(0)
         first = sums[0].clone()
         ctx.mark_non_differentiable(first)
@@ -3164,7 +3704,12 @@ class CappedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         h_grad, head_grad, pointed_grad = ctx.saved_tensors
-        grads = (h_grad * upstream[0], (head_grad * upstream[0]).contiguous(), None, None, None)
+        if ctx.head_sum is None:
+            head_grad = (head_grad.float() * upstream[0]).contiguous()
+        else:
+            ctx.head_sum.addcmul_(head_grad, upstream[0])
+            head_grad = None
+        grads = (h_grad * upstream[0], head_grad, None, None, None)
         return grads if pointed_grad is None else (*grads, pointed_grad * upstream[0])
 
 
@@ -3173,8 +3718,8 @@ def loss_chunk_rows(vocab: int, on_gpu: bool, compiled: bool) -> int:
     if not on_gpu:
         return round_up(max(1, 6 * 2**20 // vocab), 64)
     # A power of two divides the usual micro-batches, so that one compiled shape serves.
-    logits = 2**30 if compiled else 2**26
-    return logits // 2 ** (vocab - 1).bit_length()
+    most_logits = 2**31 - 1 if compiled else 2**26  # the first is as far as 32-bit indices reach
+    return 2 ** ((most_logits // round_up(vocab, 64)).bit_length() - 1)
 
 
 # The code of part 1 that the fused kernel equals, as `fingerprint` gives it. Never update these to match an edit,
@@ -3184,6 +3729,8 @@ FUSED_CODE = {
     "chunk_loss": "717586505edc5e54",
     "logits_from": "f3c2ec7052b38147",
 }
+# Likewise for fused_block_forward: Block.forward, Block.mix and norm.
+FUSED_BLOCK_CODE = ["39bade281f1f1822", "dedf5b7c997e950b", "e974588079e97995"]
 
 
 @functools.cache
@@ -3213,6 +3760,10 @@ def is_fusable(model: GPT, *methods: str) -> bool:
 
 def has_fused_loss(model: GPT) -> bool:
     return is_fusable(model, "head_logits", "chunk_loss")
+
+
+def has_fused_block() -> bool:
+    return [fingerprint(function) for function in (Block.forward, Block.mix, norm)] == FUSED_BLOCK_CODE
 
 
 def loss_in_chunks(
@@ -3340,7 +3891,10 @@ def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
     logits = min(model.chunk_rows, tokens) * model.vocab * (4 if compiled else 14)
 
     # What one call of a layer keeps of each token for the backward pass.
-    values = (12 if cfg.extras else 9) * cfg.n_embd + (3 if cfg.mlp == "swiglu" else 2) * cfg.hidden
+    streams = 9
+    if cfg.extras:
+        streams = 11 if model.kernels.fused_norms else 12
+    values = streams * cfg.n_embd + (3 if cfg.mlp == "swiglu" else 2) * cfg.hidden
     layer = values * itemsize * (1 if compiled else 1.7)
     calls = len(layer_order(cfg, reuse=True)) + len(model.blocks) - cfg.n_layer
     cast_weights = 0
@@ -3352,11 +3906,26 @@ def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
             cast_weights = calls * itemsize * count_parameters(model.blocks[-1])
     if model.kernels.weight_copies:
         copies = itemsize * count_parameters(model.blocks)
-        still_made = model.kernels.joined_products or cfg.iha  # about two thirds of a layer's matrices
-        cast_weights = copies + (2 * cast_weights // 3 if still_made else 0)
+        still_made = 0.0  # the part of a layer's matrices
+        if model.kernels.joined_products:
+            still_made = 2 / 3
+        elif cfg.iha:
+            still_made = 1 / 4
+        cast_weights = copies + int(still_made * cast_weights)
     if cfg.copy_pointer:  # a few copies of its attention, in fp32
         per_token += 16 * cfg.seq_len
     return int(fixed + logits + cast_weights + tokens * per_token)
+
+
+def without_much_padding(cfg: Config, ranks: int, most: int) -> int:
+    """The most rows, up to `most`, that pad a step by a twentieth or less: 16 rows go faster as 4 x 4 than as 3 x 6."""
+    rows, count = micro_batch_plan(cfg, ranks, 1)
+    needed = rows * count
+    for size in range(most, 1, -1):
+        rows, count = micro_batch_plan(cfg, ranks, size)
+        if rows * count <= 1.05 * needed:
+            return size
+    return 1
 
 
 def fit_memory(model: GPT, ranks: int, memory: float) -> tuple[int, bool] | None:
@@ -3370,7 +3939,7 @@ def fit_memory(model: GPT, ranks: int, memory: float) -> tuple[int, bool] | None
         model.spares_on_host = on_host
         need = functools.partial(memory_need, model, ranks, recompute=recompute)
         if rows := bisect.bisect_right(range(1, most + 1), USABLE_MEMORY * memory, key=need):
-            return rows, recompute
+            return (rows if rows == most else without_much_padding(cfg, ranks, rows)), recompute
     return None
 
 
@@ -3764,6 +4333,10 @@ class Optimizer:
         for name, p in model.named_parameters():
             if name in self.rules:
                 p.register_post_accumulate_grad_hook(self.on_gradient)
+        if model.kernels.fused_sums:
+            for name in filter(is_recipes_own, self.rules):  # an added one counts as used only if autograd reaches it
+                matrix: Any = model.get_parameter(name)
+                matrix.gradient_sum = matrix.grad.data
 
     def banks(self, model: GPT) -> list[dict[str, Tensor]]:
         banks: dict[Any, dict[str, Tensor]] = {}
@@ -4098,10 +4671,12 @@ class WeightCopies:
             if isinstance(p, nn.Parameter) and p.requires_grad:
                 self.places.append((block, role, p))
                 self.copies[p] = nn.Parameter(torch.empty_like(p, dtype=model.dtype))
+                self.copies[p].gradient_sum = getattr(p, "gradient_sum", None)  # type: ignore[attr-defined]
                 self.copies[p].register_post_accumulate_grad_hook(functools.partial(self.pass_gradient_on, p))
 
     def pass_gradient_on(self, p: Any, its_copy: Tensor) -> None:
-        p.grad.add_(its_copy.grad)
+        if its_copy.grad is not None:
+            p.grad.add_(its_copy.grad)
         its_copy.grad = None
         self.optimizer.on_gradient(p)
 
@@ -4178,23 +4753,26 @@ class Engine:
 
     @contextlib.contextmanager
     def weights_moved(self, directions: list[Tensor], rate: Tensor) -> Iterator[None]:
-        """Add rate * direction to each plastic parameter for a while. Its spare tensor keeps its exact value."""
+        """Add rate * direction to each plastic parameter for a while. Its exact value is kept, and comes back."""
         overflow_possible = self.model.kernels.precision == "fp16"
-        moved = []
+        moved: list[tuple[Tensor, Tensor, Tensor | None]] = []  # a parameter, its own memory, and its value if copied
         try:
             with torch.no_grad():
                 for (p, spare), direction in zip(self.plastic, directions, strict=True):
-                    target = torch.addcmul(p, direction.to(p.device), rate.to(p.device))
+                    room = spare if spare.device == p.device else None
+                    target = torch.addcmul(p, direction.to(p.device), rate.to(p.device), out=room)
                     if overflow_possible:  # the step will be redone, if its loss stays finite
-                        target = torch.where(target.isfinite(), target, p)
-                    spare.copy_(p)
-                    moved.append((p, spare))
-                    p.copy_(target)
+                        torch.where(target.isfinite(), target, p, out=target)
+                    if room is None:  # the device has no room for both, so the host keeps the value
+                        moved.append((p, p.data, spare.copy_(p)))
+                        p.copy_(target)
+                    else:  # the parameter points at the spare, and nothing is copied
+                        moved.append((p, p.data, None))
+                        p.data = target
             yield
         finally:
-            with torch.no_grad():
-                for p, spare in moved:
-                    p.copy_(spare)
+            for p, its_memory, value in moved:
+                p.data = its_memory if value is None else its_memory.copy_(value)
 
     def micro_size(self, total: int, phase: Phase) -> int:
         return micro_batch_rows(total, self.world.size, self.count_groups(total, phase), self.micro)
@@ -4434,6 +5012,28 @@ def attention_error(cfg: Config, path: Kernels, device: torch.device) -> float:
     return worst_error(*results)
 
 
+def fused_dropout_error(width: int, device: torch.device, tokens: int = 4096) -> float:
+    """Trials run without dropout, as no two paths draw the same masks. So the fused kernels' own is checked here."""
+    define_operators()
+    zeros = torch.zeros(1, tokens, width, dtype=torch.bfloat16, device=device)
+    scales = torch.ones(1, tokens, device=device)
+    branch = torch.ones_like(zeros, requires_grad=True)
+    first, second = (
+        AddAndNorm.apply(zeros, zeros, scales, branch, torch.tensor([seed], device=device), 0.5)[0] for seed in (1, 2)
+    )
+    (in_backward,) = torch.autograd.grad(first, branch, torch.ones_like(first))
+
+    signs = first.detach().float() - 1  # 1 where kept and doubled, -1 where dropped
+    unrelated = (second.detach().float() - 1, signs.roll(1, 1), signs.roll(1, 2))
+    errors = [
+        signs.abs().mean() - 1,
+        signs.mean(),
+        relative_error(in_backward, first.detach().float()),
+        *((signs * other).mean() for other in unrelated),
+    ]
+    return torch.stack(errors).abs().max().item()
+
+
 def seconds_of(call: Callable[[], Any], device: torch.device) -> float:
     """A GPU is timed by its own clock."""
     if device.type != "cuda":
@@ -4497,6 +5097,8 @@ def try_path(cfg: Config, path: Kernels, device: torch.device) -> Trial:
     """Check the layers' loss and gradients on a path against the plain path's, then time them."""
     if not (error := attention_error(cfg, path, device)) < 0.03:
         return Trial(error, problem=f"its attention is wrong by {error:.0%}")
+    if path.fused_norms and not (error := fused_dropout_error(cfg.n_embd, device)) < 0.03:
+        return Trial(error, problem=f"its dropout is wrong by {error:.0%}")
     comparison = Comparison(cfg, TRIAL_VOCAB, path, device)
     phase = Phase(stage=len(cfg.windows) - 1)
     trial = comparison.gradients(phase)
@@ -4662,8 +5264,7 @@ class Tuner:
         self.world = world
         self.capability = min(world.gather(capability_of(world.device)))
         self.capacity = free_memory(world)
-        self.fit = self.fit_of(usual)
-        self.trial_cfg = trial_config(cfg, world.size, *self.fit or (1, True))
+        self.trial_cfg = trial_config(cfg, world.size, *self.fit_of(self.likeliest()) or (1, True))
         self.step_cfg = whole_step_config(cfg, self.trial_cfg, vocab)
         self.memory = TrialMemory(self.trial_cfg, world.device)
         self.step_memory = TrialMemory(self.step_cfg, world.device, whole_step=True)
@@ -4675,6 +5276,27 @@ class Tuner:
         self.results: dict[Kernels, Trial] = {}
         self.checked: set[Kernels] = set()  # with this very code
         self.step_results: dict[Kernels, Trial] = {}
+
+    def likeliest(self) -> Kernels:
+        """The usual path with the switches that usually pay. Trials take its micro-batch."""
+        path = self.usual
+        for switch, usually in SWITCHED_PATHS.items():
+            setting: dict[str, Any] = {switch: usually}
+            if getattr(self.cfg, switch) == "auto" and self.is_possible(replace(path, **setting)):
+                path = replace(path, **setting)
+        return path
+
+    def is_possible(self, path: Kernels) -> bool:
+        """Weight copies may not cost a smaller micro-batch, unless a flag forces them."""
+        if impossible(path, self.cfg, self.capability):
+            return False
+        if path.weight_copies and not self.usual.weight_copies:
+            return self.plan_of(path) == self.plan_of(replace(path, weight_copies=False))
+        return True
+
+    def plan_of(self, path: Kernels) -> tuple[tuple[int, int], bool]:
+        most, recompute = self.fit_of(path) or (1, True)
+        return micro_batch_plan(self.cfg, self.world.size, most), recompute
 
     def fit_of(self, path: Kernels) -> tuple[int, bool] | None:
         model = shapes_only(self.cfg, self.vocab, path, on_gpu=self.capability > 0)
@@ -4729,14 +5351,10 @@ class Tuner:
         return self.step_results[path]
 
     def fastest(self, paths: Iterable[Kernels]) -> Kernels | None:
-        """An earlier one wins a close race. A path may not cost a smaller micro-batch."""
+        """An earlier one wins a close race."""
         best = None
         best_seconds = math.inf
-        for path in dict.fromkeys(paths):
-            if impossible(path, self.cfg, self.capability):
-                continue
-            if path.weight_copies != self.usual.weight_copies and self.fit_of(path) != self.fit:
-                continue
+        for path in filter(self.is_possible, dict.fromkeys(paths)):
             trial = self.result(path)
             if not trial.problem and trial.seconds and trial.seconds < WORTHWHILE * best_seconds:
                 best = path
@@ -4802,6 +5420,8 @@ class Tuner:
         fa3 = [trial.problem for path, trial in self.results.items() if path.windows == "fa3"]
         if self.capability == 9 and fa3 and all(fa3):
             notes.append(f"not using FlashAttention 3, as the records do, but {chosen.windows}: {fa3[0]}")
+        if chosen.fused_sums and self.cfg.fused_norms == "auto" and not has_fused_block():
+            notes.append("Block.forward, Block.mix or norm is edited, so it runs as it is written, without fused norms")
         if self.usual.compile and not chosen.compile:
             notes.append(f"not compiling, which is much slower: {self.first_problem()}")
         elif not chosen.fp8 and any(path.fp8 for path in self.step_results):

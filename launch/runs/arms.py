@@ -24,7 +24,7 @@ NOT_COMPARED = (
     *("checkpoint_every", "checkpoint_minutes", "hang_timeout"),
     # Ways to compute the same thing.
     *("device", "device_batch_size", "activation_checkpointing", "compile", "tune", "trial_timeout", "attention"),
-    *("joined_products", "weight_copies", "compiler_tuning"),
+    *("fused_sums", "fused_norms", "joined_products", "weight_copies", "compiler_tuning"),
     # These count by what they led to: the seed, the shape and the precision.
     *("chain", "depth", "cpu_bf16"),
 )

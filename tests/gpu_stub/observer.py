@@ -68,6 +68,9 @@ class NoteOperators(TorchDispatchMode):
         read = args
         if name in FIRST_IS_NOT_READ or name.endswith("_like"):
             read = args[1:]
+        if operator.namespace == "slowrun":  # its operators write into their arguments, and read the sums among them
+            names = [argument.name for argument in operator._schema.arguments]
+            read = [*args, *(x for name, x in zip(names, args, strict=False) if name.endswith("_sum"))]
         note(f"end {name} {bytes_in([read, result])}")
         return result
 

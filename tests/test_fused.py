@@ -1,0 +1,128 @@
+"""Fused sums and fused norms give the plain code's values. Here the real compiler and Triton's interpreter run them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import train_gpt as gpt
+from gpu_stub.machine import Machine, StubError, check_host
+from support import PROGRAMS, missing, run
+from trainers import CPU, config, edited, engine_for, some_rows
+
+from launch.config import gpus
+from launch.environment import builds
+
+slow = pytest.mark.slow
+FUSED_SUMS = gpt.Kernels(compile=True, fused_sums=True)
+
+
+def calls_of_add_product(function):
+    with torch.profiler.profile() as profiler:
+        result = function()
+    return result, sum(event.name == "slowrun::add_product" for event in profiler.events())
+
+
+@pytest.mark.parametrize("flags", ["--iha --n-head=2 --mtp-block=0.3", "--activation-checkpointing --reuse=replay"])
+@pytest.mark.parametrize("weight_copies", [False, True])
+def test_gradient_sums_get_what_autograd_would_have_added(flags, weight_copies):
+    results = []
+    for fused in (False, True):
+        kernels = {"fused_sums": fused, "weight_copies": weight_copies}
+        engine = engine_for(*flags.split(), "--mg-groups=2", "--device-batch-size=3", **kernels)
+        engine.gradients(some_rows(), 16, gpt.Phase(meta_step=0.5, reuse=True), 0)
+        results.append(gpt.checked_gradients(engine.model))
+    assert gpt.worst_error(*results) < 1e-5
+
+
+@slow
+def test_compiled_layers_add_their_products_in_place_and_give_the_plain_gradients():
+    torch._dynamo.reset()
+    cfg = config("--n-layer=1", "--n-embd=64", "--n-head=2", "--iha", "--dropout=0", "--mg-groups=2")
+    comparison = gpt.Comparison(cfg, 257, FUSED_SUMS, CPU)
+    phase = gpt.Phase(meta_step=0.5)
+    assert comparison.gradients(phase).error < 1e-4
+    _, calls = calls_of_add_product(lambda: comparison.step(comparison.fast, phase))
+    # In each of 4 micro-batches: 8 matrices' gradients, 5 terms of the normed streams', the embedding's, the residual.
+    assert calls == 4 * 15
+
+
+@slow
+def test_the_pass_changes_no_value_that_is_still_needed():
+    def sums(x, a, b):
+        kept = x.exp()
+        return (
+            x + a @ b,  # onto an input
+            kept + a @ b.cos(),  # onto a value that is returned too
+            kept,
+            x.sin() + (b.T @ a.sin().T).T,
+            x.tanh().T + a.tanh() @ b,  # onto a value that is stored by columns
+            a.exp() @ b + torch.zeros_like(x).slice_scatter(a @ b[:, :3], 1, 0, 3),
+            a.cos() @ b + torch.zeros_like(x).slice_scatter(a @ b[:, 3:6], 1, 3, 6),  # not the first columns
+        )
+
+    torch._dynamo.reset()
+    inputs = list(torch.randn(3, 8, 8))
+    before = [x.clone() for x in inputs]
+    compiled = gpt.compile_with(FUSED_SUMS, sums)
+    torch.testing.assert_close(compiled(*inputs), sums(*inputs))
+    torch.testing.assert_close(inputs, before)
+    assert calls_of_add_product(lambda: compiled(*inputs))[1] == 5
+
+
+@slow
+def test_the_triton_kernels_agree_with_the_plain_code():
+    try:
+        check_host()
+    except StubError as error:
+        missing(str(error))
+    extras = builds.attention_extras([gpus.identify("h100")])  # the rehearsal's own, whose torch comes with Triton
+    machine = Machine(Path(os.environ["SLOWRUN_TEST_CACHE"], "rehearsal"), extras=extras).prepare()
+    errors = json.loads(run(machine.python, PROGRAMS / "interpreted_kernels.py").stdout)
+    assert errors.pop("bf16") < 0.04
+    assert errors.pop("the trial's check of dropout") < 0.03 < errors.pop("a planted fault")
+    assert len(errors) == 4 and max(errors.values()) < 1e-5, errors
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("x = self.keep * x + self.blend * embedded", "x = self.keep * x + 1.01 * self.blend * embedded"),
+        ("        x = self.mix(x, embedded, early)\n", ""),
+        ("        return Norm.apply(x)\n", "        return 1.01 * Norm.apply(x)\n"),
+    ],
+)
+def test_an_edit_that_the_fused_norms_would_miss_switches_them_off(edit, tmp_path):
+    path = {"precision": "bf16", "compile": True, "fused_sums": True, "fused_norms": True}
+    assert not gpt.impossible(gpt.Kernels(**path), config(), 9.0)
+    module = edited(tmp_path / "my.py", edit)
+    assert "cannot follow your edit" in module.impossible(module.Kernels(**path), config(module=module), 9.0)
+
+
+def test_a_layer_that_mixes_otherwise_does_not_fit_the_fused_norms():
+    class Other(gpt.Block):
+        def mix(self, x, embedded, early):
+            return x
+
+    x = torch.zeros(2, 4, 32)
+    block = gpt.Block(config(), 0, torch.float32)
+    assert gpt.fits_fused_norms(block, x, x, None)
+    assert not gpt.fits_fused_norms(Other(config(), 0, torch.float32), x, x, None)
+    assert not gpt.fits_fused_norms(block, x, x[:1], None)
+    block.keep = gpt.constant(1, 32)
+    assert not gpt.fits_fused_norms(block, x, x, None)
+
+
+@pytest.mark.parametrize("heads", [2, 8, 14])
+def test_heads_are_mixed_alike_in_aligned_parts(heads):
+    mix, weight = torch.randn(heads, heads), torch.randn(4 * heads, 4 * heads)
+    plain = torch.einsum("ij,jed->ied", mix, weight.view(heads, 4, -1)).reshape(weight.shape)
+    torch.testing.assert_close(gpt.mix_row_blocks(mix, weight, torch.bfloat16), plain)
+
+
+def test_slow_takes_the_memory_that_is_free_and_never_pads_for_it():
+    cfg = gpt.parse_config(["--recipe=slow"])[0]
+    model = gpt.shapes_only(cfg, 50257, gpt.Kernels("bf16", compile=True, fused_norms=True), on_gpu=True)
+    plans = [gpt.micro_batch_plan(cfg, 8, gpt.fit_memory(model, 8, gib * 2**30)[0]) for gib in (77, 70)]
+    assert plans == [(8, 4), (4, 8)]
