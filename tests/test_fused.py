@@ -9,7 +9,7 @@ import torch
 import train_gpt as gpt
 from gpu_stub.machine import Machine, StubError, check_host
 from support import PROGRAMS, missing, run
-from trainers import CPU, config, edited, engine_for, some_rows
+from trainers import CPU, after, config, edited, engine_for, some_rows
 
 from launch.config import gpus
 from launch.environment import builds
@@ -34,6 +34,16 @@ def test_gradient_sums_get_what_autograd_would_have_added(flags, weight_copies):
         engine.gradients(some_rows(), 16, gpt.Phase(meta_step=0.5, reuse=True), 0)
         results.append(gpt.checked_gradients(engine.model))
     assert gpt.worst_error(*results) < 1e-5
+
+
+def test_a_hook_on_a_matrix_still_sees_its_gradient(tmp_path):
+    line = "        self.w3 = output_matrix(cfg, cfg.n_embd, cfg.hidden)"
+    module = edited(tmp_path / "my.py", after(line, "self.w3.register_hook(lambda grad: grad.abs())"))
+    engine = engine_for(module=module, precision="bf16", fused_sums=True, weight_copies=True)
+    engine.gradients(some_rows(), 16, module.Phase(), 0)
+    block = engine.model.blocks[0]
+    assert block.w3.grad.min() >= 0 > block.w1.grad.min()
+    assert block.w3.grad.max() > 0
 
 
 @slow
@@ -123,6 +133,6 @@ def test_heads_are_mixed_alike_in_aligned_parts(heads):
 
 def test_slow_takes_the_memory_that_is_free_and_never_pads_for_it():
     cfg = gpt.parse_config(["--recipe=slow"])[0]
-    model = gpt.shapes_only(cfg, 50257, gpt.Kernels("bf16", compile=True, fused_norms=True), on_gpu=True)
+    model = gpt.shapes_only(cfg, 50257, gpt.Kernels("bf16", compile=True), on_gpu=True)
     plans = [gpt.micro_batch_plan(cfg, 8, gpt.fit_memory(model, 8, gib * 2**30)[0]) for gib in (77, 70)]
     assert plans == [(8, 4), (4, 8)]

@@ -170,7 +170,7 @@ def test_trials_that_time_out_leave_a_checked_run_and_are_tried_again(data, tmp_
     ("edit", "problem"),
     [
         (("", ""), ""),
-        (("FP8_GRADIENT, FP8_HIDDEN))", "FP8_GRADIENT, FP8_HIDDEN) * 2)"), "a gradient is"),
+        (("FP8_GRADIENT, FP8_HIDDEN)", "FP8_GRADIENT, FP8_HIDDEN) * 2"), "a gradient is"),
         (("model.head.to(model.dtype)", "model.head.to(model.dtype) * (1 + model.kernels.fp8 / 4)"), "validation"),
     ],
 )

@@ -3893,7 +3893,7 @@ def memory_need(model: GPT, ranks: int, rows: int, recompute: bool) -> int:
     # What one call of a layer keeps of each token for the backward pass.
     streams = 9
     if cfg.extras:
-        streams = 11 if model.kernels.fused_norms else 12
+        streams = 11 if compiled else 12
     values = streams * cfg.n_embd + (3 if cfg.mlp == "swiglu" else 2) * cfg.hidden
     layer = values * itemsize * (1 if compiled else 1.7)
     calls = len(layer_order(cfg, reuse=True)) + len(model.blocks) - cfg.n_layer
@@ -4207,6 +4207,11 @@ def is_recipes_own(name: str) -> bool:
     return bool(re.fullmatch(RECIPE_PARAMETER, name))
 
 
+def is_hooked(p: Tensor) -> bool:
+    """Whether an edit has called p.register_hook. Its gradient must then come through autograd, and no shortcut."""
+    return bool(p._backward_hooks)
+
+
 def role_of(name: str) -> str:
     """The last part of a parameter's name: blocks.3.wq has the role wq."""
     return name.rpartition(".")[2]
@@ -4336,7 +4341,8 @@ class Optimizer:
         if model.kernels.fused_sums:
             for name in filter(is_recipes_own, self.rules):  # an added one counts as used only if autograd reaches it
                 matrix: Any = model.get_parameter(name)
-                matrix.gradient_sum = matrix.grad.data
+                if not is_hooked(matrix):
+                    matrix.gradient_sum = matrix.grad.data
 
     def banks(self, model: GPT) -> list[dict[str, Tensor]]:
         banks: dict[Any, dict[str, Tensor]] = {}
@@ -4668,7 +4674,7 @@ class WeightCopies:
             return
         for block, role in itertools.product(model.blocks, self.ROLES):
             p = getattr(block, role, None)
-            if isinstance(p, nn.Parameter) and p.requires_grad:
+            if isinstance(p, nn.Parameter) and p.requires_grad and not is_hooked(p):
                 self.places.append((block, role, p))
                 self.copies[p] = nn.Parameter(torch.empty_like(p, dtype=model.dtype))
                 self.copies[p].gradient_sum = getattr(p, "gradient_sum", None)  # type: ignore[attr-defined]
@@ -5264,7 +5270,7 @@ class Tuner:
         self.world = world
         self.capability = min(world.gather(capability_of(world.device)))
         self.capacity = free_memory(world)
-        self.trial_cfg = trial_config(cfg, world.size, *self.fit_of(self.likeliest()) or (1, True))
+        self.trial_cfg = trial_config(cfg, world.size, *self.fit_of(usual) or (1, True))
         self.step_cfg = whole_step_config(cfg, self.trial_cfg, vocab)
         self.memory = TrialMemory(self.trial_cfg, world.device)
         self.step_memory = TrialMemory(self.step_cfg, world.device, whole_step=True)
@@ -5276,15 +5282,6 @@ class Tuner:
         self.results: dict[Kernels, Trial] = {}
         self.checked: set[Kernels] = set()  # with this very code
         self.step_results: dict[Kernels, Trial] = {}
-
-    def likeliest(self) -> Kernels:
-        """The usual path with the switches that usually pay. Trials take its micro-batch."""
-        path = self.usual
-        for switch, usually in SWITCHED_PATHS.items():
-            setting: dict[str, Any] = {switch: usually}
-            if getattr(self.cfg, switch) == "auto" and self.is_possible(replace(path, **setting)):
-                path = replace(path, **setting)
-        return path
 
     def is_possible(self, path: Kernels) -> bool:
         """Weight copies may not cost a smaller micro-batch, unless a flag forces them."""

@@ -26,7 +26,7 @@ START_SECONDS = 120
 COMPILE_SECONDS = 420
 LEAST_WALL_TIME = 15 * MINUTE
 MOST_POINTS_SHOWN = 20
-TRIAL_SECONDS = 600  # an allowance for the choice of kernels, which a card's first run makes
+TRIAL_SECONDS = 900  # an allowance for the choice of kernels, which a card's first run makes
 
 
 @dataclass(frozen=True)
