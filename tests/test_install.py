@@ -14,7 +14,7 @@ import pytest
 from support import BRIEF, ROOT, Box, environ, kill_tree, metrics, need, run, until
 
 from launch.config.settings import Settings
-from launch.environment import programs
+from launch.environment import places, programs
 
 
 @pytest.fixture
@@ -50,6 +50,72 @@ def test_set_up_leaves_a_folder_of_other_things_alone(box):
     (box.folder / "papers/thesis.tex").touch()
     assert "choose another ENV_PATH" in box.refuses("setup", ENV_PATH="papers")
     assert (box.folder / "papers/thesis.tex").exists()
+
+
+# An environment's Python that runs only the launcher. It notes each call, and fails those with the text in FAILS.
+NOTING_PYTHON = f"""#!/bin/sh
+echo "$*" >>"$CALLS"
+case "$*" in
+    *launch.cli*) exec "{sys.executable}" "$@" ;;
+    *"$FAILS"*) echo "it is out of reach" >&2; exit 1 ;;
+    *) echo "2.13.0 13.0" ;;
+esac
+"""
+CUDNN = "nvidia-cudnn-frontend"
+FA3 = "kernels>="
+FETCHING_FA3 = "install_kernel"
+
+
+def noted_set_up(box, clone, gpu, fails="no call has this", **env):
+    """What set-up printed, and which attention kernels it asked for."""
+    python = box.folder / "env/bin/python3"
+    python.parent.mkdir(parents=True)
+    python.write_text(NOTING_PYTHON)
+    python.chmod(0o755)
+    calls = box.folder / "calls"
+    env |= {"ENV_PATH": box.folder / "env", "CALLS": calls, "FAILS": fails}
+    env |= {"GPU_TYPE": gpu, "NUM_GPUS": None if gpu else 0, "DRIVER_CUDA": "13.0"}
+    env |= {"TORCH_INDEX_URL": "http://127.0.0.1:1"}  # so that PyTorch's index is not asked
+    said = box("setup", root=clone, **env).stdout
+    return said, [text for text in (CUDNN, FA3, FETCHING_FA3) if text in calls.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "expected"),
+    [
+        ("h100", [CUDNN, FA3, FETCHING_FA3]),
+        ("a100", [CUDNN]),
+        ("b200", [CUDNN]),
+        ("t4", []),
+        ("mi300x", []),
+        (None, []),
+    ],
+)
+def test_a_default_set_up_installs_the_attention_kernels_that_the_card_can_run(box, clone, gpu, expected):
+    said, asked_for = noted_set_up(box, clone, gpu)
+    assert asked_for == expected
+    assert "choose among the other kernels" not in said
+
+
+@pytest.mark.parametrize(
+    ("fails", "warning", "expected"),
+    [
+        (CUDNN, "cudnn was not installed", [CUDNN, FA3, FETCHING_FA3]),
+        (FA3, "fa3 was not installed", [CUDNN, FA3]),
+        (FETCHING_FA3, "FlashAttention 3 was not fetched.*: it is out of reach", [CUDNN, FA3, FETCHING_FA3]),
+    ],
+)
+def test_set_up_says_that_an_attention_kernel_failed_and_goes_on(box, clone, fails, warning, expected):
+    said, asked_for = noted_set_up(box, clone, "h100", fails)
+    assert re.search(f"warning: {warning}", said), said
+    assert asked_for == expected
+    assert places.is_ready(box.folder / "env")
+
+
+def test_an_attention_kernel_that_was_asked_for_must_install(box, clone):
+    said, _ = noted_set_up(box, clone, "h100", CUDNN, EXTRAS="cudnn", ok=False)
+    assert "is ready" not in said
+    assert not places.is_ready(box.folder / "env")
 
 
 @pytest.mark.slow
