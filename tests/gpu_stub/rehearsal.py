@@ -96,7 +96,7 @@ def rehearse(machine: Machine, card: Card, flags: Sequence[str], ranks: int = 8,
             "STUB_MOST_FILLED": str(2**16),
             "SLOWRUN_CACHE_DIR": name,  # the trials' verdicts are made up, so keep none
         }
-        command = [machine.python, "-P", HERE / "observer.py", folder, trainer.absolute(), *flags]
+        command: list[str | Path] = [machine.python, "-P", HERE / "observer.py", folder, trainer.absolute(), *flags]
         process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         log, _ = process.communicate()
         if process.returncode:
