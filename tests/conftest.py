@@ -20,6 +20,7 @@ settings.load_profile("quick")
 
 # A worker takes a whole file. These go first, or the others would stand idle at the end.
 LONGEST = [
+    "test_rehearsal",
     "test_slurm_survival",
     "test_docs",
     "test_slurm_accounting",
