@@ -4879,7 +4879,7 @@ class Engine:
         if self.cfg.grad_clip:
             scale = (self.cfg.grad_clip / (results[2] + 1e-6)).clamp(max=1) / loss_scale
         elif in_fp16:
-            scale = results.new_tensor(1 / loss_scale)
+            scale = results.new_full((), 1 / loss_scale)  # made on the device, so that nothing waits
         self.optimizer.step(phase, scale)
         for x in saved_buffers(self.model).values():  # as in PyTorch's DistributedDataParallel, rank 0's count
             self.world.share(x)
@@ -6414,9 +6414,10 @@ class Trainer(Resumable):
         self.first_step = progress.step
         steps = range(progress.step, self.schedule.steps)
         batches = prefetched(map(self.my_batch, steps))
-        compiles = self.model.kernels.compile or self.model.kernels.windows in ("cudnn", "fa4")  # at their first call
-        if compiles and not progress.finished_by:
-            world.say("compiling")
+        compiles = self.model.kernels.compile
+        # Even uncompiled, a GPU's first calls build attention kernels and copy rotary tables.
+        if (compiles or world.device.type == "cuda") and not progress.finished_by:
+            world.say("compiling" if compiles else "warming up")
             self.engine.warm_up(self.schedule, steps)
             # The compiler leaves millions of objects. Frozen, they are not searched again by each full collection.
             gc.collect()
