@@ -63,6 +63,25 @@ def test_an_option_passes_its_trial(flag):
     assert not gpt.run_trial(gpt.trial_config(cfg, 8, 2, False), path, GPU.device, 600).problem
 
 
+@pytest.mark.parametrize("recipe", ["tiny", "slow"])
+def test_the_fused_kernels_pass_their_trial_and_a_whole_step(recipe):
+    cfg = gpt.parse_config([f"--recipe={recipe}"])[0]
+    path = replace(GPU.kernels(cfg), fused_sums=True, fused_norms=True, weight_copies=True)
+    if why_not := gpt.impossible(path, cfg, gpt.capability_of(GPU.device)):
+        pytest.skip(why_not)
+    layers = gpt.trial_config(cfg, 8, 2, False)
+    assert not gpt.run_trial(layers, replace(path, fp8=False), GPU.device, 600).problem
+    assert not gpt.run_trial(gpt.whole_step_config(cfg, layers, 50257), path, GPU.device, 600, whole_step=True).problem
+
+
+def test_the_compiled_muon_agrees_with_the_plain_one():
+    engine = engine_for("--n-layer=2")
+    if not engine.model.kernels.compile:
+        pytest.skip("nothing is compiled on this GPU")
+    engine.optimizer.check_muon()
+    assert engine.optimizer.muon is not gpt.muon_update
+
+
 def test_a_step_never_waits_for_the_gpu():
     engine, rows = engine_for(*SMALL, *WIDE, "--grad-clip=1", "--device-batch-size=8"), torch.randint(257, (16, 129))
     phase = gpt.Phase(offsets=(0.5, 0.25), meta_step=0.5)
@@ -121,7 +140,7 @@ def test_a_job_trains_and_is_verified_and_sampled(box):
     box("train_tiny", "--", *SMALL, *WIDE, "--num-epochs=8", "--checkpoint-every=50", NUM_GPUS=1, RUN_NAME="run")
     final = metrics(box.runs / "run")
     assert final["val_loss"] < final["initial_val_loss"] - 2
-    assert "trial: " in box.log() and "unchecked" not in box.log()
+    assert "trial: " in box.log() and not final["trials"][-1]["problem"]
     assert final["paths"][0]["fp8"] == (gpt.capability_of(GPU.device) >= 9)
     box("verify", "--require-cuda")
     assert len(box("sample").stdout) > 100

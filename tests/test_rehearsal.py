@@ -1,7 +1,7 @@
 """The trainer's GPU path, on a GPU that computes nothing. docs/rehearsal.md says what that can show.
 
 Compiling takes most of the time. So each compiled run covers a recipe and something else too: an attention kernel, an
-older card or a newer torch.
+older card or a newer torch. It takes the switches that a default run takes when its trials tie.
 """
 
 import json
@@ -26,19 +26,19 @@ pytestmark = pytest.mark.slow
 
 NEWEST_TORCH = "2.14.1"  # that pyproject.toml allows
 CONTEXT = 2048
-TWO_LAYERS = ["--n-layer=2", "--tune=off"]
+TWO_LAYERS = ["--n-layer=2"]
 SMALL = ["--n-embd=128", "--seq-len=128", "--total-batch-size=16384"]
-UNCOMPILED = [*SMALL, *TWO_LAYERS, "--compile=off"]
+UNCOMPILED = [*SMALL, *TWO_LAYERS, "--compile=off", "--tune=off"]
 
 
 def batch_of(rows):
     return f"--total-batch-size={rows * CONTEXT}"
 
 
-FEWER_MICRO_BATCHES = batch_of(64)  # they keep the recipe's size
+FEWER_MICRO_BATCHES = batch_of(128)  # they keep the recipe's size
 ON_AN_H100 = {
-    "tiny": ["--attention=flash"],
-    "slow": ["--attention=cudnn", FEWER_MICRO_BATCHES],
+    "tiny": [],
+    "slow": ["--attention=flash", FEWER_MICRO_BATCHES],
     "tiny_next": ["--attention=flex", "--reuse=none"],  # recurrence adds two graphs, and tiny has it
 }
 ON_AN_A100 = "nanochat"
@@ -94,7 +94,10 @@ def test_every_gpu_recipe_is_rehearsed():
 @pytest.mark.parametrize("recipe", ON_AN_H100)
 def test_two_full_width_layers_on_an_h100(machine, recipe):
     rehearsal = rehearse(machine, CARDS["h100"], [f"--recipe={recipe}", *TWO_LAYERS, *ON_AN_H100[recipe]])
-    assert rehearsal.observed["kernels"]["fp8"] == recipe.startswith("tiny")
+    kernels = rehearsal.observed["kernels"]
+    assert kernels["fp8"] == recipe.startswith("tiny")
+    assert kernels["fused_sums"] and kernels["fused_norms"]
+    assert kernels["windows"] in ("fa3", "cudnn") or recipe != "tiny"
     assert rehearsal.estimate()["estimated_tokens_per_second"] > 0  # it fails on a kernel whose bytes are unknown
     assert_compiled_without_faults(rehearsal)
 
@@ -190,18 +193,20 @@ def assert_ranks_made_the_same_nccl_calls(box):
 def test_the_main_job_runs_to_its_last_line(machine, tmp_path, data):
     """Every choice is forced, so that one trial runs where a default run has many."""
     box = user_of(machine, "h100", tmp_path, data)
-    switches = [f"{gpt.flag(name)}=off" for name in gpt.SWITCHED_PATHS]
+    switches = [f"{gpt.flag(name)}={'on' if usually else 'off'}" for name, usually in gpt.SWITCHED_PATHS.items()]
     flags = [*SMALL, "--n-layer=1", "--max-train-steps=12", "--dropout=0"]  # trials have no dropout: share their graphs
     box("train_tiny", "--", *flags, "--attention=flash", *switches, GPU_TYPE="h100", timeout=1500)
 
     log = box.log()
     assert "trial: " in log
-    assert "unchecked" not in log
+    assert "check: a whole step in " in log
     assert "Min val Loss: " in log
     final = metrics(box.runs / "run")
     assert (final["status"], final["device"], final["world_size"]) == ("completed", "cuda", 2)
     (kernels,) = final["paths"]
     assert (kernels["precision"], kernels["compile"], kernels["fp8"]) == ("bf16", True, True)
+    assert kernels["fused_sums"] and kernels["fused_norms"]
+    assert [trial["problem"] for trial in final["trials"]] == ["", ""]
     assert_ranks_made_the_same_nccl_calls(box)
 
 

@@ -107,7 +107,7 @@ def note_compiled_kernels() -> None:
 
 def be_alone(gpt: Any) -> None:
     """The real NCCL process group runs, on the stub. The group between the CPUs is torch's fake one."""
-    init_process_group = dist.init_process_group
+    init_process_group: Any = dist.init_process_group
     new_group = dist.new_group
     ranks = int(os.environ["WORLD_SIZE"])
 
