@@ -35,6 +35,7 @@ SHRINK = {
 # Each reason, and the commands that it holds for.
 LEFT_OUT = {
     "it installs packages; test_install.py runs set-up": r"setup_env\.sh",
+    "it needs a GPU; test_gpu_report.py checks its report": r"bench/gpu_report\.py",
     "it compiles for minutes; test_rehearsal.py runs it on a small model": r"bench/rehearsal\.py",
     "it runs these tests": r"tests/run\.sh|\.ci/run",
     "its sweep was a dry run": r"report decay|compare (next|choose)",
