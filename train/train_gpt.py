@@ -3642,7 +3642,8 @@ def head_backward(
         of_h = fp8_product(grad, head.T, FP8_GRADIENT, FP8_WEIGHT)
     else:
         grad = grad.to(h.dtype)
-        of_head = product(h.T, grad.T).T
+        # Each device's order is the one in which the head is stored there.
+        of_head = product(h.T, grad.T).T if h.device.type == "cpu" else product(grad.T, h.T)
         of_h = product(grad, head.T)
     return of_h, of_head if head_grad is None else head_grad.add_(of_head)
 
