@@ -114,6 +114,63 @@ def test_a_retry_leaves_no_trace_in_buffers(with_modules):
     assert engine.model.blocks[0].calls == 2
 
 
+def in_the_mlp(line):
+    first = "        if self.w2 is None:  # squared ReLU"
+    return first, f"        {line}\n{first}"
+
+
+CONVOLUTION = after(IN_BLOCK, "self.conv = nn.Conv1d(cfg.n_embd, cfg.n_embd, 3)")
+
+
+@pytest.mark.parametrize(
+    ("edits", "leaks"),
+    [
+        ([in_the_mlp("u = u + u.roll(-1, dims=1)")], True),
+        ([in_the_mlp("u = u + u.roll(1, dims=1)")], True),  # position 0 gets the last
+        ([in_the_mlp("u = u - u.mean(1, keepdim=True)")], True),
+        ([CONVOLUTION, in_the_mlp("u = self.conv(F.pad(u.mT, (1, 1))).mT")], True),
+        ([CONVOLUTION, in_the_mlp("u = self.conv(F.pad(u.mT, (2, 0))).mT")], False),
+        ([in_the_mlp("u = u + u.cumsum(1) + torch.randn_like(u)")], False),
+        (MODULES, False),
+    ],
+)
+def test_a_look_at_later_tokens_is_found(edits, leaks, tmp_path):
+    module = edited(tmp_path / "my.py", *edits)
+    torch.manual_seed(0)
+    assert module.sees_later_tokens(config(module=module), 257, 256, CPU) == leaks
+
+
+def test_a_model_that_sees_the_next_token_is_not_trained(data, tmp_path):
+    copy = write_copy(tmp_path / "my.py", in_the_mlp("u = u + u.roll(-1, dims=1)"))
+    assert "depend on later tokens" in refusal(train(data, tmp_path / "run", program=copy, ok=False))
+    assert not losses(tmp_path / "run")
+
+
+def slow_average_in(function):
+    """AdEMAMix's second average of the gradient, made at its first use."""
+    first = {"muon": '    state["momentum"].lerp_(grad, 1 - momentum)', "adamw": "    beta1, beta2 = rule.betas"}
+    lines = ['state["slow"] = state.get("slow", torch.zeros_like(grad)).lerp(grad, 0.1)', 'grad.add_(state["slow"])']
+    return after(first[function], *lines)
+
+
+@pytest.mark.parametrize("function", ["muon", "adamw"])
+def test_added_optimizer_state_is_refused_until_it_is_declared_and_then_kept(function, tmp_path):
+    module = edited(tmp_path / "undeclared.py", slow_average_in(function))
+    with pytest.raises(module.UserError, match=rf'{function}_update adds state\["slow"\].*Piece.state_shapes'):
+        engine_for(module=module).step(some_rows(), 16, module.Phase(), 0)
+
+    declared = after('        shapes = {"momentum": full, "variance": full}', 'shapes["slow"] = full')
+    module = edited(tmp_path / "declared.py", slow_average_in(function), declared)
+    engine = engine_for(module=module)
+    name = "blocks.0.w1" if function == "muon" else "head"
+    seen = []
+    for _ in range(2):  # the same gradient twice
+        engine.step(some_rows(), 16, module.Phase(lr=0), 0)
+        seen += [x.clone() for key, _, x in engine.optimizer.state_parts() if key == f"slow/{name}"]
+    assert seen[0].any()
+    torch.testing.assert_close(seen[1], 1.9 * seen[0])
+
+
 def test_muon_refuses_a_vector(tmp_path):
     module = edited(tmp_path / "my.py", ('"skip": Rule(scale * cfg.scalar_lr / 100)', '"skip": muon'))
     with pytest.raises(module.UserError, match=r"blocks\.1\.skip is no matrix"):

@@ -4304,6 +4304,16 @@ class Piece:
         return shapes
 
 
+def refuse_undeclared(keys: set[str], function: str) -> None:
+    """Only declared state is sharded, saved and restored. Any other would be lost without a word."""
+    if keys:
+        key = min(keys)
+        raise UserError(
+            f'{function} adds state["{key}"], which no checkpoint would hold. Declare it in Piece.state_shapes, as in '
+            f'shapes["{key}"] = full; it then starts as zeros'
+        )
+
+
 class Optimizer:
     """Muon and AdamW, with the state divided among the ranks.
 
@@ -4460,7 +4470,9 @@ class Optimizer:
             # While every branch is zero, a scale has no gradient. Adam would make a full step of the rounding error.
             grad.masked_fill_(grad.abs() < 1e-8, 0)
         if piece.rule.betas:
+            declared = set(piece.state)
             adamw_update(weights, grad, piece.state, piece.rule, phase, self.updates)
+            refuse_undeclared(piece.state.keys() - declared, "adamw_update")
             return
         decay = phase.weight_decay if piece.rule.decays else 0.0
         dials = [piece.rule.lr * phase.lr, decay, phase.momentum]
@@ -4471,9 +4483,18 @@ class Optimizer:
     ) -> None:
         # A parameter with more than two dimensions is a stack of matrices itself.
         weights, grad = (x.detach().flatten(0, -3) for x in (weights, grad))
-        state = {key: state[key].flatten(0, -3) for key in ("momentum", "variance")}
+        views = {key: state[key].flatten(0, -3) for key in self.own_state(state)}
+        given = dict(views)
         on_device = self.world.send(torch.tensor(dials))
-        muon(weights, grad, state, on_device, self.cfg.muon == "polar", self.cfg.muon_row_norm, self.dtype)
+        muon(weights, grad, given, on_device, self.cfg.muon == "polar", self.cfg.muon_row_norm, self.dtype)
+        refuse_undeclared(given.keys() - views.keys(), "muon_update")
+        for key, view in views.items():
+            if given[key] is not view:  # the update has assigned to it, and not changed it in place
+                view.copy_(given[key])
+
+    def own_state(self, state: dict[str, Tensor]) -> list[str]:
+        """The keys that belong to the update rule. The others are averages of the weights."""
+        return [key for key in state if key not in running_averages(self.cfg)]
 
     @torch.no_grad()
     def compiled_muon_error(self, piece: Piece) -> float:
@@ -4484,7 +4505,7 @@ class Optimizer:
             weights, grad = (piece.stacked(torch.empty_like(piece.flat)) for _ in range(2))
             weights.normal_(std=max(piece.shape) ** -0.5, generator=generator)  # as large as an update is
             before = weights.clone()
-            state = {key: torch.zeros_like(piece.state[key]) for key in ("momentum", "variance")}
+            state = {key: torch.zeros_like(piece.state[key]) for key in self.own_state(piece.state)}
             for _ in range(2):
                 self.apply_muon(muon, weights, grad.normal_(generator=generator), state, [0.1, 0.25, 0.9])
             results.append([weights - before, *state.values()])
@@ -4702,6 +4723,31 @@ class WeightCopies:
         finally:
             for block, role, p in self.places:
                 setattr(block, role, p)
+
+
+@torch.no_grad()
+def sees_later_tokens(cfg: Config, vocab: int, bos: int, device: torch.device) -> bool:
+    """Whether the model's predictions change with the tokens after them. Its losses would then mean nothing.
+
+    The run's own model is built in fp32, where rounding is far below any leak that training could use.
+    """
+    model = GPT(cfg, vocab, Kernels(), device).eval()
+    model.bos = bos
+    for p in model.parameters():
+        if p.is_floating_point():  # a branch that starts at zero would hide what it sees
+            p.add_(torch.randn_like(p), alpha=p.size(-1) ** -0.5 if p.dim() >= 2 else 0.25)
+    phase = Phase(stage=len(cfg.windows) - 1, reuse=cfg.reuse != "none")
+    tokens = torch.randint(vocab, (1, cfg.seq_len), device=device)
+    kept = cfg.seq_len // 2 | 1  # odd, so that it falls within any block of positions that an edit pools
+    changed = torch.cat([tokens[:, :kept], (tokens[:, kept:] + 1) % vocab], 1)
+
+    def early_logits(row: Tensor) -> Tensor:
+        torch.manual_seed(0)  # in case an edit draws at random even in evaluation
+        h = model(row, phase)
+        near = slice(max(0, kept - 128), kept + 128)  # whole logits might not fit
+        return model.logits_from(h[:, near], row[:, near])[:, : kept - near.start]
+
+    return not torch.allclose(early_logits(tokens), early_logits(changed), rtol=0, atol=1e-3, equal_nan=True)
 
 
 def model_notes(model: GPT, ranks: int) -> list[str]:
@@ -6336,8 +6382,20 @@ class Trainer(Resumable):
     def make_loader(self) -> Loader:
         return Loader(self.cfg, self.data)
 
+    def refuse_lookahead(self) -> None:
+        world = self.world
+        torch.manual_seed(self.cfg.seed)
+        leaks = world.rank == 0 and sees_later_tokens(self.cfg, self.data.vocab, self.data.bos, world.device)
+        torch.cuda.empty_cache()
+        if world.tell(leaks):
+            raise UserError(
+                "the model's predictions depend on later tokens, so its losses would mean nothing. Look in your edit "
+                "for what mixes positions: a roll, a mean over them, or a convolution that is padded on the right"
+            )
+
     def set_up(self) -> None:
         cfg = self.cfg
+        self.refuse_lookahead()
         kernels, self.trials = tuned_kernels(cfg, self.data.vocab, self.world)
         self.loader = self.make_loader()
         self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
