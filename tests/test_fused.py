@@ -46,6 +46,36 @@ def test_a_hook_on_a_matrix_still_sees_its_gradient(tmp_path):
     assert block.w3.grad.max() > 0
 
 
+def test_a_matrix_that_is_frozen_for_a_step_gets_no_gradient():
+    engine = engine_for(precision="bf16", fused_sums=True, weight_copies=True)
+    frozen = [engine.model.head, engine.model.blocks[0].w1]
+    for trained in (False, True):
+        for p in frozen:
+            p.requires_grad_(trained)
+        engine.gradients(some_rows(), 16, gpt.Phase(), 0)
+        assert [bool(p.grad.any()) for p in frozen] == [trained, trained]
+
+
+@pytest.mark.parametrize("probe", ["torch.autograd.grad(objective, h, retain_graph=True)", "h.retain_grad()"])
+def test_an_edit_that_asks_autograd_for_gradients_switches_fused_sums_off(probe, tmp_path):
+    line = "            objective, next_token = engine.objective(h, part, real, phase)"
+    module = edited(tmp_path / "my.py", after(line, probe))
+    assert not gpt.impossible(FUSED_SUMS, config(), 9.0)
+    assert "hides gradients" in module.impossible(FUSED_SUMS, config(), 9.0)
+
+
+@slow
+def test_a_sum_may_be_a_factor_of_its_own_product():
+    def residual(x, a, b):
+        y = x @ a
+        return y + y @ b
+
+    inputs = torch.randn(3, 512, 512) / 512**0.5  # a small product reads all before it writes
+    compiled = gpt.compile_with(FUSED_SUMS, residual)
+    torch.testing.assert_close(compiled(*inputs), residual(*inputs))
+    assert calls_of_add_product(lambda: compiled(*inputs))[1] == 1
+
+
 @slow
 def test_compiled_layers_add_their_products_in_place_and_give_the_plain_gradients():
     torch._dynamo.reset()

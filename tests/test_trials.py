@@ -132,19 +132,45 @@ def test_only_passes_and_wrong_results_are_remembered(tuner_with):
 def test_a_whole_step_that_fails_gives_up_what_may_have_failed_it(tuner_with, capsys):
     def choose_if_wrong(name):
         def whole(path):
-            return gpt.Trial(0.9, problem="it is wrong") if getattr(path, name) else gpt.Trial(0.01)
+            is_wrong = path.windows == name or getattr(path, name, False)
+            return gpt.Trial(0.9, problem="it is wrong") if is_wrong else gpt.Trial(0.01)
 
         return tuner_with(lambda path: gpt.Trial(0.01, 1.0), "--tune=again", whole=whole).choose()
 
     chosen = choose_if_wrong("fp8")
     assert chosen.weight_copies and not chosen.fp8
-    assert chosen.notes == ("not using the fp8 head: it is wrong",)
+    assert chosen.notes == ("not using fp8 head, as a whole step failed: it is wrong",)
     named = [line for line in capsys.readouterr().out.splitlines() if "fp8 head" in line]
     assert len(named) == 1 and named[0].startswith("check: a whole step")
 
     chosen = choose_if_wrong("weight_copies")
     assert chosen.fp8 and not chosen.weight_copies
+    chosen = choose_if_wrong("fused_norms")
+    assert chosen.notes == ("not using fused norms, as a whole step failed: it is wrong",)
+    chosen = choose_if_wrong("fa3")
+    assert chosen.windows == "cudnn"
+    assert chosen.notes == ("not using fa3 attention, as a whole step failed: it is wrong",)
     assert choose_if_wrong("compile").notes == ("not compiling, which is much slower: it is wrong",)
+
+
+def test_a_whole_step_that_times_out_once_costs_nothing(tuner_with):
+    outcomes = iter([gpt.Trial(problem="it did not finish"), gpt.Trial(0.01)])
+    chosen = tuner_with(lambda path: gpt.Trial(0.01, 1.0), whole=lambda path: next(outcomes)).choose()
+    assert chosen.fp8 and not chosen.notes
+
+
+def test_a_forced_kernel_that_is_missing_is_refused_with_the_way_to_install_it(tuner_with, monkeypatch):
+    monkeypatch.setattr(gpt, "installed_version", lambda _: "")
+    with pytest.raises(gpt.UserError, match="EXTRAS=fa3"):
+        tuner_with(None, "--attention=fa3").choose()
+
+
+def test_an_edit_with_dropout_of_its_own_can_still_be_checked(tmp_path):
+    module = edited(tmp_path / "my.py", ("self.linear(hidden,", "self.linear(F.dropout(hidden, 0.1, self.training),"))
+    cfg = module.trial_config(config(module=module), 1, 4, False)
+    comparison = module.Comparison(cfg, 300, module.Kernels("bf16"), CPU)
+    assert comparison.draws_at_random(module.Phase())
+    assert not comparison.gradients(module.Phase()).problem
 
 
 def test_when_nothing_compiled_passes_the_run_goes_on_and_says_so(tuner_with):

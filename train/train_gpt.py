@@ -2640,6 +2640,10 @@ def impossible(path: Kernels, cfg: Config, capability: float) -> str:
         return "--fused-sums on needs torch.compile: use auto for both"
     if path.fused_norms and not (path.fused_sums and path.precision == "bf16" and capability):
         return "--fused-norms on needs a GPU, bf16 and fused sums: use auto"
+    if path.fused_sums and probes_gradients():
+        return "--fused-sums on hides gradients from your edit's autograd.grad, retain_grad or hooks: use auto"
+    if path.fused_norms and not cfg.extras:
+        return "--fused-norms on is for layers that mix in the embedding: use auto"
     if path.fused_norms and not has_fused_block():
         return "--fused-norms on cannot follow your edit of Block.forward, Block.mix or norm: use auto"
     if path.compiler_tuning and not path.compile:
@@ -3138,6 +3142,8 @@ def block_forward(kernels: Kernels) -> Callable[..., Tensor]:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add a @ b to the first columns of `total`. A GPU reads them while it multiplies, so the sum takes no time."""
+    memory = total.untyped_storage().data_ptr()
+    a, b = (x.clone() if x.untyped_storage().data_ptr() == memory else x for x in (a, b))  # as in x + x @ w
     columns = total.data.view(len(a), -1)[:, : b.size(1)]  # .data, as autograd must not see a saved tensor change
     if columns.dtype == a.dtype:
         columns.addmm_(a, b)
@@ -3672,7 +3678,7 @@ class CappedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, h: Tensor, head: Tensor, targets: Tensor, weights: Tensor, model: GPT, pointed: Any = None
     ) -> tuple[Tensor, Tensor]:
-        ctx.head_sum = getattr(head, "gradient_sum", None)
+        ctx.head_sum = getattr(head, "gradient_sum", None) if head.requires_grad else None
         in_one_chunk = len(h) <= model.chunk_rows
         if not (in_one_chunk and model.kernels.fp8):  # else it goes to fp8 at once
             head = head.to(h.dtype)
@@ -3761,6 +3767,20 @@ def is_fusable(model: GPT, *methods: str) -> bool:
 
 def has_fused_loss(model: GPT) -> bool:
     return is_fusable(model, "head_logits", "chunk_loss")
+
+
+@functools.cache
+def probes_gradients() -> bool:
+    """Whether an edit of this file asks autograd for gradients. With fused sums, many never pass through it."""
+    the_harness_does = ("through_pointer", "attention_error", "fused_dropout_error")
+    probes = ("retain_grad", "register_hook", "register_full_backward_hook")
+    for statement in ast.parse(own_source()).body:
+        if getattr(statement, "name", "") in the_harness_does:
+            continue
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("autograd.grad", *probes)):
+                return True
+    return False
 
 
 def has_fused_block() -> bool:
@@ -4717,6 +4737,7 @@ class WeightCopies:
         try:
             for block, role, p in self.places:
                 self.copies[p].data.copy_(p.detach())
+                self.copies[p].requires_grad_(p.requires_grad)  # an edit may freeze it for some steps
                 self.copies[p].grad = None  # a pass that ran out of memory may have left one
                 setattr(block, role, self.copies[p])
             yield
@@ -5116,16 +5137,27 @@ class Comparison:
         self.world = World(device)
         generator = torch.Generator().manual_seed(0)
         self.rows = torch.randint(vocab, (cfg.batch_rows, cfg.seq_len + 1), generator=generator)
-        self.plain = Engine(replace(cfg, device_batch_size=1), vocab, Kernels(), self.world)
+        self.plain = Engine(cfg, vocab, Kernels(), self.world)
         self.fast = Engine(cfg, vocab, path, self.world)
         for engine in (self.plain, self.fast):
             scramble(engine.model)
             engine.loss_scale = min(engine.loss_scale, 2.0**12)  # fp16's first one is meant to overflow
 
-    def step(self, engine: Engine, phase: Phase) -> Tensor:
-        return engine.gradients(self.rows, len(self.rows), phase, 0)
+    def step(self, engine: Engine, phase: Phase, number: int = 0) -> Tensor:
+        return engine.gradients(self.rows, len(self.rows), phase, number)
+
+    def draws_at_random(self, phase: Phase) -> bool:
+        """Whether the plain code disagrees with itself under another seed, as with dropout that an edit has added."""
+        results = []
+        for number in (0, 1):
+            self.step(self.plain, phase, number)
+            results.append(checked_gradients(self.plain.model))
+        return worst_error(*results) > 0.02
 
     def gradients(self, phase: Phase) -> Trial:
+        if self.draws_at_random(phase):  # two paths would draw differently
+            self.plain.model.eval()
+            self.fast.model.eval()
         plain_loss, loss = (self.step(engine, phase)[0].item() for engine in (self.plain, self.fast))
         gradients = [grad / self.fast.loss_scale for grad in checked_gradients(self.fast.model)]
         error = worst_error(gradients, checked_gradients(self.plain.model))
@@ -5385,6 +5417,8 @@ class Tuner:
             gc.collect()  # its engines, before the run's own sees what memory is free
         else:
             trial = run_trial(self.step_cfg, path, device, self.timeout, whole_step=True)
+            if not trial.is_verdict():  # what it has compiled is kept, and the fp8 head is worth a second try
+                trial = run_trial(self.step_cfg, path, device, self.timeout, whole_step=True)
         self.step_memory.note(path, trial, replace_time=False)
         return trial
 
@@ -5429,22 +5463,34 @@ class Tuner:
         """Whether no trial has got as far as a result, as on a GPU that only one process may use."""
         return not any(trial.is_verdict() for trial in self.results.values())
 
+    def simpler_than(self, best: Kernels, start: Kernels) -> Iterator[Kernels]:
+        """The best path without its handwritten kernels, its switches, its attention kernel, and at last all three."""
+        yield replace(best, fused_norms=start.fused_norms)
+        yield replace(start, windows=best.windows)
+        others = [path for path in self.results if replace(path, windows=start.windows) == start]
+        if runner_up := self.fastest(path for path in others if path.windows != best.windows):
+            yield replace(best, windows=runner_up.windows)
+        yield start
+
     def candidates(self) -> Iterator[Kernels]:
         """What to check on a whole step, the best first. Each gives up something that may have failed the last."""
         usual = self.usual
         start = replace(usual, fp8=False)  # the head has no part in the layers' trials
         has_fp8_head = usual.fp8 and has_fused_loss(shapes_only(self.cfg, self.vocab, usual, on_gpu=True))
         if best := self.best_from(start):
-            for layers in (best, replace(start, windows=best.windows)):
+            yield replace(best, fp8=has_fp8_head)
+            yield best
+            for layers in self.simpler_than(best, start):
                 yield replace(layers, fp8=has_fp8_head)
-                yield layers
+            yield start
 
         # An edit may be more than the compiler can follow.
         may_go_uncompiled = usual.compile and self.cfg.compile == "auto" and not self.is_forced()
         if may_go_uncompiled and (uncompiled := self.best_from(Kernels(usual.precision, notes=usual.notes))):
             yield uncompiled
 
-        if self.nothing_has_run():
+        package = ATTENTION[start.windows].package
+        if self.nothing_has_run() and (not package or installed_version(package)):
             yield replace(start, fp8=has_fp8_head)
             yield start
 
@@ -5458,18 +5504,28 @@ class Tuner:
         trials = [*self.step_results.values(), usual, *self.results.values()]
         return next(trial.problem for trial in trials if trial.problem)
 
+    def given_up_for(self, chosen: Kernels) -> list[str]:
+        """In words: what the first path that was checked on a whole step has, and the chosen one lacks."""
+        first = next(iter(self.step_results))
+        words = [word for word in first.switched_on() if word not in chosen.switched_on()]
+        if first.windows != chosen.windows:
+            words.append(f"{first.windows} attention")
+        return words
+
     def with_notes(self, chosen: Kernels) -> Kernels:
         """Say what the run goes without."""
         notes = []
         fa3 = [trial.problem for path, trial in self.results.items() if path.windows == "fa3"]
         if self.capability == 9 and fa3 and all(fa3):
             notes.append(f"not using FlashAttention 3, as the records do, but {chosen.windows}: {fa3[0]}")
+        if chosen.compile and self.cfg.fused_sums == "auto" and probes_gradients():
+            notes.append("your edit asks autograd for gradients, so it runs without fused sums and fused norms")
         if chosen.fused_sums and self.cfg.fused_norms == "auto" and not has_fused_block():
             notes.append("Block.forward, Block.mix or norm is edited, so it runs as it is written, without fused norms")
         if self.usual.compile and not chosen.compile:
             notes.append(f"not compiling, which is much slower: {self.first_problem()}")
-        elif not chosen.fp8 and any(path.fp8 for path in self.step_results):
-            notes.append(f"not using the fp8 head: {self.first_problem()}")
+        elif given_up := self.given_up_for(chosen):
+            notes.append(f"not using {', '.join(given_up)}, as a whole step failed: {self.first_problem()}")
         return replace(chosen, notes=(*chosen.notes, *notes))
 
     def choose(self) -> Kernels:
@@ -5485,7 +5541,7 @@ class Tuner:
             )
         note = (
             f"no fast path agrees with the plain code, so that runs, which is much slower: {why}. "
-            "If your edit draws random numbers, no two paths can agree: skip the checks with --tune off"
+            "If your edit draws at random even in evaluation, no two paths can agree: skip the checks with --tune off"
         )
         return Kernels(usual.precision, notes=(*usual.notes, note))
 
