@@ -4,7 +4,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=96
 #SBATCH --gpus-per-node=h100:4
-#SBATCH --time=02:00:00
+#SBATCH --time=02:05:00
 #SBATCH --array=0-1%4
 #SBATCH --output=/nowhere/logs/train_slow_%A_%a.out
 # A requeued job would otherwise empty its log.
