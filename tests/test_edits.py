@@ -140,6 +140,7 @@ def test_a_look_at_later_tokens_is_found(edits, leaks, tmp_path):
     assert module.sees_later_tokens(config(module=module), 257, 256, CPU) == leaks
 
 
+@pytest.mark.slow
 def test_a_model_that_sees_the_next_token_is_not_trained(data, tmp_path):
     copy = write_copy(tmp_path / "my.py", in_the_mlp("u = u + u.roll(-1, dims=1)"))
     assert "depend on later tokens" in refusal(train(data, tmp_path / "run", program=copy, ok=False))

@@ -36,6 +36,7 @@ def test_gradient_sums_get_what_autograd_would_have_added(flags, weight_copies):
     assert gpt.worst_error(*results) < 1e-5
 
 
+@slow
 def test_a_hook_on_a_matrix_still_sees_its_gradient(tmp_path):
     line = "        self.w3 = output_matrix(cfg, cfg.n_embd, cfg.hidden)"
     module = edited(tmp_path / "my.py", after(line, "self.w3.register_hook(lambda grad: grad.abs())"))
@@ -56,6 +57,7 @@ def test_a_matrix_that_is_frozen_for_a_step_gets_no_gradient():
         assert [bool(p.grad.any()) for p in frozen] == [trained, trained]
 
 
+@slow
 @pytest.mark.parametrize("probe", ["torch.autograd.grad(objective, h, retain_graph=True)", "h.retain_grad()"])
 def test_an_edit_that_asks_autograd_for_gradients_switches_fused_sums_off(probe, tmp_path):
     line = "            objective, next_token = engine.objective(h, part, real, phase)"
@@ -125,6 +127,7 @@ def test_the_triton_kernels_agree_with_the_plain_code():
     assert len(errors) == 4 and max(errors.values()) < 1e-5, errors
 
 
+@slow
 @pytest.mark.parametrize(
     "edit",
     [

@@ -63,6 +63,7 @@ def test_running_out_of_memory_on_one_rank_shrinks_the_micro_batch_on_all(data, 
     assert metrics(tmp_path)["val_loss"] == pytest.approx(metrics(alone[0])["val_loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_in_the_update_is_one_message(data, tmp_path):
     result = train(data, tmp_path, program=PROGRAMS / "faulty.py", FAULT="oom_in_update", FAULT_STEPS="", ok=False)
     assert "the GPU ran out of memory" in refusal(result)

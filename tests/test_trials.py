@@ -78,6 +78,7 @@ def test_a_remembered_winner_is_checked_again_after_an_edit(data, tmp_path):
         assert metrics(tmp_path / name)["paths"][0]["windows"] == name
 
 
+@slow
 def test_a_candidate_that_hangs_is_ended(tmp_path):
     text = CANDIDATES + 'ATTENTION["hangs"] = candidate(pause=600)'
     module = gpt.import_trainer(with_candidates(tmp_path / "my.py", text))
@@ -192,6 +193,7 @@ def test_trials_that_time_out_leave_a_checked_run_and_are_tried_again(data, tmp_
     assert layers["seconds"] > 0 and not whole_step["problem"]
 
 
+@slow
 @pytest.mark.parametrize(
     ("edit", "problem"),
     [
