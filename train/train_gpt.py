@@ -5204,6 +5204,8 @@ def check_whole_step(cfg: Config, path: Kernels, device: torch.device) -> Trial:
 def trial_in_this_process(cfg: Config, path: Kernels, device: torch.device, whole_step: bool) -> Trial:
     try:
         return check_whole_step(cfg, path, device) if whole_step else try_path(cfg, path, device)
+    except UserError as error:  # whole, as it ends with the fix
+        return Trial(problem=str(error))
     except Exception as error:
         return Trial(problem=f"it failed ({first_line(error)[:200]})")
 
