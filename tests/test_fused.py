@@ -1,18 +1,13 @@
 """Fused sums and fused norms give the plain code's values. Here the real compiler and Triton's interpreter run them."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 import torch
 import train_gpt as gpt
-from gpu_stub.machine import Machine, StubError, check_host
-from support import PROGRAMS, missing, run
+from stub_machines import default_machine
+from support import PROGRAMS, run
 from trainers import CPU, after, config, edited, engine_for, some_rows
-
-from launch.config import gpus
-from launch.environment import builds
 
 slow = pytest.mark.slow
 FUSED_SUMS = gpt.Kernels(compile=True, fused_sums=True)
@@ -115,12 +110,7 @@ def test_the_pass_changes_no_value_that_is_still_needed():
 
 @slow
 def test_the_triton_kernels_agree_with_the_plain_code():
-    try:
-        check_host()
-    except StubError as error:
-        missing(str(error))
-    extras = builds.attention_extras([gpus.identify("h100")])  # the rehearsal's own, whose torch comes with Triton
-    machine = Machine(Path(os.environ["SLOWRUN_TEST_CACHE"], "rehearsal"), extras=extras).prepare()
+    machine = default_machine()  # its torch comes with Triton
     errors = json.loads(run(machine.python, PROGRAMS / "interpreted_kernels.py").stdout)
     assert errors.pop("bf16") < 0.04
     assert errors.pop("the trial's check of dropout") < 0.03 < errors.pop("a planted fault")

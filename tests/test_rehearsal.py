@@ -8,19 +8,16 @@ import json
 import os
 import site
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import train_gpt as gpt
 from gpu_stub import traces
-from gpu_stub.machine import CARDS, Machine, StubError, check_host
+from gpu_stub.machine import CARDS, StubError
 from gpu_stub.rehearsal import rehearse
-from support import PROGRAMS, Box, history, metrics, missing, run
+from stub_machines import default_machine, prepared
+from support import PROGRAMS, Box, history, metrics, run
 from trainers import after, write_copy
-
-from launch.config import gpus
-from launch.environment import builds
 
 pytestmark = pytest.mark.slow
 
@@ -47,18 +44,9 @@ ON_THE_NEWEST_TORCH = "unlimited"
 VARIANTS = ["tiny_2026_07", "proxy", "slow_2026_07", "two_hour"]
 
 
-def prepared(torch, extras=()):
-    try:
-        check_host()
-    except StubError as error:
-        missing(str(error))
-    return Machine(Path(os.environ["SLOWRUN_TEST_CACHE"], "rehearsal"), torch, extras).prepare()
-
-
 @pytest.fixture(scope="module")
 def machine():
-    """With what a default set-up installs for an H100."""
-    return prepared(builds.TORCH, builds.attention_extras([gpus.identify("h100")]))
+    return default_machine()
 
 
 @pytest.fixture(scope="module")
