@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,16 +15,18 @@ from . import places, programs
 from .installer import answers
 
 UPLOAD_SECONDS = 1800  # for one start of one run; wandb itself would retry for days
-# It asks no server. In offline mode wandb would not say, so the mode is set aside.
+QUESTION_SECONDS = 120  # importing wandb from a shared disk can take a minute
+# In offline mode wandb would not say, so the mode is set aside. Unless it is silent, it asks the server whom to greet.
 QUESTION = """
 import inspect, json, os
-os.environ["WANDB_MODE"] = "online"
+os.environ.update(WANDB_MODE="online", WANDB_SILENT="true")
 import wandb
 if "prompt" in inspect.signature(wandb.login).parameters:
     logged_in = wandb.login(prompt=False, verify=False)
 else:
     logged_in = wandb.api.api_key
-print(json.dumps({"logged_in": bool(logged_in), "server": wandb.setup().settings.base_url}))
+print(json.dumps({"logged_in": bool(logged_in), "server": wandb.setup().settings.base_url}), flush=True)
+os._exit(0)  # an orderly exit waits for wandb's service, which ends by itself once this process has gone
 """
 
 
@@ -41,10 +44,19 @@ def login_command(settings: Settings) -> str:
 
 
 def login(settings: Settings) -> Login:
-    result = programs.run_python(settings, ["-c", QUESTION], capture_output=True, stdin=subprocess.DEVNULL)
+    # A file, as wandb's service inherits the output: a pipe would not close until that had ended too.
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        try:
+            result = programs.run_python(settings, ["-c", QUESTION], None, timeout=QUESTION_SECONDS, **streams)
+        except subprocess.TimeoutExpired:
+            raise UserError(f"wandb does not answer in {QUESTION_SECONDS} s whether you are logged in") from None
+        output.seek(0)
+        result.stderr = output.read()
     if result.returncode:
         raise programs.failure("wandb", result)
-    return Login(**json.loads(result.stdout.splitlines()[-1]))
+    answers_given = [line for line in result.stderr.splitlines() if line.startswith('{"logged_in"')]
+    return Login(**json.loads(answers_given[-1]))
 
 
 def is_synced(offline: Path) -> bool:
