@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import RELEASE, ROOT, Box, documents, prepare, reference_folder
+from support import RELEASE, ROOT, SECOND_RELEASE, Box, documents, prepare, reference_folder
 
 from launch.config.settings import ALIASES, SETTINGS
 
@@ -86,6 +86,14 @@ def release(tmp_path_factory):
     """
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-xf", ROOT / f"tests/releases/{RELEASE}.tar.xz", "-C", folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    """Likewise the release that wrote version 2."""
+    folder = tmp_path_factory.mktemp("second_release")
+    subprocess.run(["tar", "-xf", ROOT / f"tests/releases/{SECOND_RELEASE}.tar.xz", "-C", folder], check=True)
     return folder
 
 

@@ -17,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "4e16cd4"
+SECOND_RELEASE = "b866d71"
 TRAINER = ROOT / "train/train_gpt.py"
 PROGRAMS = ROOT / "tests/programs"
 SMALL = ["--n-layer=2", "--n-embd=32", "--seq-len=32", "--total-batch-size=512"]
