@@ -4,26 +4,39 @@ import zlib
 
 import numpy as np
 import torch
-import train_gpt as gpt
 from support import SMALL, TRAINER
+
+import train_gpt as gpt
+from harness.flags import parse_config
+from harness.kernels import Kernels
+from harness.loading import import_trainer
+from harness.ranks import World
 
 CPU = torch.device("cpu")
 
 
 def config(*flags, module=gpt):
-    return module.parse_config([*SMALL, *flags])[0]
+    if hasattr(module, "parse_config"):  # a bundle, or a copy from before the harness
+        return module.parse_config([*SMALL, *flags], module.Config)[0]
+    return parse_config([*SMALL, *flags], module.Config)[0]
 
 
 def enliven(model):
     """Weights far from the quiet start, where most gradients are zero. They follow from their names alone."""
     for name, p in model.named_parameters():
-        drawn = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(p.shape)
+        in_any_format = name.replace(".attn.", ".").replace(".mlp.", ".")
+        drawn = np.random.RandomState(zlib.crc32(in_any_format.encode())).standard_normal(p.shape)
         p.data.copy_(torch.tensor(drawn * (p.size(1) ** -0.5 if p.dim() == 2 else 0.5)))
     return model
 
 
+def world_for(module):
+    return getattr(module, "World", World)(CPU)
+
+
 def engine_for(*flags, module=gpt, lively=True, **kernels):
-    engine = module.Engine(config(*flags, module=module), 257, module.Kernels(**kernels), module.World(CPU))
+    its_kernels = getattr(module, "Kernels", Kernels)(**kernels)
+    engine = module.Engine(config(*flags, module=module), 257, its_kernels, world_for(module))
     if lively:
         enliven(engine.model)
     return engine
@@ -47,7 +60,7 @@ def write_copy(path, *edits, original=TRAINER):
 
 
 def edited(path, *edits):
-    return gpt.import_trainer(write_copy(path, *edits))
+    return import_trainer(write_copy(path, *edits))
 
 
 def after(line, *added):

@@ -1,0 +1,265 @@
+"""A run's training and validation tokens, checked against what is known of them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.config import RunConfig
+from harness.corpus import READERS, Corpus
+from harness.errors import MissingData, UserError
+from harness.files import sha256_of
+from harness.token_files import SUFFIXES, find_files
+from harness.token_formats import PREPARE, File, Shard, damaged, datatrove_shard, open_shard, split_of
+
+TOKENIZERS = {"bytes": (257, 256), "gpt2": (50257, 50256), "llama3": (128256, 128000)}  # vocabulary, BOS
+OFFICIAL_FILES = (  # SHA-256 of Slowrun's training and validation files, in the current layout and the old one
+    (
+        "36e7c95c1e7f6ed952fb002d76a03044e8617fea7e696a68d7dc1ce78465dcaf",
+        "6868ed375b289a89c72c2f9df1ecbdcff700c4b9478ca806435d2dbfad8573b1",
+    ),
+    (
+        "e7e089aedbccb6865ce76c78453fa473c823969846fccd4000f5f13aef54e70e",
+        "80e7e430d3a7d10892c2ff32579370c5b65fbe833579d7ea5d55cbd0504c8462",
+    ),
+)
+TOKENIZER_FILES = ("tokenizer.json", "token_bytes.json")  # prepare_data writes them for all but gpt2 and bytes
+GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its vocab.json in tiktoken's cache
+
+
+class Data:
+    """The training and validation tokens, and what is known about them."""
+
+    def __init__(self, cfg: RunConfig) -> None:
+        if not cfg.input_bin:
+            raise UserError(f"give --input-bin a token file or folder. Make one with: {PREPARE}")
+        self.notes: list[str] = []
+        self.near: dict[str, File] = {}
+        self.files = self.sort_files(cfg)
+        self.folder = os.path.dirname(self.files["train"][0].name)
+        self.manifest = self.read_manifest(self.files["train"])
+
+        self.train = self.open(self.files["train"])
+        surveys = {"train": self.train.survey()}
+        if self.files["val"]:
+            self.val = self.open(self.files["val"])
+            surveys["val"] = self.val.survey()
+        self.identify(cfg, surveys)
+        if not self.files["val"]:
+            self.hold_out_validation(cfg)
+        official = self.official()
+        if cfg.held_out_rows():
+            self.hold_out_rows(cfg)
+        self.warnings = list(self.find_filler())
+        self.facts: dict[str, Any] = {
+            "surveys": surveys,
+            "manifest": self.manifest,
+            "official": official,
+            "warnings": self.warnings,
+        }
+
+    @property
+    def left_out(self) -> list[str]:
+        """The files beside the tokens that might have been taken for tokens, and are not used."""
+        used = {file.name for files in self.files.values() for file in files}
+        used |= {name.removesuffix(".bin") + ".idx" for name in used}
+        return sorted(name for name in self.near if name.endswith(SUFFIXES) and name not in used)
+
+    def find_filler(self) -> Iterator[str]:
+        for split, corpus in (("training", self.train), ("validation", self.val)):
+            share, token = corpus.filler()
+            if share >= 0.05:
+                yield (
+                    f"about {share:.0%} of the {split} tokens are long runs of id {token}, as padding or a preparation "
+                    "that was cut short leaves. They make the loss look lower than it is: make the data again"
+                )
+
+    def find(self, spec: str) -> list[File]:
+        files, near = find_files(spec)
+        self.near |= near
+        return files
+
+    def sort_files(self, cfg: RunConfig) -> dict[str, list[File]]:
+        """The training files and the validation files."""
+        files = self.find(cfg.input_bin)
+        by_folder = len({os.path.dirname(file.name) for file in files}) > 1
+        splits: dict[str, list[File]] = {"train": [], "val": [], "test": []}
+        for file in files:
+            split = split_of(file.name, by_folder) if len(files) > 1 else "train"
+            splits[split].append(file)
+        if splits["test"] and splits["train"]:
+            self.notes.append(f"test files are left out: {', '.join(file.name for file in splits['test'][:3])}")
+
+        val = splits["val"]
+        if cfg.input_val_bin:
+            given = self.find(cfg.input_val_bin)
+            val = [file for file in given if split_of(file.name) == "val"] or given
+        val_names = {file.name for file in val}
+        train = [file for file in splits["train"] or splits["test"] if file.name not in val_names]
+        if not train:
+            raise UserError(f"{cfg.input_bin} holds only validation files: give --input-bin the training files")
+        return {"train": train, "val": val}
+
+    def open(self, files: list[File]) -> Corpus:
+        def open_one(file: File) -> Shard:
+            if file.name.endswith(".ds") and f"{file.name}.metadata" in self.near:
+                return datatrove_shard(file, self.near[f"{file.name}.metadata"])
+            return open_shard(file, self.near.get(file.name[:-4] + ".idx"))
+
+        return Corpus(list(READERS.map(open_one, files)))
+
+    def hold_out_validation(self, cfg: RunConfig) -> None:
+        whole = self.train
+        size = min(cfg.eval_tokens, whole.length // 10)
+        cut = whole.next_document(whole.length - size, self.bos, size // 2)
+        self.train = whole.part(0, cut)
+        self.val = whole.part(cut, whole.length)
+        self.notes.append(f"no validation files: the last {self.val.length:,} tokens are held out")
+
+    def hold_out_rows(self, cfg: RunConfig) -> None:
+        """The last training tokens. The document that the cut would divide is not trained on either."""
+        whole = self.train
+        size = cfg.held_out_rows() * (cfg.seq_len + 1)
+        if size > whole.length // 4:
+            most = whole.length // 4 // (cfg.seq_len + 1)
+            raise UserError(f"{cfg.held_out_rows()} held-out rows are over a quarter of the data: use at most {most}")
+        cut = whole.length - size
+        reach = min(cut, 3 * size, 2**21)
+        starts = np.flatnonzero(whole.read(cut - reach, cut + 1) == self.bos)
+        self.held = whole.part(cut, whole.length)
+        self.train = whole.part(0, cut - reach + int(starts[-1]) if len(starts) else cut)
+
+    def read_json(self, name: str) -> Any:
+        """The content of a file beside the tokens; None if there is no such file."""
+        if name not in self.near:
+            return None
+        file = self.near[name]
+        try:
+            return json.loads(file.read(0, file.size))
+        except ValueError:
+            raise damaged(name, "it is not JSON") from None
+
+    def read_manifest(self, files: list[File]) -> dict[str, Any] | None:
+        """The manifest that prepare_data left beside these files, if it speaks of them."""
+        folder = os.path.dirname(files[0].name)
+        manifest = self.read_json(f"{folder}/manifest.json")
+        work = f"{folder}/.prepare"
+        if manifest is None and (os.path.exists(f"{work}/publishing.json") or work in self.near):
+            raise MissingData(f"the data in {folder} is unfinished. Finish it with: {PREPARE}")
+        if not isinstance(manifest, dict) or manifest.get("format") != "slowrun-playbook-data":
+            return None
+        if not manifest.keys() >= {"files", "splits", "source", "tokenizer", "vocab_size", "bos_id"}:
+            raise damaged(f"{folder}/manifest.json", "some of its keys are missing")
+
+        listed = {f"{folder}/{name}": entry for name, entry in manifest["files"].items()}
+        beside = [file.name for file in files if os.path.dirname(file.name) == folder]
+        strays = [name for name in beside if name not in listed]
+        if strays and strays != beside:
+            raise UserError(f"{strays[0]} is not part of the data that was prepared in {folder}: move it away")
+        if any(file.name not in listed for file in files):
+            return None
+        for name, entry in listed.items():
+            if name not in self.near or self.near[name].size != entry["bytes"]:
+                raise damaged(name, f"its manifest calls for {entry['bytes']:,} bytes")
+        return manifest
+
+    def identify(self, cfg: RunConfig, surveys: dict[str, Any]) -> None:
+        """Settle the tokenizer, the vocabulary and the BOS id, and check the tokens against them."""
+        if self.manifest:
+            self.tokenizer: str = self.manifest["tokenizer"]
+            self.vocab: int = self.manifest["vocab_size"]
+            self.bos: int = self.manifest["bos_id"]
+        else:
+            self.guess_tokenizer(max(survey["ids"][1] for survey in surveys.values()))
+        self.vocab = cfg.vocab_size or self.vocab
+        for split, survey in surveys.items():
+            self.check_against_manifest(split, survey)
+            low, high = survey["ids"]
+            if low < 0:
+                raise self.outside(low, getattr(self, split))
+            if high >= self.vocab:
+                raise self.outside(high, getattr(self, split))
+
+    def guess_tokenizer(self, highest: int) -> None:
+        """The smallest known vocabulary that holds the ids. The tokenizer is named only if its BOS is the highest."""
+        if self.files["train"][0].read(0, 4) == struct.pack("<i", 20240801):
+            name = "llama3"
+        elif highest <= 256:
+            name = "bytes"
+        else:
+            name = "gpt2"
+        self.vocab, self.bos = TOKENIZERS[name]
+        self.tokenizer = name if highest == self.bos or name == "llama3" else "unknown"
+
+    def check_against_manifest(self, split: str, survey: dict[str, Any]) -> None:
+        manifest = self.read_manifest(self.files[split])
+        if not manifest:
+            return
+        name = self.files[split][0].name
+        recorded = manifest["splits"][split_of(name)]
+        comparable = survey["tokens"] == recorded["tokens"] and "sha256" in survey
+        if comparable and survey["sha256"] != recorded["sha256"]:
+            raise damaged(name, "the tokens are not those that its manifest records")
+        if len({manifest["tokenizer"], self.tokenizer} - {"unknown"}) > 1:
+            raise UserError(
+                f"{name} holds {manifest['tokenizer']} tokens, and the training files {self.tokenizer} tokens: "
+                "give --input-val-bin data of the same tokenizer"
+            )
+
+    def outside(self, token: int, corpus: Corpus) -> UserError:
+        return UserError(
+            f"token {token} in {os.path.dirname(corpus.shards[0].name)} is outside the vocabulary of {self.vocab}. "
+            f"Give your tokenizer's size as --vocab-size, or make the data again with: {PREPARE}"
+        )
+
+    def official(self) -> bool:
+        """Whether these are Slowrun's published files."""
+        names = [file.name for file in self.files["train"] + self.files["val"]]
+        plausible = len(names) == 2 and names[0].endswith(".pt") and 99e6 < self.train.length <= 1e8
+        return plausible and tuple(map(sha256_of, names)) in OFFICIAL_FILES
+
+    def gpt2_token_bytes(self) -> list[int]:
+        """Its vocab.json spells a token with one character per byte."""
+        ids = self.read_json(f"{self.folder}/vocab.json")
+        cached = Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), GPT2_VOCABULARY)
+        if not ids and cached.exists():
+            ids = json.loads(cached.read_bytes())
+        tokens = sorted(ids or {}, key=lambda token: ids[token])
+        return [len(token) for token in tokens[: self.bos]]
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """By name, what the data's folder holds of its tokenizer."""
+        listed = self.manifest["files"] if self.manifest else {}
+        files = {name: self.near[f"{self.folder}/{name}"] for name in TOKENIZER_FILES if name in listed}
+        return {name: file.read(0, file.size) for name, file in files.items()}
+
+    def token_bytes(self) -> Tensor | None:
+        """Each token's length in bytes, 0 for BOS; None where the tokenizer is unknown."""
+        lengths = []
+        if self.tokenizer == "bytes":
+            lengths = [1] * 256
+        elif self.tokenizer == "gpt2":
+            lengths = self.gpt2_token_bytes()
+        elif self.manifest:
+            lengths = self.read_json(f"{self.folder}/token_bytes.json")
+        if not lengths:
+            return None
+        return torch.tensor(lengths + [0] * (self.vocab - len(lengths)))
+
+
+def refuse_replaced(data: Data) -> None:
+    """The launcher passes on a digest of the data that it checked, as a job may wait for days."""
+    expected = os.environ.get("SLOWRUN_DATA_SHA256")
+    if expected and expected != hashlib.sha256(json.dumps(data.facts["surveys"]).encode()).hexdigest():
+        raise UserError(
+            f"the data in {data.folder} has changed since this run was submitted: put it back, or submit a new run"
+        )

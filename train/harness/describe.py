@@ -1,0 +1,213 @@
+"""`TRAINER --describe`: check flags and data, and describe the runs that they make, without training.
+
+    echo '{"variants": [["--recipe", "slow"]]}' | python train/train_gpt.py --describe
+
+This is how the launcher, which never imports torch, learns what only the trainer knows. The request:
+
+    variants    a list of flags for each run; the answer has an entry in "runs" for each
+    ranks, gpu  the hardware, as in 8 and {"capability": 9, "memory_gb": 79}; a memory_gb of 0 is unknown
+    data        the data to take unless flags or recipe name other
+    expected    train_tokens, val_tokens and vocab to assume if the data is missing; the answer then says "missing"
+    look        false if the data is on a disk that cannot be seen from here
+
+A refusal is {"error": message}.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+import torch
+
+from harness.batches import epoch_rows, validation_rows
+from harness.checkpoints import Checkpoints
+from harness.codec import TokenizerUnavailable, load_codec, printable
+from harness.config import flag, held_out_rows, narrower_configs
+from harness.data import Data
+from harness.engine import model_notes
+from harness.errors import MissingData, UserError
+from harness.flags import parse_config
+from harness.kernel_choice import choose_kernels
+from harness.memory import USABLE_MEMORY, checkpoint_bytes, cpu_memory, fit_memory, memory_need
+from harness.micro_batches import micro_batch_plan
+from harness.model import shapes_only
+from harness.origins import explain_in_one_line
+from harness.parameters import count_parameters
+from harness.program import Json, Program
+from harness.records import refuse_changes
+from harness.self_check.verdicts import self_check_standing
+from harness.trainer import check_outputs
+from harness.tuner import tunes
+
+GIB = 2**30
+PREVIEW_TOKENS = 60
+
+
+def narrower_that_fits(model: Any, ranks: int, memory: float, extra: int) -> str:
+    """Its flags; empty if there is none."""
+    for cfg, settings in narrower_configs(model.cfg):
+        narrower = shapes_only(cfg, model.vocab, model.kernels, True)
+        its_extra = extra * count_parameters(narrower) / count_parameters(model)
+        if fit_memory(narrower, ranks, memory - its_extra):
+            return " ".join(f"{flag(name)} {value}" for name, value in settings.items())
+    return ""
+
+
+def micro_batch(model: Any, ranks: int, memory_gb: float, extra: int) -> tuple[int, bool]:
+    """The rows per micro-batch and whether layers are recomputed, or a refusal that says what would fit."""
+    memory = memory_gb * GIB
+    if fit := fit_memory(model, ranks, memory - extra):
+        return fit
+    need = (memory_need(model, ranks, 1, True) + extra) / USABLE_MEMORY
+    ways = [f"a GPU with {need / GIB:.0f} GB"]
+    for count in (2, 4, 8, 16, 32, 64):
+        if count > ranks and fit_memory(model, count, memory - extra):
+            ways.append(f"{count} of these GPUs")
+            break
+    if flags := narrower_that_fits(model, ranks, memory, extra):
+        ways.append(f"the flags {flags}")
+    raise UserError(
+        f"{count_parameters(model):,} parameters do not fit {ranks} GPU(s) of {memory_gb:g} GB, even one row at "
+        f"a time. What would: {', or '.join(ways)}"
+    )
+
+
+def absolute(spec: str) -> str:
+    if not spec or spec.startswith("s3://"):
+        return spec
+    return os.path.abspath(os.path.expanduser(spec))
+
+
+def open_data(program: Program, cfg: Any, opened: dict[Any, Data]) -> Data:
+    """Opening reads every token, so the variants of a sweep share what they can."""
+    held_out = (getattr(cfg, "heldout_tokens", 0), held_out_rows(cfg))
+    key = (cfg.input_bin, cfg.input_val_bin, cfg.vocab_size, cfg.eval_tokens, held_out, any(held_out) and cfg.seq_len)
+    if key not in opened:
+        opened[key] = program.open_data(cfg)
+    return opened[key]
+
+
+def preview(data: Data) -> str:
+    """The first training tokens: as text if their tokenizer is at hand, else as ids."""
+    ids = data.train.read(0, PREVIEW_TOKENS).tolist()
+    try:
+        stored = data.tokenizer_files().get("tokenizer.json")
+        text = load_codec(data.tokenizer, data.bos, stored).decode(ids)
+    except TokenizerUnavailable:
+        return "ids " + " ".join(map(str, ids[:12]))
+    return printable(" ".join(text.split()))[:80]
+
+
+def describe_data(program: Program, cfg: Any, request: Json, opened: dict[Any, Data]) -> Json:
+    cfg.input_bin = absolute(cfg.input_bin or request.get("data", ""))
+    cfg.input_val_bin = absolute(cfg.input_val_bin)
+    answer = {"input_bin": cfg.input_bin, "input_val_bin": cfg.input_val_bin, "notes": [], "missing": ""}
+    try:
+        if not request.get("look", True) or not cfg.input_bin:
+            raise MissingData("the data cannot be checked from here")
+        data = open_data(program, cfg, opened)
+    except MissingData as error:
+        expected = request.get("expected") or program.data_to_expect()
+        return answer | expected | {"missing": str(error), "vocab": cfg.vocab_size or expected["vocab"]}
+
+    refuse_changes(cfg, data)
+    return answer | {
+        "tokenizer": data.tokenizer,
+        "source": data.manifest["source"]["name"] if data.manifest else "",
+        "train_tokens": data.train.length,
+        "val_tokens": data.val.length,
+        "vocab": data.vocab,
+        "notes": data.notes,
+        "warnings": data.warnings,
+        "files_left_out": data.left_out,
+        "preview": preview(data),
+        "files": {split: [file.name for file in files] for split, files in data.files.items()},
+        "fingerprint": json.dumps(data.facts["surveys"]),
+    }
+
+
+def describe_memory(program: Program, model: Any, schedule: Any, ranks: int, gpu: Json | None) -> Json:
+    """What the run takes of a device's memory, and of the disk."""
+    cfg = model.cfg
+    count = count_parameters(model)
+    extra = program.extra_bytes(count)
+    if gpu:
+        most, recompute = micro_batch(model, ranks, gpu["memory_gb"] or 10**6, extra)
+    else:
+        most, recompute = fit_memory(model, ranks, cpu_memory(model, ranks)) or (1, True)
+    rows, accumulation = micro_batch_plan(cfg, ranks, most)
+
+    checkpoint = checkpoint_bytes(model) + extra
+    final_weights = 4 * count
+    snapshots = 2 * count * schedule.snapshots()
+    return {
+        "micro_batch": rows,
+        "accumulation": accumulation,
+        "recompute": recompute,
+        "memory_bytes": memory_need(model, ranks, rows, recompute) + extra,
+        "checkpoint_bytes": checkpoint,
+        "snapshots": schedule.snapshots(),
+        "disk_bytes": (Checkpoints.KEEP + 1) * checkpoint + final_weights + snapshots,
+    }
+
+
+def describe(program: Program, given: list[str], request: Json, opened: dict[Any, Data]) -> Json:
+    with program.flags(given) as flags:
+        cfg, recipe = parse_config(flags, program.config_class)
+    cfg = program.settle(cfg)
+    if request.get("look", True):
+        check_outputs(cfg)
+    data = describe_data(program, cfg, request, opened)
+    ranks = request.get("ranks", 1)
+    gpu = None if cfg.device == "cpu" else request.get("gpu")
+    kernels = choose_kernels(cfg, gpu["capability"] if gpu else 0)
+    model = shapes_only(cfg, data["vocab"], kernels, bool(gpu))
+    per_epoch = epoch_rows(cfg, data["train_tokens"])
+    schedule = program.schedule_class(cfg, per_epoch, count_parameters(model))
+
+    rows = schedule.rows(schedule.steps).start
+    memory = describe_memory(program, model, schedule, ranks, gpu)
+    notes = [*data["notes"], *kernels.notes, *model_notes(model, ranks)]
+    if getattr(cfg, "tokens_per_parameter", 0) and rows > 1.5 * per_epoch:
+        notes.append(
+            f"the recipe means to see its data once, but will repeat it {rows / per_epoch:.0f} times; "
+            f"prepare TRAIN_TOKENS={rows * (cfg.seq_len + 1)} in another DATA_DIR for one pass"
+        )
+    counted, executed = zip(*(schedule.flops(model, schedule.steps * i // 100) for i in range(100)), strict=True)
+    run = {
+        "recipe": recipe,
+        "notes": notes,
+        "device": "cuda" if gpu else cfg.device,
+        "torch_cuda": torch.version.cuda,
+        "precision": kernels.precision,
+        "compile": kernels.compile,
+        "trials": tunes(cfg, bool(gpu)),
+        "parameters": count_parameters(model),
+        "steps": schedule.steps,
+        "tokens": rows * cfg.seq_len,
+        "flops_per_token": [counted[0], counted[-1]],
+        "executed_flops_per_token": sum(executed) / len(executed),
+        "validations": len(schedule.validations),
+        "validation_tokens": len(validation_rows(cfg, data["val_tokens"])) * cfg.seq_len,
+        "time_budget_minutes": cfg.time_budget,
+    }
+    if program.is_checked:
+        run["self_check"] = self_check_standing(program.trainer, cfg)
+    run = data | run | memory
+    program.amend_description(run, model)
+    return run
+
+
+def serve_description(program: Program) -> None:
+    request = json.load(sys.stdin)
+    opened: dict[Any, Data] = {}
+    try:
+        answer: Json = {"runs": [describe(program, flags, request, opened) for flags in request["variants"]]}
+    except (UserError, OSError) as error:
+        answer = {"error": str(error)}
+    except Exception as error:
+        answer = {"error": explain_in_one_line(error)}
+    print("\n" + json.dumps(answer))

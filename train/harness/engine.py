@@ -1,0 +1,343 @@
+"""All of a step that decides no number: micro-batches that fit, sums over the ranks, and retries."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harness.config import RunConfig
+from harness.errors import UserError, is_out_of_memory
+from harness.fused_loss import has_fused_loss
+from harness.kernels import Kernels
+from harness.ledger import LEDGER
+from harness.memory import cpu_memory, fit_memory, free_memory, plastic_parameters
+from harness.micro_batches import micro_batch_rows
+from harness.model import Model, build_model
+from harness.optimizer import Optimizer
+from harness.parameters import named_state, saved_buffers, tied_parameters
+from harness.ranks import World
+from harness.rules import assign_rules
+from harness.sizes import round_up
+from harness.weight_copies import WeightCopies
+
+LARGEST_LOSS_SCALE = 2.0**24
+MOST_WARM_UPS = 16  # an edit's Phase may have a whole number that changes with every step
+
+
+def seed_draws(*place: int) -> np.random.Generator:
+    """Seed dropout, and return a generator for other draws. Both follow from the step, so no state needs saving."""
+    rng = np.random.default_rng(place)
+    torch.manual_seed(int(rng.integers(2**62)))
+    return rng
+
+
+def parameters_behind(objective: Tensor) -> set[int]:
+    """The ids of the parameters that a backward pass from here will reach."""
+    found = set()
+    seen = set()
+    waiting: list[Any] = [objective.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                found.add(id(node.variable))
+            waiting += [following for following, _ in node.next_functions]
+    return found
+
+
+def group_notes(cfg: RunConfig, ranks: int) -> list[str]:
+    """How the meta-gradient step on these ranks departs from the recipe's, and what it costs."""
+    usual = cfg.usual_groups()
+    if not usual:
+        return []
+    groups = cfg.count_groups(cfg.batch_rows, ranks)
+    notes = []
+    if not groups:
+        return ["the meta-gradient step is off: it needs two rows in a step, and this one has one"]
+    if groups > usual:
+        notes.append(
+            f"the meta-gradient step forms {groups} groups, not {usual}, as there are {ranks} ranks: "
+            f"give --mg-groups {groups} to runs on fewer that you compare with this one"
+        )
+    elif groups < usual:
+        notes.append(
+            f"the meta-gradient step forms {groups} groups, not {usual}: "
+            f"each needs two of the step's {cfg.batch_rows} rows"
+        )
+    if groups % ranks:
+        idle = 1 - groups / round_up(groups, ranks)
+        notes.append(f"{groups} groups do not divide among {ranks} ranks, which will idle {idle:.0%} of the time")
+    return notes
+
+
+def model_notes(model: Model, ranks: int) -> list[str]:
+    """What a user should know of how this model is trained."""
+    rules, notes = assign_rules(model)
+    cfg = model.cfg
+    if cfg.count_groups(cfg.batch_rows, 1) and not plastic_parameters(model, rules):
+        raise UserError(
+            "the meta-gradient step finds no matrix to move in this model: "
+            "name them in GPT.is_plastic, or use --mg-plastic matrix_all or --mg-every 0"
+        )
+    if not has_fused_loss(model):
+        notes.append("the loss is edited, so it runs as it is written: not as the fused kernel, and not in fp8")
+    if model.spares_on_host and cfg.count_groups(cfg.batch_rows, ranks):
+        notes.append("the meta-gradient step's copies of the weights fit only in host memory, which is much slower")
+    return notes + group_notes(cfg, ranks)
+
+
+def kind_of_phase(phase: Any) -> tuple[Any, ...]:
+    """Phases of one kind run the same graphs. A rate counts only by whether it is 0."""
+    values = (value for name, value in phase._asdict().items() if name != "step")
+    return tuple(bool(value) if isinstance(value, float | tuple) else value for value in values)
+
+
+class BaseEngine:
+    """A model and its optimizer on one rank. A trainer's Engine extends this, and defines `backward` and `step`."""
+
+    def __init__(self, cfg: Any, vocab: int, kernels: Kernels, world: World) -> None:
+        self.cfg = cfg
+        self.world = world
+        memory = free_memory(world)
+        torch.manual_seed(cfg.seed)
+        self.model = build_model(cfg, vocab, kernels, world.device)
+        fit = fit_memory(self.model, world.size, memory or cpu_memory(self.model, world.size))
+        self.micro, self.model.recompute = fit or (1, True)  # the most rows in a micro-batch
+
+        self.optimizer = Optimizer(self.model, world)
+        for x in named_state(self.model).values():
+            if not x.requires_grad:
+                world.share(x)
+        plastic = plastic_parameters(self.model, self.optimizer.rules)
+        self.plastic: list[tuple[Any, Tensor]] = []  # each such parameter, with a spare tensor of its shape
+        for p in plastic.values():
+            self.plastic.append((p, torch.empty_like(p, device="cpu" if self.model.spares_on_host else None)))
+        if kernels.precision == "bf16":
+            # A plastic matrix moves by less than bf16's steps, so rounding it first would undo most of the move.
+            self.optimizer.round_transfers(exact={id(p) for p in (*plastic.values(), *tied_parameters(self.model))})
+        self.weight_copies = WeightCopies(self.model, self.optimizer)
+        self.loss_scale = LARGEST_LOSS_SCALE if kernels.precision == "fp16" else 1.0
+        self.clean_steps = 0  # since the loss scale last overflowed
+
+    def backward(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
+        """Add the gradient of this rank's rows. Returns its share of the mean objective and next-token loss."""
+        raise NotImplementedError
+
+    def step(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
+        """Returns the objective, the next-token loss and the gradient's norm, still on the device."""
+        raise NotImplementedError
+
+    # Which rows
+
+    def count_groups(self, total: int, phase: Any) -> int:
+        """0 for a step that forms none."""
+        return 0
+
+    def my_rows(self, total: int, phase: Any) -> list[int]:
+        """Which of a step's rows this rank takes."""
+        groups = self.count_groups(total, phase) or total  # without groups, each row is dealt out alone
+        return [row for row in range(total) if row % groups % self.world.size == self.world.rank]
+
+    def my_groups(self, rows: Tensor, total: int, phase: Any) -> list[tuple[int, Tensor]]:
+        """This rank's rows by group: each group's number, and its rows."""
+        groups = self.count_groups(total, phase)
+        group_of_row = torch.tensor(self.my_rows(total, phase), dtype=torch.int64) % groups
+        return [(group, rows[group_of_row == group]) for group in range(self.world.rank, groups, self.world.size)]
+
+    def micro_size(self, total: int, phase: Any) -> int:
+        return micro_batch_rows(total, self.world.size, self.count_groups(total, phase), self.micro)
+
+    def micro_batches(self, rows: Tensor, total: int, phase: Any) -> Iterator[tuple[Tensor, Tensor, bool]]:
+        """Equal micro-batches: each one's tokens, 1 for each of its real rows, and whether it is the last.
+
+        The last is padded with rows of zeros, so that one compiled shape serves.
+        """
+        size = self.micro_size(total, phase)
+        for start in range(0, len(rows), size):
+            part = rows[start : start + size]
+            real = (torch.arange(size) < len(part)).float()
+            padded = F.pad(part, (0, 0, 0, size - len(part)))
+            LEDGER.settle()
+            yield self.world.send(padded), self.world.send(real), start + size >= len(rows)
+
+    # One micro-batch
+
+    def with_added_losses(self, objective: Tensor, real: Tensor) -> Tensor:
+        """The objective, a sum over tokens, with all that add_loss was given in this micro-batch."""
+        for mean in LEDGER.settle(real):
+            objective = objective + mean * (real.sum() * self.cfg.seq_len)
+        return objective
+
+    def backpropagate(self, objective: Tensor, tokens: int, last: bool) -> None:
+        """Add the gradient of objective / tokens. In a step's last pass, finished gradients go to their owners."""
+        if last and self.world.size > 1:
+            self.optimizer.expect_last_pass(self.weight_copies.originals(parameters_behind(objective)))
+        (objective * (self.loss_scale / tokens)).backward()
+        self.world.tick(meeting=False)
+
+    # Plastic parameters
+
+    def mark_gradients(self, are_zero: bool) -> None:
+        """Remember the plastic parameters' gradients as they are now, in their spares."""
+        self.marked_at_zero = are_zero
+        if not are_zero:
+            for p, spare in self.plastic:
+                spare.copy_(p.grad)
+
+    def gradients_since_mark(self) -> list[Tensor]:
+        if self.marked_at_zero:
+            return [p.grad for p, _ in self.plastic]
+        return [torch.sub(p.grad.to(spare.device), spare, out=spare) for p, spare in self.plastic]
+
+    @contextlib.contextmanager
+    def weights_moved(self, directions: list[Tensor], rate: Tensor) -> Iterator[None]:
+        """Add rate * direction to each plastic parameter for a while. Its exact value is kept, and comes back."""
+        overflow_possible = self.model.kernels.precision == "fp16"
+        moved: list[tuple[Tensor, Tensor, Tensor | None]] = []  # a parameter, its own memory, and its value if copied
+        try:
+            with torch.no_grad():
+                for (p, spare), direction in zip(self.plastic, directions, strict=True):
+                    room = spare if spare.device == p.device else None
+                    target = torch.addcmul(p, direction.to(p.device), rate.to(p.device), out=room)
+                    if overflow_possible:  # the step will be redone, if its loss stays finite
+                        torch.where(target.isfinite(), target, p, out=target)
+                    if room is None:  # the device has no room for both, so the host keeps the value
+                        moved.append((p, p.data, spare.copy_(p)))
+                        p.copy_(target)
+                    else:  # the parameter points at the spare, and nothing is copied
+                        moved.append((p, p.data, None))
+                        p.data = target
+            yield
+        finally:
+            for p, its_memory, value in moved:
+                p.data = its_memory if value is None else its_memory.copy_(value)
+
+    # The whole step
+
+    def gradients(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
+        """Objective, next-token loss and squared gradient norm, over all ranks. Retries while memory runs out."""
+        optimizer = self.optimizer
+        undo = self.remember_state()
+        while True:
+            optimizer.zero_gradients()
+            sums = None
+            try:
+                with LEDGER.opened():
+                    sums = self.backward(rows, total, phase, step)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            squared = optimizer.finish_gradients()  # even so: the other ranks are waiting for these transfers
+            used_here = [id(shard.params[0]) in optimizer.used for shard in optimizer.optional]
+            any_ran_out, *used = self.world.agree(sums is None, *used_here)
+            optimizer.unused = {shard for shard, is_used in zip(optimizer.optional, used, strict=True) if not is_used}
+            if sums is not None and not any_ran_out:
+                return self.world.sum(torch.cat([sums, squared[None]]))
+            self.use_less_memory(self.micro_size(total, phase))
+            undo()
+
+    def remember_state(self) -> Callable[[], None]:
+        """Returns a function that puts the buffers and the ledger back, for passes that must leave no trace."""
+        logged = LEDGER.state()
+        before = {name: x.clone() for name, x in saved_buffers(self.model).items()}
+
+        @torch.no_grad()
+        def restore() -> None:
+            LEDGER.restore(logged)
+            for name, x in before.items():
+                self.model.get_buffer(name).copy_(x)
+
+        return restore
+
+    def use_less_memory(self, failed_size: int) -> None:
+        if failed_size > 1:
+            self.micro = failed_size // 2
+        elif not self.model.recompute:
+            self.micro = 1
+            self.model.recompute = True
+        elif self.plastic and not self.model.spares_on_host:
+            self.model.spares_on_host = True
+            self.plastic = [(p, torch.empty_like(p, device="cpu")) for p, _ in self.plastic]
+        else:
+            raise UserError("out of memory at one row per micro-batch: use more or larger GPUs, or a smaller model")
+        self.world.say(f"memory ran out: going on with micro-batches of {self.micro}, and the same global batch")
+        torch.cuda.empty_cache()
+
+    def overflowed(self, results: Tensor) -> bool:
+        """Adjust fp16's loss scale. This is the only path that waits for the device within a step."""
+        objective, _, grad_norm = results.tolist()
+        if math.isfinite(objective) and not math.isfinite(grad_norm) and self.loss_scale > 1:
+            self.loss_scale /= 2
+            self.clean_steps = 0
+            return True
+        self.clean_steps += 1
+        if self.clean_steps % 200 == 0 and self.loss_scale < LARGEST_LOSS_SCALE:
+            self.loss_scale *= 2
+        return False
+
+    def sum_gradients(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
+        """Run `backward`, and sum the gradients over the ranks. Every parameter's .grad is then the step's.
+
+        Returns the mean objective, the mean next-token loss and the gradient's norm.
+        """
+        loss_scale = self.loss_scale
+        undo = self.remember_state()
+        results = self.gradients(rows, total, phase, step)
+        results[2] = results[2].sqrt() / loss_scale
+        if self.model.kernels.precision != "fp16":
+            return results
+        if self.overflowed(results):
+            undo()
+            return self.sum_gradients(rows, total, phase, step)  # redone rather than skipped, so that no data is lost
+        self.optimizer.scale_gradients(1 / loss_scale)
+        return results
+
+    def warm_up(self, schedule: Any, steps: Iterable[int]) -> None:
+        """Compile every graph that the run will need, off the training clock, and change no state."""
+        undo = self.remember_state()
+        examples = {}
+        for step in steps:
+            phase = schedule.at(step)
+            examples[len(schedule.rows(step)), kind_of_phase(phase)] = step
+        for step in list(examples.values())[:MOST_WARM_UPS]:
+            total = len(schedule.rows(step))
+            phase = schedule.at(step)
+            count = len(self.my_rows(total, phase))
+            if not self.count_groups(total, phase):  # one micro-batch will do
+                count = self.micro_size(total, phase)
+            self.gradients(torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64), total, phase, step)
+        self.optimizer.zero_gradients()
+        self.optimizer.check_compiled_rules(self.model.trial_phase(whole_step=True))
+        undo()
+
+
+def evaluate(model: Model, world: World, mine: Tensor, total: int, phase: Any, micro: int) -> Tensor:
+    """The loss at every position of `total` rows, on all ranks. Rank r brings rows r, r + world size and so on."""
+    losses = torch.zeros(total, model.cfg.seq_len, device=world.device)
+    my_losses = losses[world.rank :: world.size]
+    model.eval()
+    done = 0
+    while done < len(mine):
+        part = mine[done : done + micro]
+        count = len(part)
+        if model.kernels.compile:  # one shape, one graph
+            part = F.pad(part, (0, 0, 0, micro - count))
+        try:
+            with LEDGER.opened(False):
+                my_losses[done : done + count] = model.token_losses(world.send(part), phase)[:count]
+            done += count
+        except RuntimeError as error:
+            if micro == 1 or not is_out_of_memory(error):
+                raise
+            micro //= 2  # no collective is under way, so the other ranks need not know
+        world.tick(meeting=False)
+    model.train()
+    return world.sum(losses)

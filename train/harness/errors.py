@@ -1,0 +1,42 @@
+"""The faults that a user can fix, and how a process leaves with one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from typing import NoReturn
+
+
+class UserError(Exception):
+    """A fault that the user can fix. It is shown as one message, without a traceback."""
+
+
+class MissingData(UserError):
+    """The data is not there yet. The launcher can wait for it."""
+
+
+class DamagedFile(UserError):
+    """A file of the run folder cannot be read."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a GPU. cuBLAS, Triton and the compiler each have their own way to say it."""
+    return isinstance(error, RuntimeError) and bool(
+        re.search("out of memory|OutOfMemoryError|ALLOC_FAILED", repr(error))
+    )
+
+
+def leave(code: int, message: str = "") -> NoReturn:
+    """Exit now. An orderly exit would wait for threads, and for ranks that may be gone."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        if message:
+            sys.stderr.write(message + "\n")
+        sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,220 @@
+"""From a recipe, SLOWRUN_<FIELD> variables and flags to a checked Config."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from harness.config import AnyConfig, RunConfig, flag
+from harness.errors import UserError
+from harness.older_formats import VERSION_1_RECIPES, VERSION_1_SETTINGS, has_old_recipes
+from harness.recipes import recipe_files
+
+Settings = dict[str, Any]  # from one source: a recipe, the environment or the command line
+
+
+def type_of(setting: Field[Any], default: Any) -> type:
+    """By the field's annotation, as in `float` or `int | None`, or else by its default."""
+    annotation = getattr(setting.type, "__name__", str(setting.type))
+    plain = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple)}
+    return plain.get(re.split(r"\W", annotation)[0], type(default))
+
+
+def unmet_need(setting: Field[Any], wanted: type, value: Any) -> str:
+    """What the value must be and is not; empty if it is good. A field that was not made by `opt` has no bounds."""
+    meta = setting.metadata
+    low = meta.get("low", -math.inf)
+    high = meta.get("high", math.inf)
+
+    def is_number(x: Any) -> bool:
+        return type(x) in (int, float) and math.isfinite(x) and low <= x <= high
+
+    def is_row(row: Any) -> bool:
+        return isinstance(row, list) and len(row) == meta["width"] and all(map(is_number, row))
+
+    if "choices" in meta:
+        good = value in meta["choices"]
+        need = "one of " + ", ".join(map(repr, meta["choices"]))
+    elif wanted is str:
+        good = isinstance(value, str)
+        need = "text"
+    elif wanted is bool:
+        good = value in (0, 1)
+        need = "true or false"
+    elif "width" in meta:
+        good = isinstance(value, list) and all(map(is_row, value))
+        need = f"a list of lists of {meta['width']} numbers"
+    elif wanted in (list, tuple):
+        good = isinstance(value, list)
+        need = "a list, as in [1, 2]"
+    elif wanted in (int, float):
+        good = is_number(value) and wanted(value) == value
+        need = "a whole number" if wanted is int else "a number"
+        if low > -math.inf:
+            need += f" from {low}"
+        if high < math.inf:
+            need += f" to {high}"
+    else:
+        return "declared in Config as bool, int, float, str or list"
+    return "" if good else need
+
+
+def aliases_of(kind: type[RunConfig]) -> dict[str, str]:
+    """Other names of its fields. An edit may have made one a field of its own, or have removed what it stands for."""
+    own = {setting.name for setting in fields(kind)}
+    aliases = kind.other_flags.ALIASES if kind.other_flags else {}
+    return {alias: target for alias, target in aliases.items() if alias not in own and target in own}
+
+
+def other_fields(kind: type[RunConfig]) -> tuple[Field[Any], ...]:
+    """Flags that are no fields, and are translated into some."""
+    return fields(kind.other_flags) if kind.other_flags else ()
+
+
+def unknown_flag(kind: type[RunConfig], name: str, origin: str) -> UserError:
+    """A guess is shown with its help, so that a flag that only looks alike is not taken for the one that was meant."""
+    helps = {setting.name: setting.metadata.get("help", "") for setting in (*other_fields(kind), *fields(kind))}
+    if name in helps:
+        instead = helps[name].rpartition("; ")[2]
+        return UserError(f"{origin}: {flag(name)} is for the command line only. Here, set {instead}")
+    helps |= {alias: helps[target] for alias, target in aliases_of(kind).items()}
+    hint = "--help lists them"
+    last_word = name.replace("learning_rate", "lr").rpartition("_")[2]
+    related = [other for other in helps if last_word in other.split("_") and other not in aliases_of(kind)]
+    if close := difflib.get_close_matches(name, helps, n=1, cutoff=0.85):
+        hint = f"did you mean {flag(close[0])} ({helps[close[0]]})?"
+    elif 0 < len(related) <= 8:
+        hint = f"see {', '.join(map(flag, related))} in --help"
+    return UserError(f"{origin}: {flag(name)} is not a trainer setting: {hint}")
+
+
+def from_text(text: str, wanted: type) -> Any:
+    """The value that text spells, or else the text."""
+    try:
+        if wanted in (int, float):
+            return float(text)
+        if wanted is bool:
+            return json.loads(text.lower())
+        return text if wanted is str else json.loads(text)
+    except ValueError:
+        return text
+
+
+def checked(kind: type[Any], name: str, value: Any, origin: str) -> Any:
+    """A field's value, from a recipe or from text, with the field's type and within its bounds."""
+    known = {setting.name: setting for setting in fields(kind)}
+    if name not in known:
+        raise unknown_flag(kind, name, origin)
+    wanted = type_of(known[name], getattr(kind(), name))
+    parsed = from_text(value, wanted) if isinstance(value, str) else value
+    if need := unmet_need(known[name], wanted, parsed):
+        raise UserError(f"{origin}: {flag(name)} must be {need}, not {value!r}")
+    return wanted(parsed)
+
+
+def checked_settings(kind: type[RunConfig], values: dict[str, Any], origin: str) -> Settings:
+    """The checked settings from one source. A later source overrides an earlier one."""
+    settings = {}
+    for key, value in values.items():
+        name = key.replace("-", "_")
+        name = aliases_of(kind).get(name, name)
+        settings[name] = checked(kind, name, value, origin)
+    return kind.expand(settings)
+
+
+def load_recipe(kind: type[RunConfig], name: str, old: bool = False) -> Settings:
+    """A shipped recipe or a TOML file, over those that it extends. `old` takes them as format version 1 had them."""
+    settings: Settings = {}
+    for recipe in recipe_files(name, VERSION_1_RECIPES if old else None):
+        if "cycle_epochs" in recipe.values and not hasattr(kind(), "cycle_epochs"):
+            raise UserError(f"the recipe {Path(recipe.name).stem} trains in cycles: use the job train_unlimited")
+        settings |= checked_settings(kind, recipe.values, recipe.name)
+    return settings
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+
+def make_parser(kind: type[RunConfig]) -> Parser:
+    parser = Parser(description=kind.__doc__, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--recipe", default=os.environ.get("SLOWRUN_RECIPE", "tiny"), help="a recipe's name or path")
+    defaults = kind()
+    of_the_run = {setting.name for setting in fields(RunConfig)}
+    for setting in sorted(fields(kind), key=lambda setting: setting.name in of_the_run):  # the trainer's own first
+        name = setting.name
+        default = getattr(defaults, name)
+        spellings = [flag(name), *(flag(alias) for alias, target in aliases_of(kind).items() if target == name)]
+        note = f"{setting.metadata.get('help', '')} (default: {default!r})".replace("%", "%%")
+        metavar = "|".join(map(str, setting.metadata.get("choices", "X")))
+        if isinstance(default, bool):
+            parser.add_argument(*spellings, dest=name, metavar=metavar, help=note, nargs="?", const="true")
+            parser.add_argument(flag("no_" + name), dest=name, action="store_false", help=argparse.SUPPRESS)
+        else:
+            parser.add_argument(*spellings, dest=name, metavar=metavar, help=note)
+
+    group = parser.add_argument_group(*kind.other_flags.HEADING) if kind.other_flags else parser
+    for setting in other_fields(kind):
+        if not hasattr(defaults, setting.name):
+            metavar = "|".join(setting.metadata.get("choices", "X"))
+            group.add_argument(flag(setting.name), metavar=metavar, help=setting.metadata["help"])
+    return parser
+
+
+def read_flags(argv: Sequence[str], kind: type[RunConfig]) -> dict[str, Any]:
+    """The flags that were given, still as text. They may be spelt with - or _."""
+    words = [re.sub(r"^--[\w-]+", lambda found: found[0].replace("_", "-"), word) for word in argv]
+    given, rest = make_parser(kind).parse_known_args(words)
+    if rest and rest[0].startswith("--"):
+        name = rest[0].removeprefix("--").partition("=")[0]
+        raise unknown_flag(kind, name.replace("-", "_"), "command line")
+    if rest:
+        raise UserError(f"command line: {rest[0]!r} belongs to no flag (see --help)")
+    return {name: value for name, value in vars(given).items() if value is not None}
+
+
+def read_variables(kind: type[RunConfig]) -> dict[str, str]:
+    variables = {setting.name: f"SLOWRUN_{setting.name.upper()}" for setting in fields(kind)}
+    return {name: os.environ[variable] for name, variable in variables.items() if variable in os.environ}
+
+
+def parse_config(argv: Sequence[str], kind: type[AnyConfig], old: bool | None = None) -> tuple[AnyConfig, Settings]:
+    """The config, and the recipe under it. Flags beat SLOWRUN_<FIELD> variables, which beat the recipe.
+
+    `old` takes the recipes as format version 1 had them. By default, the run folder says whether to.
+    """
+    flags = read_flags(argv, kind)
+    recipe_name = flags.pop("recipe")
+    own = {setting.name for setting in fields(kind)}
+    others = {name: checked(kind.other_flags, name, flags[name], "command line") for name in flags if name not in own}
+    chosen = checked_settings(kind, read_variables(kind), "environment")
+    chosen |= checked_settings(kind, {name: text for name, text in flags.items() if name in own}, "command line")
+
+    recipe = load_recipe(kind, recipe_name, old=bool(old))
+    if old:
+        recipe = VERSION_1_SETTINGS | recipe
+    cfg = kind(**recipe | chosen)
+    if "run_name" in flags and "run_dir" not in recipe | chosen:
+        cfg.run_dir = f"runs/{cfg.run_name}"
+    if old is None and has_old_recipes(cfg.run_dir):
+        return parse_config(argv, kind, old=True)
+
+    for pattern, instead in getattr(kind, "IDLE_FLAGS", {}).items():
+        if idle := [name for name in flags if re.fullmatch(pattern, name)]:
+            raise UserError(f"{flag(idle[0])} would do nothing in this program: use {instead}")
+    if others:
+        kind.other_flags.translate(cfg, others)
+    cfg.resolve()
+    if kind.other_flags:
+        kind.other_flags.refuse_idle(cfg, list(flags))
+    vars(cfg)["given"] = frozenset(chosen)
+    return cfg, recipe

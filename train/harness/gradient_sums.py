@@ -1,0 +1,61 @@
+"""Gradients that are summed within the compiled graphs.
+
+A gradient is a sum over layers or micro-batches, which autograd takes between the compiled graphs, in passes of its
+own. A tensor that has the attribute `gradient_sum` has its gradients added to that within the graphs instead.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class AddGradientTo(torch.autograd.Function):
+    """Changes no value. The backward pass adds the gradient to `total`, and passes none on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, total: Tensor) -> Tensor:
+        ctx.total = total
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, None]:
+        ctx.total.add_(upstream[0])
+        return None, None
+
+
+class TakeGradientFrom(torch.autograd.Function):
+    """Changes no value. The backward pass, which comes here after all that used x, passes `total` on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, total: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.total = total
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor, None]:
+        total, ctx.total = ctx.total, None
+        return (total if upstream[0] is None else total.add_(upstream[0])), None
+
+
+def gradient_sum_of(x: Tensor) -> Tensor | None:
+    return getattr(x, "gradient_sum", None) if torch.is_grad_enabled() else None
+
+
+def diverted(x: Tensor) -> Tensor:
+    """x, with its gradient going to its gradient_sum if it has one."""
+    total = gradient_sum_of(x)
+    return x if total is None else AddGradientTo.apply(x, total)
+
+
+def shared_by_layers(x: Tensor, kernels: Any) -> Tensor:
+    """Changes no value. It says that every layer takes x, so that their gradients of it can be summed faster."""
+    if not (kernels.fused_sums and x.requires_grad):
+        return x
+    total = torch.zeros_like(x)
+    shared = TakeGradientFrom.apply(x, total)
+    shared.gradient_sum = total
+    return shared

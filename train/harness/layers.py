@@ -1,0 +1,98 @@
+"""Norms and matrix products, each by the fastest path that the run has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from harness.cpu_products import cpu_linear
+from harness.fp8 import Fp8Linears, fp8_linears
+from harness.gradient_sums import diverted
+from harness.kernels import DTYPES, Kernels, without_autocast
+
+NORM_EPSILON = 2**-23
+
+
+class Norm(torch.autograd.Function):
+    """RMS norm that keeps its output, as what follows it does anyway. The stock one keeps or recomputes its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        scale = (x.float().square().mean(-1, keepdim=True) + NORM_EPSILON).rsqrt()
+        out = (x * scale).to(x.dtype, copy=True)  # compiled by torch 2.11, a cast that does nothing loses the gradient
+        ctx.save_for_backward(out, scale)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
+        out, scale = ctx.saved_tensors
+        grad = upstream[0].float()
+        along = (grad * out).mean(-1, keepdim=True)
+        return (scale * (grad - out * along)).to(out.dtype)
+
+
+def norm(x: Tensor) -> Tensor:
+    """RMS norm over the last dimension, with no gain."""
+    if torch.compiler.is_compiling():
+        return Norm.apply(x)
+    if not x.is_cuda:
+        return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON).to(x.dtype)
+    with without_autocast(x.device):  # it would copy x to fp32 and back; the kernel sums in fp32 anyway
+        return F.rms_norm(x, (x.size(-1),), eps=NORM_EPSILON)
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T. Weights stay in fp32, and are cast for each product."""
+    if x.is_cpu and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        return cpu_linear(x, weight.to(x.dtype))
+    return F.linear(x, weight.to(x.dtype))
+
+
+def mix_row_blocks(mix: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cut the weight's rows into len(mix) blocks. Block i of the result is the sum of mix[i, j] * block j.
+
+    In 16 bits, a GPU's fast kernels need sizes that 8 divides. So each block is cut further, and its parts are mixed
+    side by side: 14 heads become 56 parts. The terms that this adds are zeros.
+    """
+    parts = 8 // math.gcd(len(mix), 8)
+    if dtype.itemsize == 2 and parts > 1:
+        side_by_side = torch.eye(parts, device=mix.device)
+        mix = (mix[:, None, :, None] * side_by_side[:, None]).view(len(mix) * parts, -1)
+    return (mix @ diverted(weight).view(len(mix), -1)).view_as(weight)
+
+
+def fast_linears(x: Tensor, weights: Sequence[Tensor], kernels: Kernels, training: bool, normed: bool) -> list[Tensor]:
+    """linear(x, weight) for each weight. Evaluation is never in fp8."""
+    weights = [diverted(weight) for weight in weights]
+    if kernels.fp8_layers and training and all(size % 16 == 0 for weight in weights for size in weight.shape):
+        if torch.is_grad_enabled():
+            results = Fp8Linears.apply(x.flatten(0, -2), normed, *weights)
+        else:  # here the compiler would mistake which argument is which
+            results, _ = fp8_linears(x.flatten(0, -2), weights, normed)
+        return [y.unflatten(0, x.shape[:-1]) for y in results]
+    if kernels.joined_products and len(weights) > 1:  # the backward pass then has no input gradients to add up
+        joined = torch.cat([weight.to(x.dtype) for weight in weights])
+        return list(linear(x, joined).split([len(weight) for weight in weights], -1))
+    return [linear(x, weight) for weight in weights]
+
+
+class Layer(nn.Module):
+    """A module whose matrix products take the fast paths."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.dtype = DTYPES[kernels.precision]  # of the activations; parameters are always fp32
+
+    def linears(self, u: Tensor, *weights: Tensor) -> list[Tensor]:
+        """linear(u, weight) for each weight, by the fastest path. `u` must be normed."""
+        return fast_linears(u, weights, self.kernels, self.training, normed=True)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """linear(x, weight) for any x, by the fastest path."""
+        return fast_linears(x, [weight], self.kernels, self.training, normed=False)[0]

@@ -1,0 +1,90 @@
+"""Build a saved model, with the trainer that wrote it."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from dataclasses import fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from harness.config import RunConfig, flag
+from harness.errors import UserError
+from harness.files import read_tensors, sha256_of
+from harness.kernel_choice import kernels_for_all
+from harness.model import build_model, restored_phase
+from harness.older_formats import RELEASED_TRAINERS, as_a_present_model, with_present_names
+from harness.origins import is_unedited
+from harness.parameters import misfit, named_state
+from harness.ranks import World
+from harness.saved_files import trainer_of, weights_of
+from harness.source import source_digest, source_of
+
+
+def import_trainer(path: Path, name: str = "") -> ModuleType:
+    """A trainer's file, as a module. It can import what lies beside it."""
+    name = name or f"train_gpt_{sha256_of(path)[:16]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module  # dataclasses look for it there
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_with(trainer: Path, weights: Path, device: torch.device) -> tuple[Any, Any, dict[str, Any]]:
+    module = import_trainer(trainer)
+    try:
+        model, phase, about = module.load_model(weights, device)
+    except module.UserError as error:  # each bundle has a class of its own
+        raise UserError(str(error)) from None
+    return as_a_present_model(model, phase), phase, about
+
+
+def computes_the_same(kind: type[RunConfig], digest: str | None) -> bool:
+    """Whether this trainer is the one with that SHA-256, or is the unedited successor of an unedited release."""
+    if digest in RELEASED_TRAINERS.values():
+        return is_unedited(source_of(kind))
+    return digest == source_digest(kind)
+
+
+def load_saved(
+    kind: type[RunConfig], path: str | Path, device: str | torch.device, own_trainer: bool
+) -> tuple[Any, Any, dict[str, Any]]:
+    """See load_model in the trainer, whose Config `kind` is."""
+    weights = weights_of(Path(path).expanduser())
+    device = torch.device(device)
+    tensors, about = read_tensors(weights)
+    digest = about.get("trainer_sha256")
+    if own_trainer and not computes_the_same(kind, digest):
+        trainer = trainer_of(weights, digest)
+        if trainer and not computes_the_same(kind, sha256_of(trainer)):
+            return load_with(trainer, weights, device)
+        if digest and not trainer:
+            print(
+                f"warning: {weights} was written by another trainer than this one, and its run folder's trainer.py "
+                "is not beside it. If the two models differ, so will the results",
+                file=sys.stderr,
+            )
+
+    tensors = with_present_names(tensors, about)
+    if unknown := about["config"].keys() - {setting.name for setting in fields(kind)}:
+        problem = f"this trainer has no {flag(min(unknown))}"
+    else:
+        cfg = kind(**about["config"], compile="off")
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(cfg.seed)  # for what is drawn but not saved
+            model = build_model(cfg, about["vocab"], kernels_for_all(cfg, World(device)), device).eval()
+        problem = misfit(named_state(model), tensors)
+    if problem:
+        raise UserError(f"{weights} does not fit this trainer's model ({problem}): load it with the one that wrote it")
+    for name, x in named_state(model).items():
+        x.detach().copy_(tensors[name])
+    model.bos = about["bos"]
+    model.phase = restored_phase(model.phase, about["phase"])
+    return model, model.phase, about

@@ -1,0 +1,269 @@
+"""Apply the update rules, with their state sharded among the ranks.
+
+A shard's gradient is summed on its owner while the backward pass goes on, and its new weights are sent out while other
+shards are updated.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.errors import UserError, first_line
+from harness.model import Model
+from harness.parameters import EVERY_STEP, ONLY_MULTIPLIED, has_tag, is_hooked, is_table, saved_buffers
+from harness.ranks import World
+from harness.rules import CompiledRule, Rule, State, assign_rules, initial_state, state_like, update_declared
+from harness.shards import ParameterShard, assign_owners, cut_bank, form_banks
+from harness.source import reads_gradients
+
+
+class Optimizer:
+    def __init__(self, model: Model, world: World) -> None:
+        self.model = model
+        self.world = world
+        self.rules, _ = assign_rules(model)
+        self.is_compiled = model.kernels.compile  # whether compiled rules are
+        # If an edit reads gradients, every rank gets their sums, and they outlast the update.
+        self.shows_gradients = reads_gradients(type(model))
+
+        self.banks = form_banks(model, self.rules)
+        shards: list[ParameterShard] = []
+        for members in self.banks:
+            shards += cut_bank(members, self.rules[next(iter(members))], model.vocab, world.size)
+        assign_owners(shards, world.size)
+        # Every rank must start its transfers in one order. This is the order in which gradients become ready.
+        place = {id(p): index for index, p in enumerate(model.parameters_by_first_use())}
+        self.shards = sorted(shards, key=lambda shard: -place.get(id(shard.params[0]), -1))
+        self.mine = [shard for shard in self.shards if shard.owner == world.rank]
+        self.optional = [shard for shard in self.shards if not has_tag(shard.params[0], EVERY_STEP)]
+        self.homes = {p: (p.data, p.grad) for shard in self.shards for p in shard.params}  # in the banks
+
+        self.used: set[int] = set()  # the parameters that have had a gradient in this step, on this rank
+        self.unused: set[ParameterShard] = set()  # the optional shards that have had none on any rank
+        self.ready: set[int] | None = None  # during a step's last backward pass, the parameters that it has finished
+        self.transfers: list[Any] = []
+        self.holds_rounded = False  # whether other ranks' weights are here only as far as bf16 has them
+        for p, (_, grad) in self.homes.items():
+            p.register_post_accumulate_grad_hook(self.on_gradient)
+            # An optional parameter counts as used only if autograd reaches it.
+            if model.kernels.fused_sums and has_tag(p, EVERY_STEP) and not is_hooked(p) and grad is not None:
+                vars(p)["gradient_sum"] = grad.data
+
+        # Different GPU models initialise differently from one seed, so copy the owners' weights.
+        self.broadcast_weights()
+        self.reset_state()
+
+    def reset_state(self) -> None:
+        """A rule's first state may depend on the weights, so call this when they have been replaced."""
+        for shard in self.mine:
+            shard.state = initial_state(shard.rule, shard.weights)
+            shard.averages = {name: torch.zeros_like(shard.weights) for name in self.model.cfg.running_averages()}
+
+    def main_rule(self) -> Rule:
+        """The one that updates most of the layers' weights."""
+        counts: dict[int, int] = {}
+        for name, rule in self.rules.items():
+            p = self.model.get_parameter(name)
+            counts[id(rule)] = counts.get(id(rule), 0) + (0 if is_table(p, self.model.vocab) else p.numel())
+        return max(self.rules.values(), key=lambda rule: counts[id(rule)])
+
+    # Gradients
+
+    def expect_last_pass(self, reached: set[int]) -> None:
+        """Send each gradient as soon as it is complete. One that this pass does not reach is complete already."""
+        self.ready = {id(p) for shard in self.shards for p in shard.params} - reached
+        self.send_gradients(self.ready)
+
+    def on_gradient(self, p: Tensor) -> None:
+        self.used.add(id(p))
+        if self.ready is None:
+            return
+        if id(p) in self.ready:
+            raise UserError(
+                "a parameter got more gradient after its own had left for another rank: "
+                "if you call torch.utils.checkpoint, pass use_reentrant=False"
+            )
+        self.ready.add(id(p))
+        self.send_gradients(self.ready)
+
+    def send_gradients(self, ready: set[int] | None = None) -> None:
+        """Start the next transfers, as far as their parameters are ready; without `ready`, all that are left."""
+        if self.world.size == 1:
+            return
+        for shard in self.shards[len(self.transfers) :]:
+            if ready is not None and any(id(p) not in ready for p in shard.params):
+                return
+            if self.shows_gradients:
+                self.transfers.append(dist.all_reduce(shard.flat_grad, async_op=True))
+            else:
+                self.transfers.append(dist.reduce(shard.flat_grad, shard.owner, async_op=True))
+
+    def finish_gradients(self) -> Tensor:
+        """Wait until the owners hold the summed gradients; return this rank's share of their squared norm."""
+        self.take_back_assigned()
+        self.world.tick()
+        self.send_gradients()
+        for transfer in self.transfers:
+            transfer.wait()
+        self.ready = None
+        self.transfers = []
+        if not self.mine:
+            return torch.zeros((), device=self.world.device)
+        gradients = [shard.flat_grad.view(-1) for shard in self.mine]
+        return torch.stack([torch.dot(grad, grad) for grad in gradients]).sum()
+
+    def take_back_assigned(self) -> None:
+        """An edit may assign to p.data or p.grad, which would cut the parameter off from its bank."""
+        for p, (data, grad) in self.homes.items():
+            if p.data_ptr() != data.data_ptr():
+                p.data = data.copy_(p.data)
+            if grad is not None and p.grad is not grad:
+                p.grad = grad.zero_() if p.grad is None else grad.copy_(p.grad.detach())
+
+    def zero_gradients(self) -> None:
+        self.take_back_assigned()
+        for shard in self.shards:
+            shard.flat_grad.zero_()
+        self.used.clear()
+
+    @torch.no_grad()
+    def scale_gradients(self, factor: Tensor | float) -> None:
+        """Multiply all the summed gradients."""
+        self.take_back_assigned()
+        for shard in self.shards if self.shows_gradients else self.mine:
+            shard.flat_grad.mul_(factor)
+
+    # Updates
+
+    def update_of(self, rule: Rule) -> Callable[[Tensor, Tensor, State, Any], None]:
+        if not (self.is_compiled and isinstance(rule, CompiledRule) and type(rule).update is CompiledRule.update):
+            return rule.update
+
+        def update(weights: Tensor, grad: Tensor, state: State, phase: Any) -> None:
+            scheduled = self.world.send(torch.tensor(rule.scheduled(phase)))
+            self.model.run(type(rule).apply, rule, weights.detach(), grad.detach(), state, scheduled)
+
+        return update
+
+    def update(self, shard: ParameterShard, phase: Any) -> None:
+        if shard in self.unused:
+            return
+        grad = shard.grad.clone() if self.shows_gradients else shard.grad
+        update = self.update_of(shard.rule)
+        update_declared(shard.rule, lambda state: update(shard.weights, grad, state, phase), shard.state)
+
+    def step(self, phase: Any) -> None:
+        """Apply each rule to its parameters, and give every rank the result."""
+        self.take_back_assigned()
+        self.each_shard(lambda shard: self.update(shard, phase), rounded=True)
+        for x in saved_buffers(self.model).values():  # as in PyTorch's DistributedDataParallel, rank 0's count
+            self.world.share(x)
+
+    @torch.no_grad()
+    def compiled_rule_error(self, shard: ParameterShard, phase: Any) -> float:
+        """Against the plain code, over two steps on made-up values of this shard's shape."""
+        results = []
+        for update in (self.update_of(shard.rule), shard.rule.update):
+            generator = torch.Generator(self.world.device).manual_seed(0)
+            weights, grad = (shard.as_its_rule_takes(torch.empty_like(shard.flat)) for _ in range(2))
+            weights.normal_(std=max(shard.params[0].shape, default=1) ** -0.5, generator=generator)
+            before = weights.clone()
+            state = initial_state(shard.rule, weights)
+            for _ in range(2):
+                update(weights, grad.normal_(generator=generator), state, phase)
+            results.append([weights - before, *state.values()])
+        errors = [relative_error(ours, plain.float()) for ours, plain in zip(*results, strict=True)]
+        return torch.stack(errors).max().item()
+
+    def check_compiled_rules(self, phase: Any) -> None:
+        """Compile the rules for each of this rank's shapes. If one is wrong, the plain code runs instead."""
+        compiled = [shard for shard in self.mine if self.is_compiled and isinstance(shard.rule, CompiledRule)]
+        for shard in {(id(shard.rule), shard.weights.shape): shard for shard in compiled}.values():
+            # bf16 explains 2%. A thin matrix has too few singular values to average over, and 9% has been seen.
+            allowed = 0.08 if min(shard.weights.shape[-2:], default=1) >= 32 else 0.3
+            try:
+                error = self.compiled_rule_error(shard, phase)
+                problem = "" if error < allowed else f"it is {error:.0%} off"
+            except torch._dynamo.exc.Unsupported as unsupported:
+                problem = f"it fails ({first_line(unsupported)})"
+            if problem:
+                name = type(shard.rule).__name__
+                print(f"note: rank {self.world.rank} runs {name} uncompiled: compiled, {problem}", flush=True)
+                self.is_compiled = False
+                return
+
+    # Weights
+
+    def round_transfers(self, exact: set[int]) -> None:
+        """Send in bf16 the weights that are only ever used in bf16. Those with an id in `exact` are not."""
+        for shard in self.shards:
+            shard.travels_rounded = all(has_tag(p, ONLY_MULTIPLIED) and id(p) not in exact for p in shard.params)
+
+    @torch.no_grad()
+    def each_shard(self, change: Callable[[ParameterShard], Any], rounded: bool = False) -> None:
+        """Let the owners change their shards' weights, and broadcast the result."""
+        owned = [[shard for shard in self.shards if shard.owner == rank] for rank in range(self.world.size)]
+        transfers = []
+        for turn in itertools.zip_longest(*owned):  # all ranks work on one shard each, and send it while on the next
+            if turn[self.world.rank]:
+                change(turn[self.world.rank])
+            for shard in filter(None, turn) if self.world.size > 1 else ():
+                parcel = shard.flat
+                if rounded and shard.travels_rounded:
+                    parcel = torch.empty_like(shard.flat, dtype=torch.bfloat16)
+                    if shard.owner == self.world.rank:
+                        parcel.copy_(shard.flat)
+                transfers.append((shard, parcel, dist.broadcast(parcel, shard.owner, async_op=True)))
+        self.world.tick()
+        for shard, parcel, transfer in transfers:
+            transfer.wait()
+            if parcel is not shard.flat and shard.owner != self.world.rank:
+                shard.flat.copy_(parcel)
+        self.holds_rounded = any(parcel is not shard.flat for shard, parcel, _ in transfers)
+
+    def broadcast_weights(self) -> None:
+        """Give every rank the owners' weights."""
+        self.each_shard(change=lambda shard: None)
+
+    def make_exact(self) -> None:
+        """Call this on every rank before the weights are read for anything but a step."""
+        if self.holds_rounded:
+            self.broadcast_weights()
+
+    def blend(self, key: str, share: float) -> None:
+        """Move a running average toward the present weights."""
+        for shard in self.mine:
+            shard.averages[key].lerp_(shard.weights, share)
+
+    def swap(self, key: str) -> None:
+        """Exchange the weights with a running average."""
+
+        def exchange(shard: ParameterShard) -> None:
+            before = shard.weights.clone()
+            shard.weights.copy_(shard.averages[key])
+            shard.averages[key] = before
+
+        self.each_shard(exchange)
+
+    def state_parts(self) -> Iterator[tuple[str, ParameterShard, Tensor]]:
+        """All that a checkpoint needs of each shard: the real tensor on its owner, and a scratch one elsewhere."""
+        for shard in self.shards:
+            state = shard.state
+            averages = shard.averages
+            if shard.owner != self.world.rank:
+                state = state_like(shard.rule, shard.weights.shape)
+                averages = dict.fromkeys(self.model.cfg.running_averages(), shard.weights)
+            for kind, tensors in (("optimizer", state), ("averages", averages)):
+                for key, x in tensors.items():
+                    is_mine = shard.owner == self.world.rank
+                    yield f"{kind}/{key}", shard, x if is_mine else shard.flat.new_empty(x.shape, dtype=x.dtype)
+
+
+def relative_error(ours: Tensor, plain: Tensor) -> Tensor:
+    return (ours.float() - plain).norm() / plain.norm().clamp_min(1e-30)

@@ -1,0 +1,215 @@
+"""Update rules: what an optimizer is to the harness, and which parameter takes which."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import FrozenInstanceError, asdict, dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from harness.config import flag
+from harness.errors import UserError
+from harness.ranks import to_device
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An optimizer for some parameters. Its fields are its hyperparameters; all that changes goes in its state.
+
+    `takes` says what `weights`, `grad` and the tensors of the state are. The last two are faster, and then each
+    tensor of the state must have the first dimension of `weights`.
+
+    "parameter"  one whole parameter at a time, as in torch.optim
+    "matrices"   a stack of matrices, [N, outputs, inputs]. Each must be updated without regard to the others
+    "values"     any part of some parameters, [N, ...]. Each value must be updated without regard to the others
+    """
+
+    lr: float
+    takes: ClassVar[str] = "parameter"
+
+    def init_state(self, weights: Tensor) -> State:
+        """The harness shards what this returns among the ranks (ZeRO-1), saves it and restores it."""
+        return {}
+
+    def update(self, weights: Tensor, grad: Tensor, state: State, phase: Any) -> None:
+        """Change `weights` in place. `grad` is summed over the ranks, and may be overwritten."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class CompiledRule(Rule):
+    """A rule that is compiled on a GPU. What changes with the step comes as a tensor, so that one graph serves."""
+
+    def scheduled(self, phase: Any) -> list[float]:
+        """The hyperparameters that change with the step."""
+        raise NotImplementedError
+
+    def apply(self, weights: Tensor, grad: Tensor, state: State, scheduled: Tensor) -> None:
+        raise NotImplementedError
+
+    def update(self, weights: Tensor, grad: Tensor, state: State, phase: Any) -> None:
+        self.apply(weights, grad, state, to_device(torch.tensor(self.scheduled(phase)), weights.device))
+
+
+def fits(name: str, key: str) -> bool:
+    return fnmatch.fnmatchcase(name, key) or fnmatch.fnmatchcase(name, f"*.{key}")
+
+
+def describe_rule(rule: Rule) -> str:
+    text = f"{type(rule).__name__}, learning rate {rule.lr:.3g}"
+    return f"{text}, with weight decay" if getattr(rule, "decays", False) else text
+
+
+def check_rule(name: str, rule: Any, p: Tensor) -> None:
+    if not isinstance(rule, Rule) or type(rule).update is Rule.update:
+        raise UserError(
+            f"the rule for {name} in update_rules has no update: give AdamW(lr), Muon(lr), "
+            "or a subclass of Rule that defines update(self, weights, grad, state, phase)"
+        )
+    if rule.takes == "matrices" and p.dim() < 2:
+        raise UserError(
+            f"{name} is no matrix, so {type(rule).__name__} cannot update it: give it AdamW in update_rules"
+        )
+
+
+def may_be_absent(model: nn.Module, key: str) -> bool:
+    """Whether the key is for a feature that is switched off, whose attribute is then None."""
+    attributes = {name for module in model.modules() for name, value in vars(module).items() if value is None}
+    return bool(attributes & set(key.split(".")))
+
+
+def fields_that_only_set(model: Any, idle_key: str, used_keys: set[str]) -> list[str]:
+    """The numbers in the config that change the rule under this key, and no rule that is used."""
+    cfg = model.cfg
+    before = model.update_rules()
+    found = []
+    try:
+        for name, value in asdict(cfg).items():
+            if isinstance(value, float) and value:
+                model.cfg = replace(cfg, **{name: value / 2})
+                changed = {key for key, rule in model.update_rules().items() if rule != before.get(key)}
+                if idle_key in changed and not changed & used_keys:
+                    found.append(name)
+    finally:
+        model.cfg = cfg
+    return found
+
+
+def tied_notes(model: Any, table: dict[str, Rule], used_keys: set[str]) -> Iterator[str]:
+    """A parameter with two names takes the rule of its first. A flag for the other's is refused."""
+    first_names: dict[Tensor, str] = {}
+    for name, p in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(p, name)
+        key = next((key for key in table if fits(name, key)), None)
+        if first == name or key is None or key in used_keys:
+            continue
+        note = f"{name} is tied to {first}, and takes its rule"
+        idle = fields_that_only_set(model, key, used_keys)
+        if given := [field_name for field_name in idle if field_name in model.cfg.given]:
+            raise UserError(f"{flag(given[0])} would do nothing, as {note}: leave it out")
+        yield f"{note}, so {', '.join(map(flag, idle))} has no effect" if idle else note
+
+
+def assign_rules(model: Any) -> tuple[dict[str, Rule], list[str]]:
+    """The rule of each trained parameter, and notes on those that took a default and on keys that fit nothing."""
+    table = model.update_rules()
+    rules = {}
+    notes = []
+    used_keys = set()
+    for name, p in model.named_parameters():
+        if not p.requires_grad:
+            continue
+        key = next((key for key in table if fits(name, key)), None)
+        if key is None:
+            rule = model.default_rule(table, model.get_submodule(name.rpartition(".")[0]), p)
+            in_any_layer = re.sub(r"\.\d+\.", ".*.", name)
+            notes.append(f"{in_any_layer} is not in update_rules, so it takes a default: {describe_rule(rule)}")
+        else:
+            rule = table[key]
+            used_keys.add(key)
+        check_rule(name, rule, p)
+        rules[name] = rule
+
+    notes += tied_notes(model, table, used_keys)
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    for key in table:
+        if not any(fits(name, key) for name in names) and not may_be_absent(model, key):
+            notes.append(f"the key {key!r} of update_rules fits no parameter")
+    return rules, list(dict.fromkeys(notes))
+
+
+def initial_state(rule: Rule, weights: Tensor) -> State:
+    """What the rule declares, checked, on the weights' device and in memory of its own."""
+    whose = f"{type(rule).__name__}.init_state"
+    with torch.no_grad():
+        state = rule.init_state(weights)
+    if not isinstance(state, dict):
+        raise UserError(f"{whose} must return a dict of tensors, not {state!r}")
+    for key, x in state.items():
+        if not isinstance(x, Tensor):
+            raise UserError(f'{whose} gives "{key}" as {x!r}, and only tensors are saved: use torch.tensor(...)')
+        if rule.takes != "parameter" and x.shape[:1] != weights.shape[:1]:
+            raise UserError(
+                f'{whose} gives "{key}" the shape {list(x.shape)} for a stack of {list(weights.shape)}: '
+                'give it the same first dimension, or set takes = "parameter" in the class'
+            )
+    return {
+        key: x.detach().to(weights.device, memory_format=torch.contiguous_format, copy=True) for key, x in state.items()
+    }
+
+
+def state_like(rule: Rule, shape: Sequence[int]) -> State:
+    """Only the shapes and types of the state. It takes no memory, unless init_state reads values."""
+    try:
+        return initial_state(rule, torch.empty(shape, device="meta"))
+    except (RuntimeError, NotImplementedError):
+        return {key: x.to("meta") for key, x in initial_state(rule, torch.zeros(shape)).items()}
+
+
+def state_bytes(rule: Rule, p: Tensor) -> int:
+    shape: Sequence[int] = p.shape
+    if rule.takes != "parameter":
+        shape = (p.shape[:-2].numel(), *p.shape[-2:])
+    return sum(x.nbytes for x in state_like(rule, shape).values())
+
+
+def update_declared(rule: Rule, update: Callable[[State], Any], state: State) -> None:
+    """Run an update on the state. Only declared state is saved, so any other would be lost without a word."""
+    whose = type(rule).__name__
+    given = dict(state)
+    attributes = set(vars(rule))
+    try:
+        update(given)
+        has_changed_itself = set(vars(rule)) != attributes
+    except FrozenInstanceError:
+        has_changed_itself = True
+    if has_changed_itself:
+        raise UserError(
+            f"{whose}'s update sets an attribute of the rule, which no checkpoint would hold: "
+            f"keep that value in `state`, and declare it in {whose}.init_state"
+        )
+    if undeclared := given.keys() - state.keys():
+        key = min(undeclared)
+        raise UserError(
+            f'{whose}\'s update adds state["{key}"], which no checkpoint would hold: declare it in {whose}.init_state, '
+            f'as in "{key}": torch.zeros_like(weights)'
+        )
+    for key, x in state.items():
+        if given[key] is x:
+            continue
+        new = torch.as_tensor(given[key])  # the update has assigned to it, and not changed it in place
+        if new.shape != x.shape:
+            raise UserError(
+                f'{whose}\'s update makes state["{key}"] {list(new.shape)}, and {whose}.init_state declares it '
+                f"{list(x.shape)}: give it one shape"
+            )
+        given[key] = new.clone()  # it may be another tensor of the state, which is about to be overwritten
+    for key, x in state.items():
+        if given[key] is not x:
+            x.copy_(given[key])

@@ -1,0 +1,165 @@
+"""Run the self-check once for each piece of code, and keep what it found.
+
+`TRAINER --self-check` reads {"configs": [...]}, each as `--describe` gave it, and answers {"verdicts": [...]}.
+A pass is remembered in the cache folder. A job runs the check itself if it finds none there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.errors import UserError
+from harness.files import read_json, sha256_of, write_json
+from harness.origins import cache_folder, helper_files, is_unedited, with_our_imports
+from harness.ranks import World
+from harness.self_check.causality import check_every_stage
+from harness.self_check.children import CheckFailed, CheckUnavailable, side_by_side
+from harness.self_check.dividing import check_ranks, dependence_on_micro_batch
+from harness.self_check.resuming import check_resuming, train_unbroken
+from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
+from harness.source import files_of, runnable_file, source_digest, source_of
+
+SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
+TORCHRUN_VARIABLES = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+
+
+@dataclass
+class Verdict:
+    outcome: str  # shipped, passed, failed, skipped, needed, or unavailable on this machine
+    problem: str = ""
+    notes: list[str] = field(default_factory=list)
+    depends_on_micro_batch: bool = False
+
+
+def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
+    write_made_up_tokens(cfg, folder / "data")
+    cfg = with_settings(cfg, {"input_bin": str(folder / "data"), "self_check": False})
+    works: dict[str, Callable[[Path], Any]] = {
+        "stages": functools.partial(check_every_stage, trainer_class, cfg),
+        "unbroken": functools.partial(train_unbroken, trainer_class, cfg),
+        "micro_batches": functools.partial(dependence_on_micro_batch, trainer_class, cfg),
+    }
+    _, unbroken, parameter = side_by_side(folder, works)
+    works = {
+        "resuming": lambda _: check_resuming(trainer_class, cfg, folder, unbroken),
+        "ranks": lambda _: check_ranks(trainer_class, cfg, folder),
+    }
+    _, notes = side_by_side(folder, works)
+    if parameter:
+        notes.append(
+            f"the gradient depends on the size of the micro-batch, most in {parameter}. A loss over a whole batch "
+            "rightly does, so `compare` keeps apart runs whose micro-batches differ"
+        )
+    return Verdict("passed", notes=notes, depends_on_micro_batch=bool(parameter))
+
+
+def verdict_file(trainer_class: Any, small: Any) -> Path:
+    """A verdict holds for the code, and for all flags but the seed. A rate counts only by its sign."""
+    flags = {}
+    for name, value in asdict(small).items():
+        flags[name] = (value > 0) - (value < 0) if isinstance(value, float) else value
+    helpers = {name: sha256_of(path) for name, path in helper_files(files_of(trainer_class)[0]).items()}
+    key = json.dumps([source_digest(trainer_class), helpers, flags | {"seed": 0}], sort_keys=True)
+    return cache_folder() / "self_checks" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+
+def remembered_verdict(trainer_class: Any, small: Any) -> Verdict | None:
+    try:
+        return Verdict(**json.loads(verdict_file(trainer_class, small).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def check_now(trainer_class: Any, small: Any) -> Verdict:
+    if verdict := remembered_verdict(trainer_class, small):
+        return verdict
+    path = verdict_file(trainer_class, small)
+    try:
+        with tempfile.TemporaryDirectory(prefix="slowrun-check-") as folder:
+            verdict = run_checks(trainer_class, small, Path(folder))
+    except CheckFailed as failure:
+        return Verdict("failed", str(failure))
+    except (CheckUnavailable, OSError) as obstacle:
+        return Verdict("unavailable", str(obstacle))
+    with contextlib.suppress(OSError):  # a read-only cache only means checking again next time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, asdict(verdict))
+    return verdict
+
+
+def serve_self_check(program: Any) -> None:
+    for name in [name for name in os.environ if re.fullmatch(TORCHRUN_VARIABLES, name)]:
+        del os.environ[name]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)  # a forked process cannot use its parent's threads
+    verdicts = []
+    for settings in json.load(sys.stdin)["configs"]:
+        verdicts.append(check_now(program.trainer, program.trainer.config_class(**settings)))
+        if verdicts[-1].outcome != "passed":
+            break
+    print("\n" + json.dumps({"verdicts": list(map(asdict, verdicts))}))
+
+
+def known_verdict(trainer_class: Any, cfg: Any) -> Verdict:
+    """As far as it is known without running the check."""
+    if is_unedited(source_of(trainer_class)):
+        return Verdict("shipped")
+    is_wanted = getattr(cfg, "self_check", os.environ.get("SLOWRUN_SELF_CHECK") != "0")
+    return remembered_verdict(trainer_class, shrunk(trainer_class, cfg)) or Verdict(
+        "needed" if is_wanted else "skipped"
+    )
+
+
+def self_check_standing(trainer_class: Any, cfg: Any) -> dict[str, Any]:
+    """For `--describe`. If the check is needed, "config" is what to give `--self-check`."""
+    verdict = known_verdict(trainer_class, cfg)
+    config = asdict(shrunk(trainer_class, cfg)) if verdict.outcome == "needed" else None
+    return asdict(verdict) | {"config": config}
+
+
+def verdict_in_a_job(trainer_class: Any, cfg: Any) -> Verdict:
+    verdict = known_verdict(trainer_class, cfg)
+    if verdict.outcome != "needed":
+        return verdict
+    print("self-check: this code has not passed before, so it is checked on the CPU at a small size", flush=True)
+    request = json.dumps({"configs": [asdict(shrunk(trainer_class, cfg))]})
+    command = [sys.executable, str(runnable_file(trainer_class)), "--self-check"]
+    result = subprocess.run(command, input=request, env=with_our_imports(), capture_output=True, text=True)
+    if result.returncode:
+        return Verdict("unavailable", "".join(result.stderr.strip().splitlines()[-1:]) or f"code {result.returncode}")
+    return Verdict(**json.loads(result.stdout.splitlines()[-1])["verdicts"][0])
+
+
+def accept_verdict(verdict: Verdict, digest: str, folder: Path | None) -> None:
+    """Refuse the run, or record the verdict in its folder if this process writes there."""
+    anyway = "To start it anyway, as a run that is not verified, set SELF_CHECK=0 or pass --no-self-check"
+    if verdict.outcome == "failed":
+        raise UserError(f"the trainer fails its self-check: {verdict.problem}. {anyway}")
+    if verdict.outcome == "unavailable":
+        raise UserError(f"the trainer's self-check cannot run here: {verdict.problem}. {anyway}")
+    if verdict.outcome == "shipped" or not folder:
+        return
+    print(f"self-check: {verdict.outcome}", *(f"note: {note}" for note in verdict.notes), sep="\n", flush=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    trainers = read_json(folder / SELF_CHECK_FILE).get("trainers", {}) | {digest: asdict(verdict)}
+    write_json(folder / SELF_CHECK_FILE, {"schema_version": 1, "trainers": trainers})
+
+
+def require_self_check(trainer_class: Any, cfg: Any, world: World, program_digest: str) -> None:
+    verdict = world.tell(asdict(verdict_in_a_job(trainer_class, cfg)) if world.rank == 0 else None)
+    world.tick()
+    accept_verdict(Verdict(**verdict), program_digest, Path(cfg.run_dir) if world.writes else None)

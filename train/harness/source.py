@@ -1,0 +1,104 @@
+"""The code that is running, as the one file that a run folder keeps.
+
+In a job that is the bundle itself. A trainer that was started as it is gets bundled here. Each function is given some
+classes of the trainer, or of a program that is built on it, by which it finds their files.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import inspect
+import tempfile
+from pathlib import Path
+
+from harness.bundling import make_bundle, program_among
+from harness.files import atomic, sha256_of
+from harness.origins import IS_BUNDLE, bundle_bytes, bundle_parts, bundle_path, cache_folder, helper_files
+
+
+def files_of(*classes: type) -> tuple[Path, ...]:
+    """The trainer's file, then those of any programs."""
+    if IS_BUNDLE:
+        return (Path(__file__),)
+    bases = [base for kind in classes for base in reversed(kind.__mro__)]
+    own = [base for base in bases if base.__module__.partition(".")[0] not in ("builtins", "torch", "harness")]
+    return tuple(dict.fromkeys(Path(inspect.getfile(base)).absolute() for base in own))
+
+
+@functools.cache
+def bundled(files: tuple[Path, ...]) -> bytes:
+    """It is made once, at the start, so that editing the files while a run goes on changes no record."""
+    return make_bundle(files[0], program_among(files[1:])).encode()
+
+
+def source_of(*classes: type) -> bytes:
+    return bundle_bytes() if IS_BUNDLE else bundled(files_of(*classes))
+
+
+def source_digest(*classes: type) -> str:
+    return hashlib.sha256(source_of(*classes)).hexdigest()
+
+
+def runnable_file(*classes: type) -> Path:
+    """A file that Python can run, to ask this trainer something in a process of its own."""
+    if IS_BUNDLE:
+        return bundle_path()
+    trainer, *programs = files_of(*classes)
+    return cached_bundle(source_of(*classes)) if programs else trainer
+
+
+def cached_bundle(content: bytes) -> Path:
+    path = cache_folder() / "bundles" / f"{hashlib.sha256(content).hexdigest()[:24]}.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:  # every rank writes it
+        file.write(content)
+    return Path(file.name).replace(path)
+
+
+def keep_source(folder: Path, content: bytes) -> None:
+    """A run folder holds its trainer as trainer.py. Weights that an earlier one wrote still need that one."""
+    path = folder / "trainer.py"
+    digest = hashlib.sha256(content).hexdigest()
+    if IS_BUNDLE and path.absolute() == bundle_path():  # the job runs this very file, and the user may edit it
+        path = folder / ".trainers" / f"{digest[:8]}.py"
+        path.parent.mkdir(exist_ok=True)
+    elif path.exists() and (earlier := sha256_of(path)) != digest:
+        path.rename(folder / f"trainer.{earlier[:8]}.py")
+    with atomic(path) as handle:
+        handle.write(content)
+
+
+@functools.cache
+def names_in_own_code(kind: type) -> frozenset[str]:
+    """The attributes and functions that the trainer uses, with the modules that it imports from beside it."""
+    trainer = files_of(kind)[0]
+    texts = [path.read_bytes() for path in helper_files(trainer).values()]
+    if IS_BUNDLE:
+        parts = [lines for heading, _, lines in bundle_parts() if heading["kind"] == "trainer"]
+        texts += ["\n".join(lines).encode() for lines in parts]
+    else:
+        texts.append(trainer.read_bytes())
+    names = set()
+    for node in (node for text in texts for node in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.Attribute):
+            names.add(f".{node.attr}")
+            if node.attr == "grad" and ast.unparse(node).endswith("autograd.grad"):
+                names.add("autograd.grad")
+        elif isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Constant) and node.value == "grad":  # as in getattr(p, "grad")
+            names.add(".grad")
+    return frozenset(names)
+
+
+def probes_gradients(kind: type) -> bool:
+    """Whether an edit asks autograd for gradients. With fused sums, many never pass through it."""
+    probes = {"autograd.grad", ".retain_grad", ".register_hook", ".register_full_backward_hook"}
+    return bool(probes & names_in_own_code(kind))
+
+
+def reads_gradients(kind: type) -> bool:
+    """Whether an edit looks at a parameter's gradient, which the shipped trainer never does."""
+    return any(name == ".grad" or name.lstrip(".").startswith("clip_grad") for name in names_in_own_code(kind))

@@ -1,0 +1,231 @@
+"""Read a file of tokens in any of the formats that trainers write. The format is told from the content."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import mmap
+import os
+import re
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from harness.errors import UserError
+from harness.sizes import ceil_div, round_up
+
+PREPARE = "bash submit.sh prepare_data"
+MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
+SPLITS = {
+    "train": "train",
+    "test": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "eval": "val",
+    "dev": "val",
+}
+
+
+class File(Protocol):
+    """A file on this disk, or an object on S3."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    def read(self, offset: int, count: int) -> bytes: ...
+
+
+@functools.lru_cache(maxsize=128)  # each map holds a file descriptor
+def mapped(file: LocalFile) -> mmap.mmap:
+    with open(file.name, "rb") as handle:
+        view = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
+    view.madvise(mmap.MADV_RANDOM)
+    return view
+
+
+class LocalFile:
+    PAGE = 2**21  # a huge page
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.size = os.path.getsize(name)
+
+    def read(self, offset: int, count: int) -> bytes:
+        if offset >= self.size:
+            return b""
+        view = mapped(self)
+        data = view[offset : offset + count]
+        # Give the pages back, or all that was ever read would count as this process's memory.
+        start = offset - offset % self.PAGE
+        view.madvise(mmap.MADV_DONTNEED, start, round_up(offset + count, self.PAGE) - start)
+        return data
+
+
+class Shard(NamedTuple):
+    """One file's tokens."""
+
+    name: str
+    length: int
+    read: Callable[[int, int], np.ndarray]  # from, to
+
+
+def damaged(name: str, why: str) -> UserError:
+    return UserError(f"{name} is damaged or cut short: {why}. Copy it again, or remove its folder and run: {PREPARE}")
+
+
+def split_of(name: str, by_folder: bool = False) -> str:
+    """train, val or test, by the last such word in a file's name, or else by its folder's name."""
+    *folders, base = name.lower().split("/")
+    words = re.findall("[a-z]+", base)
+    if by_folder:
+        words = folders[-1:] + words
+    splits = [SPLITS[word] for word in words if word in SPLITS]
+    return splits[-1] if splits else "train"
+
+
+def array_shard(file: File, dtype: Any, offset: int, length: int) -> Shard:
+    """`length` tokens that fill a file from `offset` on."""
+    kind = np.dtype(dtype)
+    if kind.kind not in "iu":
+        raise UserError(f"{file.name} holds {kind} values, not token ids. Make tokens from text with: {PREPARE}")
+    size = offset + length * kind.itemsize
+    if length < 0 or size != file.size:
+        raise damaged(file.name, f"{length:,} tokens take {size:,} bytes, not {file.size:,}")
+
+    def read(start: int, stop: int) -> np.ndarray:
+        raw = file.read(offset + start * kind.itemsize, (stop - start) * kind.itemsize)
+        return np.frombuffer(raw, kind)
+
+    return Shard(file.name, length, read)
+
+
+def unshuffle_old_layout(saved: dict[str, Any], split: str) -> np.ndarray:
+    """Slowrun's old files hold rows that were shuffled with a seed that is not stored."""
+    chunks = []
+    for chunk, count in zip(saved["chunks"], saved["valid_counts"], strict=True):
+        chunks.append(chunk.numpy().reshape(-1, saved["sequence_size"])[:count])
+    rows = np.concatenate(chunks)
+    seeds = (42, 43) if split == "val" else (43, 42)
+    orders = [np.argsort(np.random.RandomState(seed).permutation(len(rows))) for seed in seeds]
+    starting_with_bos = [order for order in orders if int(rows[order[0], 0]) in (256, 50256)]
+    order = (starting_with_bos or orders)[0]
+    return rows[order].ravel()
+
+
+def torch_shard(file: File) -> Shard:
+    """Either of Slowrun's layouts, or a bare tensor."""
+    if not isinstance(file, LocalFile):
+        raise UserError(f"{file.name}: .pt files do not stream. Write shards with: DATA_FORMAT=llmc {PREPARE}")
+    try:
+        saved = torch.load(file.name, map_location="cpu", weights_only=True, mmap=file.read(0, 2) == b"PK")
+        if not isinstance(saved, dict):
+            tokens = saved.numpy().ravel()
+        elif "chunks" in saved:
+            tokens = unshuffle_old_layout(saved, split_of(file.name))
+        else:
+            tokens = saved["tokens"].numpy().ravel()
+    except Exception:  # a bad archive can raise nearly anything
+        raise damaged(file.name, "it holds neither Slowrun's data nor a tensor (objects are never unpickled)") from None
+    if tokens.dtype.kind not in "iu":
+        raise UserError(f"{file.name} holds {tokens.dtype} values, not token ids. Make tokens with: {PREPARE}")
+    return Shard(file.name, len(tokens), lambda start, stop: tokens[start:stop])
+
+
+def megatron_shard(file: File, index: File) -> Shard:
+    """The index holds a header, then each sequence's length, each one's byte offset, and the documents' bounds."""
+    header = struct.Struct("<9sQBQQ")
+    magic, version, code, sequences, documents = header.unpack(index.read(0, header.size).ljust(header.size, b"\0"))
+    if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON_DTYPES or not sequences:
+        raise damaged(index.name, "its header is not that of a Megatron index of token ids")
+    lengths_end = header.size + 4 * sequences
+    offsets_end = lengths_end + 8 * sequences
+    size = offsets_end + 8 * documents
+    if index.size not in (size, size + sequences):  # a multimodal index has one more byte per sequence
+        raise damaged(index.name, f"its header calls for {size:,} bytes, not {index.size:,}")
+    (last_length,) = struct.unpack("<i", index.read(lengths_end - 4, 4))
+    (last_offset,) = struct.unpack("<q", index.read(offsets_end - 8, 8))
+    dtype = np.dtype(MEGATRON_DTYPES[code])
+    return array_shard(file, dtype, 0, last_offset // dtype.itemsize + last_length)
+
+
+def numpy_shard(file: File, head: bytes) -> Shard:
+    stream = io.BytesIO(head)
+    try:
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, by_column, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, by_column, dtype = np.lib.format.read_array_header_2_0(stream)
+    except Exception:
+        raise damaged(file.name, "its .npy header cannot be read") from None
+    if by_column:
+        raise UserError(f"{file.name} is in Fortran order: save numpy.ascontiguousarray of it instead")
+    return array_shard(file, dtype, stream.tell(), math.prod(shape))
+
+
+def packed_shard(file: File, head: bytes) -> Shard:
+    """Lit-GPT's and TinyLlama's packed files: seven letters, then a version, a type code and the count."""
+    header = struct.Struct("<7sQBQ")
+    _, version, code, count = header.unpack(head[: header.size].ljust(header.size, b"\0"))
+    if version != 1 or code not in MEGATRON_DTYPES:
+        raise damaged(file.name, "its LITPKDS header has an unknown version or type")
+    return array_shard(file, MEGATRON_DTYPES[code], header.size, count)
+
+
+def datatrove_shard(file: File, metadata: File) -> Shard:
+    """The file is bare tokens. Its metadata starts with the lines TOKENIZER|BYTES_PER_TOKEN and COUNT."""
+    found = re.match(rb".*\|([24])\r?\n(\d+)", metadata.read(0, 4096))
+    if not found:  # older versions give no size
+        return open_shard(file)
+    return array_shard(file, f"<u{int(found[1])}", 0, int(found[2]))
+
+
+def bare_shard(file: File, head: bytes) -> Shard:
+    """Without a header, only their empty high bytes show that ids are wider than 16 bits."""
+    for width in (8, 4):
+        ids = np.frombuffer(head, f"<u{width}", len(head) // width)
+        if len(ids) >= 64 and ids.max() < 2**18 and (ids % 2**16).max() > 16:
+            return array_shard(file, ids.dtype, 0, ceil_div(file.size, width))
+    return array_shard(file, "<u2", 0, ceil_div(file.size, 2))
+
+
+def holds_text(name: str, head: bytes) -> bool:
+    if re.search(r"\.(txt|md|jsonl?|[ct]sv|parquet|gz|bz2|xz|zst)$", name):
+        return True
+    if head.startswith((b"\xff\xfe", b"\xfe\xff", b"\x1f\x8b\x08", b"PAR1", b"\x28\xb5\x2f\xfd")):
+        return True  # UTF-16, gzip, Parquet or zstd
+    return bool(head) and not re.search(rb"[\0-\x08\x0e-\x1a]", head)  # token ids have control bytes
+
+
+def open_shard(file: File, index: File | None = None) -> Shard:
+    """The tokens of one file, whose format is told from its content."""
+    if index:
+        return megatron_shard(file, index)
+    head = file.read(0, 4096)
+    if head.startswith((b"PK\3\4", b"\x80\2\x8a\n")):  # torch.save's zip file, or its older format
+        return torch_shard(file)
+    if head.startswith(b"\x93NUMPY"):
+        return numpy_shard(file, head)
+    if head.startswith(b"LITPKDS"):
+        return packed_shard(file, head)
+
+    magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+    if (magic, version) in LLMC_DTYPES:
+        return array_shard(file, LLMC_DTYPES[magic, version], 1024, count)
+    padded_like_llmc = any(head[1024:]) and not any(head[16:1024])
+    if magic in (20240520, 20240801) or padded_like_llmc:
+        raise damaged(file.name, "its llm.c header has an unknown magic number or version")
+
+    if holds_text(file.name, head):
+        raise UserError(f"{file.name} holds text, not tokens. Tokenize it with: DATA_SOURCE={file.name} {PREPARE}")
+    # Dolma's .npy files are bare arrays. One with the remains of a header, or too short for one, is something else.
+    broken_numpy = file.name.endswith(".npy") and (len(head) < 128 or re.search(rb"descr|shape", head[:128]))
+    if not head or broken_numpy or file.name.endswith((".pt", ".idx")):
+        raise damaged(file.name, "it does not start as such a file does")
+    return bare_shard(file, head)

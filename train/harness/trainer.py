@@ -1,0 +1,487 @@
+"""All of a training run that decides no number: starting, clocks, scoring, saving and reporting."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.batches import Loader, prefetched, validation_rows
+from harness.config import RunConfig, flag, model_settings
+from harness.engine import evaluate, model_notes
+from harness.errors import UserError
+from harness.files import read_json, write_json, write_tensors
+from harness.fused_loss import has_fused_loss
+from harness.kernels import Kernels, describe_path
+from harness.ledger import LEDGER
+from harness.micro_batches import micro_batch_plan
+from harness.model import saved_phase
+from harness.older_formats import present_checkpoint
+from harness.origins import is_unedited
+from harness.parameters import copy_weights, count_parameters, misfit, named_state, saved_buffers
+from harness.ranks import World, device_name
+from harness.records import matrix_rate, telemetry, track_result
+from harness.resumable import Resumable
+from harness.saving import Staging, restore_state, state_misfit
+from harness.self_check.full_size import refuse_lookahead
+from harness.tuner import tuned_kernels
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds beside tensors. Data position, schedules and random state follow from `step`."""
+
+    step: int = 0
+    train_seconds: float = 0.0  # the leaderboard's clock: without compilation, evaluation and saving
+    device_seconds: float = 0.0  # all the time held, times the number of devices
+    initial_val_loss: float | None = None
+    validations: list[list[float]] = field(default_factory=list)  # step, loss
+    bits_per_byte: float | None = None
+    hardware: list[list[Any]] = field(default_factory=list)  # each device name and count that the run has had
+    ema_mass: float = 0.0
+    averaged: int = 0  # checkpoints in the average so far
+    finished_by: str = ""
+    trainers: list[str] = field(default_factory=list)  # the SHA-256 of each trainer that has taken its steps
+    mg_groups: list[int] = field(default_factory=list)  # each number of groups that its steps have formed
+    micro_batches: list[int] = field(default_factory=list)  # each size of micro-batch that its steps have had
+    paths: list[dict[str, Any]] = field(default_factory=list)  # each set of Kernels that it has run on
+    flops: float | None = 0.0  # as executed; None if version 1, which did not count them, began the run
+
+
+def add_once(seen: list[Any], item: Any) -> None:
+    if item not in seen:
+        seen.append(item)
+
+
+class FinalWeights(NamedTuple):
+    """A candidate for model.safetensors."""
+
+    name: str  # among the scores
+    bits_per_byte: float | None
+    tensors: dict[str, Tensor]
+
+
+def snapshot_folder(cfg: RunConfig) -> Path:
+    return Path(cfg.logit_avg_dir).expanduser() if cfg.logit_avg_dir else Path(cfg.run_dir, "snapshots")
+
+
+def saved_snapshots(cfg: RunConfig) -> list[Path]:
+    return sorted(snapshot_folder(cfg).glob("step_*.safetensors"))
+
+
+def check_outputs(cfg: RunConfig) -> None:
+    """Refuse now what would fail, or be overwritten, at the run's end."""
+    for name in ("save_result", "output_json"):
+        path = Path(getattr(cfg, name)).expanduser()
+        if getattr(cfg, name) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise UserError(f"{flag(name)} {path} cannot be written: give a file in a folder that exists")
+    if cfg.eval_logit_avg:
+        if not saved_snapshots(cfg):
+            raise UserError(f"{snapshot_folder(cfg)} holds no snapshots: give --logit-avg-dir a run's snapshots folder")
+    elif cfg.logit_avg_dir and saved_snapshots(cfg) and not Path(cfg.run_dir, "config.json").exists():
+        raise UserError(f"--logit-avg-dir {cfg.logit_avg_dir} holds another run's snapshots: choose an empty folder")
+
+
+def write_results(cfg: RunConfig, results: dict[str, Any]) -> None:
+    for path in filter(None, (cfg.save_result, cfg.output_json)):
+        write_json(Path(path).expanduser(), results)
+
+
+class BaseTrainer(Resumable):
+    """A trainer's Trainer extends this, names its three classes, and defines `loop` and `finish`."""
+
+    config_class: type[RunConfig]
+    schedule_class: Any
+    engine_class: Any
+
+    def __init__(self, cfg: Any, world: World) -> None:
+        super().__init__(cfg, world)
+        self.progress = Progress()
+        self.kept: dict[str, Tensor] = {}  # tensors beside the model's and optimizer's that checkpoints must hold
+        self.staging = Staging()
+        self.profiler: Any = None
+        self.pace = 0.0  # a running mean of the seconds per step
+        self.counted_until = time.monotonic()  # for device_seconds
+
+    def loop(self) -> None:
+        """Train until progress.finished_by is set, or until `poll` says to stop."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Score the final weights, and call `complete`."""
+        raise NotImplementedError
+
+    def run(self) -> None:
+        if self.world.rank == 0:
+            check_outputs(self.cfg)
+        super().run()
+
+    def is_done(self) -> bool:
+        """A run is taken up again to rebuild damaged results, or if the limit that finished it has changed."""
+        metrics = self.saved_metrics()
+        limit = metrics.get("finished_by")
+        before = read_json(self.folder / "config.json").get("config", {})
+        new_limit = limit in before and before[limit] != getattr(self.cfg, str(limit))
+        if super().is_done() and not new_limit:
+            return True
+        had_finished = metrics.get("status") == "completed" or (self.folder / "model.safetensors").exists()
+        if had_finished and not self.checkpoints.whole():
+            raise UserError(f"{self.folder} has finished, and has no checkpoint left to go on from: start a new run")
+        return False
+
+    def reconsider_finishing(self) -> None:
+        """Go on if the limit that finished the run is no longer reached."""
+        progress = self.progress
+        if not progress.finished_by or progress.step >= self.schedule.steps:
+            return
+        mean_step = progress.train_seconds / progress.step
+        if progress.finished_by == "target_loss":
+            reached = progress.validations[-1][1] <= self.cfg.target_loss
+        elif progress.finished_by == "time_budget":
+            reached = 0 < 60 * self.cfg.time_budget < progress.train_seconds + 3 * mean_step
+        else:
+            reached = self.out_of_patience()
+        if not self.world.tell(reached):
+            progress.finished_by = ""
+
+    def work(self) -> None:
+        if self.cfg.self_check and not is_unedited(self.source):
+            refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world)
+        self.set_up()
+        self.resume()
+        self.reconsider_finishing()
+        if not self.progress.finished_by:
+            self.note_circumstances()
+        self.open_record(self.progress.step)
+        with self.profiling(), LEDGER.opened():
+            self.loop()
+        if self.progress.finished_by:
+            self.finish()
+        else:
+            self.stopped(self.progress.step)
+
+    # Starting
+
+    def make_loader(self) -> Loader:
+        return Loader(self.cfg, self.data)
+
+    def set_up(self) -> None:
+        cfg = self.cfg
+        kernels, self.trials = tuned_kernels(self.engine_class, cfg, self.data.vocab, self.world)
+        self.loader = self.make_loader()
+        self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
+        self.model = self.engine.model
+        self.model.bos = self.data.bos
+        self.optimizer = self.engine.optimizer
+        self.schedule = self.schedule_class(cfg, self.loader.per_epoch, count_parameters(self.model))
+        self.val_rows = validation_rows(cfg, self.data.val.length)
+        self.token_bytes = self.data.token_bytes()
+        self.peak = 1e12 * cfg.peak_tflops or matrix_rate(self.world.device, self.model.dtype)
+        self.introduce()
+
+    def paths_taken(self) -> Kernels:
+        kernels = self.model.kernels
+        return replace(kernels, fp8=kernels.fp8 and has_fused_loss(self.model))
+
+    def note_circumstances(self) -> None:
+        """A run may be resumed on other hardware or with other code. Its record lists all that it has had."""
+        progress = self.progress
+        if progress.trainers and progress.trainers[-1] != self.digest:
+            self.world.say("warning: the trainer has changed since the last checkpoint, and the run goes on with it")
+        add_once(progress.hardware, [device_name(self.world.device), self.world.size])
+        add_once(progress.trainers, self.digest)
+        add_once(progress.paths, self.paths_taken().paths() | {"fused_loss": has_fused_loss(self.model)})
+        add_once(progress.mg_groups, self.cfg.count_groups(self.cfg.batch_rows, self.world.size))
+
+    def introduce(self) -> None:
+        cfg = self.cfg
+        data = self.data
+        kernels = self.model.kernels
+        say = self.world.say
+        say(f"model: {count_parameters(self.model):,} parameters, {cfg.shape_in_words()}")
+        say(
+            f"data: {data.folder}: {data.train.length:,} tokens ({data.tokenizer}, vocabulary {data.vocab}), "
+            f"{self.schedule.steps:,} steps of {cfg.batch_rows} rows, {len(self.val_rows):,} validation rows"
+        )
+        hardware = [
+            f"{self.world.size} x {device_name(self.world.device)}",
+            describe_path(self.paths_taken()),
+            f"micro-batches of up to {micro_batch_plan(cfg, self.world.size, self.engine.micro)[0]}",
+        ]
+        if self.model.recompute:
+            hardware.append("recomputed layers")
+        peak = f"{self.peak / 1e12:.3g} TFLOP/s"
+        if not cfg.peak_tflops:
+            peak += " (measured)"
+        say(f"hardware: {', '.join(hardware)}; MFU is against {peak}")
+        if groups := cfg.count_groups(cfg.batch_rows, self.world.size):
+            say(f"meta-gradient step: {groups} groups, {len(self.engine.plastic)} plastic matrices")
+        if data.left_out:
+            say(f"note: {len(data.left_out)} files beside the data are not used, such as {data.left_out[0]}")
+        for note in (*data.notes, *kernels.notes, *model_notes(self.model, self.world.size)):
+            say(f"note: {note}")
+        for warning in data.warnings:
+            say(f"warning: {warning}")
+
+    def my_batch(self, step: int) -> Tensor:
+        """This rank's rows of a step, [rows, T + 1]."""
+        positions = self.schedule.rows(step)
+        mine = self.engine.my_rows(len(positions), self.schedule.at(step))
+        return self.loader.rows(positions[row] for row in mine)
+
+    def begin(self) -> Iterator[Tensor]:
+        """Do what comes before the first step, off the training clock. Returns this rank's rows for each step."""
+        world = self.world
+        progress = self.progress
+        self.counted_until = time.monotonic()
+        steps = range(progress.step, self.schedule.steps)
+        batches = prefetched(map(self.my_batch, steps))
+        compiles = self.model.kernels.compile
+        # Even uncompiled, a GPU's first calls build attention kernels and copy rotary tables.
+        if (compiles or world.device.type == "cuda") and not progress.finished_by:
+            world.say("compiling" if compiles else "warming up")
+            self.engine.warm_up(self.schedule, steps)
+            # The compiler leaves millions of objects. Frozen, they are not searched again by each full collection.
+            gc.collect()
+            gc.freeze()
+        if progress.initial_val_loss is None:  # a few rows will do: an untrained model scores them all alike
+            losses, _ = self.score(8)
+            progress.initial_val_loss = losses.mean().item()
+        self.report("running")
+        return batches
+
+    # Stepping and scoring
+
+    @contextlib.contextmanager
+    def profiling(self) -> Iterator[None]:
+        if not self.cfg.profile or self.world.rank:
+            yield
+            return
+
+        def write(profiler: Any) -> None:
+            profiler.export_chrome_trace(str(self.folder / "trace.json"))
+            self.world.say(f"wrote {self.folder / 'trace.json'}: open it at ui.perfetto.dev")
+
+        steps = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=1)
+        with torch.profiler.profile(schedule=steps, on_trace_ready=write) as self.profiler:
+            yield
+
+    def time_step(self, seconds: float, tokens: int, loss: float) -> dict[str, float]:
+        """Put a step on the clocks, and print it. Returns what that adds to its row of history.jsonl."""
+        progress = self.progress
+        steps = self.schedule.steps
+        now = time.monotonic()
+        add_once(progress.micro_batches, micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0])
+        progress.train_seconds += seconds
+        progress.device_seconds += (now - self.counted_until) * self.world.size
+        self.counted_until = now
+        self.pace = 0.9 * self.pace + 0.1 * seconds if self.pace else seconds
+        self.world.patience = max(self.cfg.hang_timeout, 5 * self.pace)
+
+        speed = tokens / seconds
+        left = round(self.pace * (steps - progress.step))
+        _, executed_flops = self.schedule.flops(self.model, progress.step - 1)
+        if progress.flops is not None:
+            progress.flops += tokens * executed_flops
+        mfu = speed * executed_flops / (self.peak * self.world.size)
+        self.world.say(
+            f"step {progress.step}/{steps} ({progress.step / steps:.0%})  "
+            f"loss {loss:.4f}  {speed:,.0f} tokens/s  MFU {mfu:.1%}  ETA {timedelta(seconds=left)}"
+        )
+        if self.profiler:
+            self.profiler.step()
+        row = {"train/tokens_per_second": speed, "train/mfu": mfu, "train/eta_seconds": left}
+        return row | telemetry(self.world.device)
+
+    def out_of_time(self) -> bool:
+        """Whether another step might overrun --time-budget."""
+        return 0 < 60 * self.cfg.time_budget < self.progress.train_seconds + 1.2 * self.pace
+
+    def out_of_patience(self) -> bool:
+        """Whether --patience epochs have passed since the best validation."""
+        best_step, _ = min(self.progress.validations, key=lambda validation: validation[1])
+        since = self.progress.step - best_step
+        steps_per_epoch = self.schedule.steps // self.schedule.epochs
+        return self.cfg.patience >= 0 and since > 0 and since >= self.cfg.patience * steps_per_epoch
+
+    def write_row(self, row: dict[str, Any]) -> None:
+        """The step's row of history.jsonl, with all that `log` and `add_loss` were given during it."""
+        logged = LEDGER.take_means(self.world)
+        if taken := row.keys() & logged.keys():
+            raise UserError(f"log({min(taken)!r}, ...) would replace a figure of the trainer's: choose another name")
+        self.record.log(row | logged)
+
+    def finite(self, value: float, what: str) -> float:
+        if not math.isfinite(value):
+            self.checkpoints.busy(wait=True)
+            raise UserError(
+                f"the {what} is not finite at step {self.progress.step}; earlier checkpoints are untouched. "
+                "Start a run with a lower --lr-multiplier, or resume with --precision fp32"
+            )
+        return value
+
+    def last_phase(self) -> Any:
+        """The phase that the present weights were last trained in. They are scored and saved with it."""
+        return self.schedule.at(max(0, self.progress.step - 1))
+
+    def score(self, count: int | None = None) -> tuple[Tensor, float | None]:
+        """The loss of each validation target, and bits per byte."""
+        world = self.world
+        self.optimizer.make_exact()
+        rows = self.val_rows[:count]
+        mine = self.loader.plain_rows(self.data.val, rows[world.rank :: world.size].tolist())
+        losses = evaluate(self.model, world, mine, len(rows), self.last_phase(), self.engine.micro)
+        if self.token_bytes is None:
+            return losses, None
+        lengths = world.send(self.token_bytes[mine[:, 1:]])
+        my_nats = (losses[world.rank :: world.size] * (lengths > 0)).sum()
+        nats, size = world.sum(torch.stack([my_nats, lengths.sum()]).double()).tolist()
+        return losses, nats / math.log(2) / max(size, 1)
+
+    def score_held_out(self) -> Tensor:
+        """The loss of each target in the rows that the config holds out of training."""
+        world = self.world
+        count = self.cfg.held_out_rows()
+        mine = self.loader.plain_rows(self.data.held, range(world.rank, count, world.size))
+        return evaluate(self.model, world, mine, count, self.last_phase(), self.engine.micro)
+
+    # Saving and resuming
+
+    def replicated(self) -> dict[str, Tensor]:
+        """What every rank holds whole."""
+        return named_state(self.model) | {f"kept/{key}": x for key, x in self.kept.items()}
+
+    def about(self) -> dict[str, Any]:
+        """What a file of weights needs to be run on its own."""
+        return {
+            "config": model_settings(self.cfg),
+            "phase": saved_phase(self.last_phase()),
+            "precision": self.model.kernels.precision,
+            "tokenizer": self.data.tokenizer,
+            "vocab": self.data.vocab,
+            "bos": self.data.bos,
+            "buffers": list(saved_buffers(self.model)),
+            "trainer_sha256": self.digest,
+        }
+
+    def save(self) -> None:
+        """Copy the state to the host, and leave the disk to a thread."""
+        self.checkpoints.busy(wait=True)
+        self.staging.gather(self.optimizer, self.replicated())
+        if self.world.writes:
+            counters = [self.progress.step, self.engine.loss_scale, self.engine.clean_steps]
+            about = self.about() | {"progress": asdict(self.progress), "counters": counters}
+            self.checkpoints.later(self.record.sync)
+            self.checkpoints.later(self.checkpoints.write, self.progress.step, self.staging.tensors, about)
+        self.report("running")
+
+    def save_patiently(self, last: bool) -> None:
+        """A save may wait for the disk, and after the last one the run does, so the watchdog allows more."""
+        usual = self.world.patience
+        self.world.patience = self.world.longest_wait
+        self.save()
+        if not last:
+            self.world.patience = usual
+
+    def resume(self) -> None:
+        world = self.world
+        latest = self.checkpoints.latest() if world.rank == 0 else None
+        tensors, about = latest or ({}, {})
+        about = world.tell(about)
+        if not about:
+            return
+        problem = ""
+        if tensors:
+            tensors = present_checkpoint(tensors, about, self.optimizer.banks)
+            problem = misfit(self.replicated(), tensors) or state_misfit(self.optimizer, tensors)
+        if problem := world.tell(problem):
+            raise UserError(
+                f"the checkpoint in {self.folder} is of another model ({problem}): "
+                f"resume it with its own trainer.py, or start a new run"
+            )
+        restore_state(self.optimizer, self.replicated(), tensors)
+
+        self.progress = Progress(**{"flops": None} | about["progress"])
+        _, loss_scale, clean_steps = about["counters"]
+        if self.model.kernels.precision == about["precision"]:
+            self.engine.loss_scale = loss_scale
+            self.engine.clean_steps = clean_steps
+        world.say(f"resumed from step {self.progress.step}")
+
+    def snapshot(self, name: str = "") -> None:
+        """Keep the present weights in bf16. Without a name, they are those that were just validated."""
+        if not self.world.writes:
+            return
+        snapshot_folder(self.cfg).mkdir(parents=True, exist_ok=True)
+        about = self.about()
+        if not name:
+            name = f"step_{self.progress.step:09d}"
+            about["val_loss"] = self.progress.validations[-1][1]
+        path = snapshot_folder(self.cfg) / f"{name}.safetensors"
+        self.checkpoints.later(write_tensors, path, copy_weights(self.model, torch.bfloat16), about)
+
+    # Reporting
+
+    def host_weights(self) -> dict[str, Tensor]:
+        return copy_weights(self.model) if self.world.writes else {}
+
+    def complete(self, scores: dict[str, float], best: FinalWeights, **more: Any) -> None:
+        """Write the final weights and metrics, and say how the run stands against its track."""
+        progress = self.progress
+        self.checkpoints.busy(wait=True)
+        self.world.tick(meeting=False)
+        if self.world.writes:
+            write_tensors(self.folder / "model.safetensors", best.tensors, self.about())
+        track = track_result(self.cfg.track, self.data.facts["official"], progress.hardware, progress.train_seconds)
+        lowest = min(scores.values())
+        self.report(
+            "completed",
+            val_loss=scores[best.name],
+            best_val_loss=lowest,
+            bits_per_byte=best.bits_per_byte,
+            scores=scores,
+            saved_weights=best.name,
+            track=track,
+            **more,
+        )
+
+        minutes = progress.train_seconds / 60
+        listed = ", ".join(f"{name} {loss:.4f}" for name, loss in scores.items())
+        self.world.say(f"completed: best_val_loss {lowest:.4f} after {minutes:.2f} min of training ({listed})")
+        if track:
+            missed = ", ".join(rule.replace("_", " ") for rule, met in track["rules"].items() if not met)
+            verdict = f"not met ({missed})" if missed else "met"
+            self.world.say(f"rules of the {track['name']} track: {verdict}")
+        # Slowrun's scripts end with these two lines.
+        self.world.say(f"Total training time: {minutes:.2f}m")
+        self.world.say(f"Min val Loss: {lowest:.6f}")
+        if self.world.rank == 0:
+            write_results(self.cfg, self.record.metrics)
+
+    def report(self, status: str, **more: Any) -> None:
+        """Write metrics.json."""
+        progress = self.progress
+        losses = [loss for _, loss in progress.validations]
+        metrics = {
+            "status": status,
+            "parameter_count": count_parameters(self.model),
+            "steps_completed": progress.step,
+            "steps_planned": self.schedule.steps,
+            "tokens_seen": self.schedule.rows(progress.step).start * self.cfg.seq_len,
+            "val_loss": losses[-1] if losses else None,
+            "best_val_loss": min(losses, default=None),
+            "trials": self.trials,
+            "micro_batch": micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0],
+        }
+        shown = {key: value for key, value in asdict(progress).items() if key not in ("step", "ema_mass", "averaged")}
+        self.record.update(**metrics | shown | more)

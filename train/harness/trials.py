@@ -1,0 +1,319 @@
+"""Compare a fast path with the plain code, and time it.
+
+A trial trains one layer of each kind, at the run's own width, context and micro-batch. It runs in a process of its own,
+so that a crash or a hang costs only that trial. The fastest path is then checked on a whole step, with the head and all
+else that the recipe has beside its layers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from harness.attention import attend, window_mask
+from harness.config import AnyConfig, RunConfig, overridden
+from harness.engine import BaseEngine, evaluate
+from harness.errors import UserError, first_line, leave
+from harness.fused_norms import AddAndNorm, define_norm_operators
+from harness.kernels import DTYPES, Kernels, compile_with
+from harness.micro_batches import micro_batch_rows
+from harness.optimizer import relative_error
+from harness.origins import with_our_imports
+from harness.ranks import World
+from harness.sizes import ceil_div
+from harness.source import runnable_file
+
+TRIAL_VOCAB = 1024  # small, so that the layers take the time
+
+EngineClass = type[BaseEngine]
+
+
+@dataclass
+class Trial:
+    """What a path gave on one GPU, or the worst of what it gave on several."""
+
+    error: float | None = None  # of its worst gradient, relative to the plain path's
+    seconds: float | None = None
+    problem: str = ""  # why it cannot be used
+
+    def is_verdict(self) -> bool:
+        """Whether it passed or gave a wrong result. A timeout, a crash or a lack of memory may not happen again."""
+        return self.error is not None
+
+    def summary(self) -> str:
+        if self.problem:
+            return self.problem
+        if self.seconds is None:
+            return f"error {self.error:.2%}"
+        return f"error {self.error:.2%}, {1000 * self.seconds:.2f} ms"
+
+
+def scramble(model: nn.Module) -> None:
+    """Weights far from the quiet start, where a wrong gradient could hide among zeros."""
+    generator = torch.Generator().manual_seed(0)
+    for p in model.parameters():
+        if p.is_floating_point():
+            noise = torch.randn(p.shape, generator=generator)
+            # Scales near 0 would shrink the residual stream, and the norms would magnify its rounding.
+            p.data.copy_(noise * p.size(-1) ** -0.5 if p.dim() >= 2 else 1 + noise / 4)
+
+
+def checked_gradients(model: nn.Module) -> list[Tensor]:
+    """Each matrix's on its own, so that a wrong one is not lost among the others. The few scales are joined in one."""
+    grads = [p.grad for p in model.parameters() if p.grad is not None]
+    matrices = []
+    scales = []
+    for grad in grads:
+        if grad.dim() >= 2 and grad.numel() > 16:
+            matrices.append(grad.clone())
+        else:  # a matrix of a few values, such as a mix of two heads, can cancel as a scale does
+            scales.append(grad.flatten())
+    return [*matrices, torch.cat(scales)] if scales else matrices
+
+
+def worst_error(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> float:
+    """Relative, in the L2 norm. A scale's gradient is a sum that mostly cancels, so its error counts a fifth."""
+    typical = torch.stack([b.norm() for b in plain]).median()
+    errors = []
+    for a, b in zip(ours, plain, strict=True):
+        error = relative_error(a, b)
+        if b.norm() < 1e-4 * typical:  # it is 0 but for rounding, as a gain's is just before a norm
+            error = a.float().norm() / typical
+        errors.append(error if b.dim() >= 2 else error / 5)
+    return torch.stack(errors).max().item()
+
+
+def allowed_error(path: Kernels) -> float:
+    if path.fp8_layers:
+        return 0.3
+    if path.fp8:
+        return 0.2
+    return 1e-3 if path.precision == "fp32" else 0.08
+
+
+def attention_error(cfg: RunConfig, path: Kernels, device: torch.device) -> float:
+    """Against the mask, at a window so small that one token more or less shows. At the real size it would not."""
+    length = min(cfg.seq_len, 256)
+    heads, head_size, _, _ = cfg.attention_shape()
+    inputs = torch.randn(4, 2, length, heads, head_size, device=device).to(DTYPES[path.precision])
+    results = []
+    for its_path in (path, Kernels()):
+        q, k, v, upstream = inputs.to(DTYPES[its_path.precision], copy=True).requires_grad_()
+        function = compile_with(its_path, attend) if its_path.windows == "flex" else attend
+        out = function(q, k, v, window_mask(3, length, its_path.windows, device))
+        results.append([out, *torch.autograd.grad(out, (q, k, v), upstream)])
+    return worst_error(*results)
+
+
+def fused_dropout_error(width: int, device: torch.device, tokens: int = 4096) -> float:
+    """Trials run without dropout, as no two paths draw the same masks. So the fused kernels' own is checked here."""
+    define_norm_operators()
+    zeros = torch.zeros(1, tokens, width, dtype=torch.bfloat16, device=device)
+    scales = torch.ones(1, tokens, device=device)
+    branch = torch.ones_like(zeros, requires_grad=True)
+    first, second = (
+        AddAndNorm.apply(zeros, zeros, scales, branch, torch.tensor([seed], device=device), 0.5)[0] for seed in (1, 2)
+    )
+    (in_backward,) = torch.autograd.grad(first, branch, torch.ones_like(first))
+
+    signs = first.detach().float() - 1  # 1 where kept and doubled, -1 where dropped
+    unrelated = (second.detach().float() - 1, signs.roll(1, 1), signs.roll(1, 2))
+    errors = [
+        signs.abs().mean() - 1,
+        signs.mean(),
+        relative_error(in_backward, first.detach().float()),
+        *((signs * other).mean() for other in unrelated),
+    ]
+    return torch.stack(errors).abs().max().item()
+
+
+def seconds_of(call: Callable[[], Any], device: torch.device) -> float:
+    """A GPU is timed by its own clock."""
+    if device.type != "cuda":
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    before.record()
+    call()
+    after.record()
+    after.synchronize()
+    return before.elapsed_time(after) / 1000
+
+
+def seconds_per_call(call: Callable[[], Any], device: torch.device) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 50 and sum(times) < 1):
+        times.append(seconds_of(call, device))
+    return statistics.median(times)
+
+
+class Comparison:
+    """A path beside the plain one, in fp32, with the same scrambled weights and random rows."""
+
+    def __init__(
+        self, engine_class: EngineClass, cfg: RunConfig, vocab: int, path: Kernels, device: torch.device
+    ) -> None:
+        self.path = path
+        self.world = World(device)
+        generator = torch.Generator().manual_seed(0)
+        self.rows = torch.randint(vocab, (cfg.batch_rows, cfg.seq_len + 1), generator=generator)
+        self.plain = engine_class(cfg, vocab, Kernels(), self.world)
+        self.fast = engine_class(cfg, vocab, path, self.world)
+        for engine in (self.plain, self.fast):
+            scramble(engine.model)
+            engine.loss_scale = min(engine.loss_scale, 2.0**12)  # fp16's first one is meant to overflow
+
+    def step(self, engine: BaseEngine, phase: Any, number: int = 0) -> Tensor:
+        return engine.gradients(self.rows, len(self.rows), phase, number)
+
+    def draws_at_random(self, phase: Any) -> bool:
+        """Whether the plain code disagrees with itself under another seed, as with dropout that an edit has added."""
+        results = []
+        for number in (0, 1):
+            self.step(self.plain, phase, number)
+            results.append(checked_gradients(self.plain.model))
+        return worst_error(*results) > 0.02
+
+    def gradients(self, phase: Any) -> Trial:
+        if self.draws_at_random(phase):  # two paths would draw differently
+            self.plain.model.eval()
+            self.fast.model.eval()
+        plain_loss, loss = (self.step(engine, phase)[0].item() for engine in (self.plain, self.fast))
+        gradients = [grad / self.fast.loss_scale for grad in checked_gradients(self.fast.model)]
+        error = worst_error(gradients, checked_gradients(self.plain.model))
+        if error < allowed_error(self.path) and abs(loss / plain_loss - 1) < 0.01:
+            return Trial(error)
+        return Trial(error, problem=f"its loss is {loss:.4f} for {plain_loss:.4f}, and a gradient is {error:.0%} off")
+
+    def validation(self, phase: Any) -> Trial:
+        """Losses are all near their mean, so their errors are taken against their spread."""
+        rows = self.rows[: self.fast.micro]
+        plain, ours = (
+            evaluate(engine.model, self.world, rows, len(rows), phase, engine.micro)
+            for engine in (self.plain, self.fast)
+        )
+        error = relative_error(ours - plain.mean(), plain - plain.mean()).item()
+        if error < allowed_error(Kernels(self.path.precision)):  # it is never in fp8
+            return Trial(error)
+        return Trial(error, problem=f"its validation losses are {error:.0%} off")
+
+
+def try_path(engine_class: EngineClass, cfg: RunConfig, path: Kernels, device: torch.device) -> Trial:
+    """Check the layers' loss and gradients on a path against the plain path's, then time them."""
+    if not (error := attention_error(cfg, path, device)) < 0.03:
+        return Trial(error, problem=f"its attention is wrong by {error:.0%}")
+    heads, head_size, _, _ = cfg.attention_shape()
+    if path.fused_norms and not (error := fused_dropout_error(heads * head_size, device)) < 0.03:
+        return Trial(error, problem=f"its dropout is wrong by {error:.0%}")
+    comparison = Comparison(engine_class, cfg, TRIAL_VOCAB, path, device)
+    phase = comparison.plain.model.trial_phase(whole_step=False)
+    trial = comparison.gradients(phase)
+    if not trial.problem:
+        trial.seconds = seconds_per_call(lambda: comparison.step(comparison.fast, phase), device)
+    return trial
+
+
+def check_whole_step(engine_class: EngineClass, cfg: RunConfig, path: Kernels, device: torch.device) -> Trial:
+    """Check a step and a validation in a phase that has everything switched on."""
+    comparison = Comparison(engine_class, cfg, cfg.vocab_size, path, device)
+    phase = comparison.plain.model.trial_phase(whole_step=True)
+    trials = [comparison.gradients(phase), comparison.validation(phase)]
+    return max(trials, key=lambda trial: (bool(trial.problem), trial.error))
+
+
+def trial_in_this_process(
+    engine_class: EngineClass, cfg: RunConfig, path: Kernels, device: torch.device, whole_step: bool
+) -> Trial:
+    try:
+        check = check_whole_step if whole_step else try_path
+        return check(engine_class, cfg, path, device)
+    except UserError as error:  # whole, as it ends with the fix
+        return Trial(problem=str(error))
+    except Exception as error:
+        return Trial(problem=f"it failed ({first_line(error)[:200]})")
+
+
+def serve_trial(trainer_class: Any) -> NoReturn:
+    """`TRAINER --trial`: the trial's own process. It reads its request, and its last line is the answer."""
+    request = json.load(sys.stdin)
+    signal.alarm(math.ceil(request["timeout"]) + 5)  # should the trainer be gone, and not end it
+    device = torch.device(request["device"])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    cfg = trainer_class.config_class(**request["config"])
+    trial = trial_in_this_process(
+        trainer_class.engine_class, cfg, Kernels(**request["path"]), device, request["whole_step"]
+    )
+    print("\n" + json.dumps(asdict(trial)))
+    leave(0)
+
+
+def run_trial(
+    engine_class: EngineClass,
+    cfg: RunConfig,
+    path: Kernels,
+    device: torch.device,
+    timeout: float,
+    whole_step: bool = False,
+) -> Trial:
+    request = {
+        "config": asdict(cfg),
+        "path": path.paths(),
+        "device": str(device),
+        "timeout": timeout,
+        "whole_step": whole_step,
+    }
+    command = [sys.executable, str(runnable_file(engine_class, type(cfg))), "--trial"]
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        command, **pipes, env=with_our_imports(), errors="replace", start_new_session=True
+    ) as process:
+        try:
+            output, errors = process.communicate(json.dumps(request), timeout)
+        except subprocess.TimeoutExpired:
+            return Trial(problem=f"it did not finish in {timeout:.0f} s (--trial-timeout)")
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # with the compiler's workers
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        last_words = "".join(errors.strip().splitlines()[-1:])[:200]
+        return Trial(problem=f"it crashed with code {process.returncode} {last_words}".strip())
+    return Trial(**json.loads(output.splitlines()[-1]))
+
+
+def trial_config(cfg: AnyConfig, ranks: int, micro: int, recompute: bool) -> AnyConfig:
+    """Nothing random, and as many micro-batches as the run has between changes of the weights, up to 4."""
+    groups = cfg.count_groups(cfg.batch_rows, ranks)
+    rows = micro_batch_rows(cfg.batch_rows, ranks, groups, micro)
+    between_changes = ceil_div(cfg.batch_rows, rows * (2 * groups or ranks))
+    batch = {
+        "total_batch_size": min(between_changes, 4) * rows * cfg.seq_len,
+        "device_batch_size": rows,
+        "activation_checkpointing": recompute,
+    }
+    return overridden(cfg, cfg.without_chance() | cfg.for_a_trial(whole_step=False) | batch)
+
+
+def whole_step_config(cfg: AnyConfig, layers: AnyConfig, vocab: int) -> AnyConfig:
+    """A trial's layers, with the rest of the recipe. Each half of its one group is a micro-batch."""
+    batch = {
+        "vocab_size": vocab,
+        "total_batch_size": 2 * layers.device_batch_size * cfg.seq_len,
+        "device_batch_size": layers.device_batch_size,
+        "activation_checkpointing": layers.activation_checkpointing,
+    }
+    return overridden(cfg, cfg.without_chance() | cfg.for_a_trial(whole_step=True) | batch)

@@ -1,0 +1,338 @@
+"""Choose the fastest path that is right on every rank, and remember the trials."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.attention import ATTENTION, installed_version
+from harness.config import RunConfig, is_free
+from harness.errors import UserError
+from harness.files import write_json
+from harness.fused_block import has_fusable_block
+from harness.fused_loss import has_fused_loss
+from harness.kernel_choice import impossible, kernels_for_all, meta_model
+from harness.kernels import SWITCHED_PATHS, Kernels, describe_path
+from harness.memory import cpu_memory, fit_memory, free_memory
+from harness.micro_batches import micro_batch_plan
+from harness.model import shapes_only
+from harness.origins import cache_folder
+from harness.ranks import World, capability_of, device_name, node_name
+from harness.records import versions
+from harness.source import probes_gradients, source_digest
+from harness.trials import (
+    TRIAL_VOCAB,
+    EngineClass,
+    Trial,
+    run_trial,
+    trial_config,
+    trial_in_this_process,
+    whole_step_config,
+)
+
+WORTHWHILE = 0.99  # a path replaces the best so far if it takes at most this part of its time
+
+
+class TrialMemory:
+    """Earlier passes and wrong results, as files in the cache folder. Two are kept of each pass.
+
+    A time holds for the card, the versions and the shapes, so it serves every copy of the trainer. A verdict holds only
+    for the code that was checked.
+    """
+
+    def __init__(
+        self, engine_class: EngineClass, cfg: RunConfig, device: torch.device, whole_step: bool = False
+    ) -> None:
+        self.folder = cache_folder() / "trials"
+        model = shapes_only(cfg, cfg.vocab_size or TRIAL_VOCAB, Kernels(), on_gpu=False)
+        packages = ["triton", *filter(None, (kernel.package for kernel in ATTENTION.values()))]
+        self.circumstances = [
+            device_name(device),
+            versions(),
+            {package: installed_version(package) for package in packages},
+            [p.shape for p in model.parameters() if p.dim() >= 2],
+            cfg.attention_shape(),
+            [cfg.seq_len, cfg.total_batch_size, cfg.device_batch_size, cfg.activation_checkpointing],
+            whole_step,
+        ]
+        # A flag may switch code on or off, so it counts as part of the code. Rates and seeds do not.
+        switches = {}
+        for setting in fields(cfg):
+            value = getattr(cfg, setting.name)
+            if not is_free(setting):
+                switches[setting.name] = value if isinstance(value, str) else bool(value)
+        self.code = [source_digest(engine_class, type(cfg)), switches]
+
+    def file(self, path: Kernels, this_code: bool) -> Path:
+        key = json.dumps([self.circumstances, path.paths(), self.code if this_code else None])
+        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+    def read(self, path: Kernels, this_code: bool) -> Trial | None:
+        try:
+            return Trial(**json.loads(self.file(path, this_code).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def recall(self, path: Kernels, must_be_checked: bool) -> Trial | None:
+        verdict = self.read(path, this_code=True)
+        timing = self.read(path, this_code=False)
+        if verdict and timing and not verdict.problem:  # the time that the others' were taken beside
+            return replace(verdict, seconds=timing.seconds)
+        return verdict if verdict or must_be_checked else timing
+
+    def note(self, path: Kernels, trial: Trial, replace_time: bool) -> None:
+        if not trial.is_verdict():
+            return
+        with contextlib.suppress(OSError):  # a read-only cache only means trying again next time
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self.file(path, this_code=True), asdict(trial))
+            if not trial.problem and (replace_time or not self.read(path, this_code=False)):
+                write_json(self.file(path, this_code=False), asdict(trial))
+
+
+class Tuner:
+    """Finds the fastest path that is right on every rank. All ranks run it in step, and so reach the same choice."""
+
+    def __init__(self, engine_class: EngineClass, cfg: RunConfig, vocab: int, usual: Kernels, world: World) -> None:
+        self.engine_class = engine_class
+        self.cfg = cfg
+        self.vocab = vocab
+        self.usual = usual
+        self.world = world
+        self.capability = min(world.gather(capability_of(world.device)))
+        self.capacity = free_memory(world)
+        self.trial_cfg = trial_config(cfg, world.size, *self.fit_of(usual) or (1, True))
+        self.step_cfg = whole_step_config(cfg, self.trial_cfg, vocab)
+        self.memory = TrialMemory(engine_class, self.trial_cfg, world.device)
+        self.step_memory = TrialMemory(engine_class, self.step_cfg, world.device, whole_step=True)
+        self.timeout = min(cfg.trial_timeout, 0.8 * world.longest_wait)  # the other ranks are waiting
+
+        # One rank tries each kind of card on each node.
+        places = world.gather([node_name(), device_name(world.device)])
+        self.tries = places.index(places[world.rank]) == world.rank
+        self.results: dict[Kernels, Trial] = {}
+        self.checked: set[Kernels] = set()  # with this very code
+        self.step_results: dict[Kernels, Trial] = {}
+
+    def is_possible(self, path: Kernels) -> bool:
+        """Weight copies may not cost a smaller micro-batch, unless a flag forces them."""
+        if impossible(path, self.cfg, self.capability):
+            return False
+        if path.weight_copies and not self.usual.weight_copies:
+            return self.plan_of(path) == self.plan_of(replace(path, weight_copies=False))
+        return True
+
+    def plan_of(self, path: Kernels) -> tuple[tuple[int, int], bool]:
+        most, recompute = self.fit_of(path) or (1, True)
+        return micro_batch_plan(self.cfg, self.world.size, most), recompute
+
+    def fit_of(self, path: Kernels) -> tuple[int, bool] | None:
+        model = shapes_only(self.cfg, self.vocab, path, on_gpu=self.capability > 0)
+        return fit_memory(model, self.world.size, self.capacity or cpu_memory(model, self.world.size))
+
+    def try_here(self, path: Kernels, must_be_checked: bool) -> Trial:
+        package = ATTENTION[path.windows].package
+        if package and not installed_version(package):
+            return Trial(problem=f"not installed (EXTRAS={path.windows} bash setup_env.sh)")
+        afresh = self.cfg.tune == "again"
+        if not afresh and (earlier := self.memory.recall(path, must_be_checked)):
+            return earlier
+        trial = run_trial(self.engine_class, self.trial_cfg, path, self.world.device, self.timeout)
+        self.memory.note(path, trial, replace_time=afresh)
+        if trial.problem:
+            return trial
+        return self.memory.recall(path, must_be_checked=True) or trial
+
+    def worst_of_all(self, try_here: Callable[[], Trial]) -> Trial:
+        mine = asdict(try_here()) if self.tries else None
+        trials = [Trial(**found) for found in self.world.gather(mine) if found]
+        failed = [trial for trial in trials if trial.problem]
+        return failed[0] if failed else max(trials, key=lambda trial: trial.seconds or 0)
+
+    def result(self, path: Kernels, must_be_checked: bool = False) -> Trial:
+        if path in self.results and (path in self.checked or not must_be_checked):
+            return self.results[path]
+        worst = self.worst_of_all(lambda: self.try_here(path, must_be_checked))
+        if worst.problem or path not in self.results:
+            self.world.say(f"trial: {describe_path(path)}: {worst.summary()}")
+        self.results[path] = worst
+        if must_be_checked or self.cfg.tune == "again":
+            self.checked.add(path)
+        return worst
+
+    def check_step_here(self, path: Kernels) -> Trial:
+        if self.cfg.tune != "again" and (earlier := self.step_memory.read(path, this_code=True)):
+            return earlier
+        device = self.world.device
+        if self.nothing_has_run():
+            trial = trial_in_this_process(self.engine_class, self.step_cfg, path, device, whole_step=True)
+            gc.collect()  # its engines, before the run's own sees what memory is free
+        else:
+            trial = run_trial(self.engine_class, self.step_cfg, path, device, self.timeout, whole_step=True)
+            if not trial.is_verdict():  # what it has compiled is kept, and the fp8 head is worth a second try
+                trial = run_trial(self.engine_class, self.step_cfg, path, device, self.timeout, whole_step=True)
+        self.step_memory.note(path, trial, replace_time=False)
+        return trial
+
+    def step_result(self, path: Kernels) -> Trial:
+        if path not in self.step_results:
+            self.step_results[path] = self.worst_of_all(lambda: self.check_step_here(path))
+            self.world.say(f"check: a whole step in {describe_path(path)}: {self.step_results[path].summary()}")
+        return self.step_results[path]
+
+    def fastest(self, paths: Iterable[Kernels]) -> Kernels | None:
+        """An earlier one wins a close race."""
+        best = None
+        best_seconds = math.inf
+        for path in filter(self.is_possible, dict.fromkeys(paths)):
+            trial = self.result(path)
+            if not trial.problem and trial.seconds and trial.seconds < WORTHWHILE * best_seconds:
+                best = path
+                best_seconds = trial.seconds
+        return best
+
+    def search(self, start: Kernels) -> Kernels | None:
+        """The attention kernel first, then each switch in turn."""
+        names = list(ATTENTION) if self.cfg.attention == "auto" else [start.windows]
+        shape = self.cfg.attention_shape()
+        if not shape.has_windows and not shape.by_document:  # PyTorch's three kernels are then one
+            names = [name for name in names if name == start.windows or ATTENTION[name].load]
+        best = self.fastest(replace(start, windows=name) for name in names)
+        for switch, usually in SWITCHED_PATHS.items():
+            if best and getattr(self.cfg, switch) == "auto":
+                settings: list[dict[str, Any]] = [{switch: usually}, {switch: not usually}]
+                best = self.fastest([replace(best, **setting) for setting in settings])
+        return best
+
+    def best_from(self, start: Kernels) -> Kernels | None:
+        """The search may go by the times of another copy of the trainer, but its winner is checked with this one."""
+        while best := self.search(start):
+            if not self.result(best, must_be_checked=True).problem:
+                break
+        return best
+
+    def nothing_has_run(self) -> bool:
+        """Whether no trial has got as far as a result, as on a GPU that only one process may use."""
+        return not any(trial.is_verdict() for trial in self.results.values())
+
+    def simpler_than(self, best: Kernels, start: Kernels) -> Iterator[Kernels]:
+        """The best path without its handwritten kernels, its switches, its attention kernel, and at last all three."""
+        yield replace(best, fused_norms=start.fused_norms)
+        yield replace(start, windows=best.windows)
+        others = [path for path in self.results if replace(path, windows=start.windows) == start]
+        if runner_up := self.fastest(path for path in others if path.windows != best.windows):
+            yield replace(best, windows=runner_up.windows)
+        yield start
+
+    def candidates(self) -> Iterator[Kernels]:
+        """What to check on a whole step, the best first. Each gives up something that may have failed the last."""
+        usual = self.usual
+        start = replace(usual, fp8=False)  # the head has no part in the layers' trials
+        has_fp8_head = usual.fp8 and has_fused_loss(shapes_only(self.cfg, self.vocab, usual, on_gpu=True))
+        if best := self.best_from(start):
+            yield replace(best, fp8=has_fp8_head)
+            yield best
+            for layers in self.simpler_than(best, start):
+                yield replace(layers, fp8=has_fp8_head)
+            yield start
+
+        # An edit may be more than the compiler can follow.
+        may_go_uncompiled = usual.compile and self.cfg.compile == "auto" and not self.is_forced()
+        if may_go_uncompiled and (uncompiled := self.best_from(Kernels(usual.precision, notes=usual.notes))):
+            yield uncompiled
+
+        package = ATTENTION[start.windows].package
+        if self.nothing_has_run() and (not package or installed_version(package)):
+            yield replace(start, fp8=has_fp8_head)
+            yield start
+
+    def is_forced(self) -> bool:
+        cfg = self.cfg
+        return cfg.attention != "auto" or cfg.fp8_layers or any(getattr(cfg, name) == "on" for name in SWITCHED_PATHS)
+
+    def first_problem(self) -> str:
+        """Of the best path that was given up."""
+        usual = self.results.get(replace(self.usual, fp8=False), Trial())
+        trials = [*self.step_results.values(), usual, *self.results.values()]
+        return next(trial.problem for trial in trials if trial.problem)
+
+    def given_up_for(self, chosen: Kernels) -> list[str]:
+        """In words: what the first path that was checked on a whole step has, and the chosen one lacks."""
+        first = next(iter(self.step_results))
+        words = [word for word in first.switched_on() if word not in chosen.switched_on()]
+        if first.windows != chosen.windows:
+            words.append(f"{first.windows} attention")
+        return words
+
+    def with_notes(self, chosen: Kernels) -> Kernels:
+        """Say what the run goes without."""
+        notes = []
+        fa3 = [trial.problem for path, trial in self.results.items() if path.windows == "fa3"]
+        if self.capability == 9 and fa3 and all(fa3):
+            notes.append(f"not using FlashAttention 3, as the records do, but {chosen.windows}: {fa3[0]}")
+        if chosen.compile and self.cfg.fused_sums == "auto" and probes_gradients(type(self.cfg)):
+            notes.append("your edit asks autograd for gradients, so it runs without fused sums and fused norms")
+        if chosen.fused_sums and self.cfg.fused_norms == "auto" and not has_fusable_block(meta_model(self.cfg)):
+            notes.append("Block.forward, Block.mix or norm is edited, so it runs as it is written, without fused norms")
+        if self.usual.compile and not chosen.compile:
+            notes.append(f"not compiling, which is much slower: {self.first_problem()}")
+        elif given_up := self.given_up_for(chosen):
+            notes.append(f"not using {', '.join(given_up)}, as a whole step failed: {self.first_problem()}")
+        return replace(chosen, notes=(*chosen.notes, *notes))
+
+    def choose(self) -> Kernels:
+        usual = self.usual
+        for path in self.candidates():
+            if not self.step_result(path).problem:
+                return self.with_notes(path)
+        why = self.first_problem()
+        if self.is_forced() or self.cfg.compile == "on":
+            raise UserError(
+                f"the path that flags force, {describe_path(usual)}, fails its trial: {why}. "
+                "Leave those flags out, or take it unchecked with --tune off"
+            )
+        note = (
+            f"no fast path agrees with the plain code, so that runs, which is much slower: {why}. "
+            "If your edit draws at random even in evaluation, no two paths can agree: skip the checks with --tune off"
+        )
+        return Kernels(usual.precision, notes=(*usual.notes, note))
+
+    def records(self) -> list[dict[str, Any]]:
+        """Every trial, for metrics.json."""
+        trials = {describe_path(path): trial for path, trial in self.results.items()}
+        trials |= {f"a whole step in {describe_path(path)}": trial for path, trial in self.step_results.items()}
+        records = [{"path": words, **asdict(trial)} for words, trial in trials.items()]
+        for record in records:
+            if not math.isfinite(record["error"] or 0):  # JSON has no NaN
+                record["error"] = None
+        return records
+
+
+def tunes(cfg: RunConfig, on_gpu: bool) -> bool:
+    """A CPU is left out by default: its runs are meant to give the same bits each time."""
+    return cfg.tune in ("on", "again") or (cfg.tune == "auto" and on_gpu)
+
+
+def make_tuner(engine_class: EngineClass, cfg: RunConfig, vocab: int, usual: Kernels, world: World) -> Tuner:
+    return Tuner(engine_class, cfg, vocab, usual, world)
+
+
+def tuned_kernels(
+    engine_class: EngineClass, cfg: RunConfig, vocab: int, world: World
+) -> tuple[Kernels, list[dict[str, Any]]]:
+    """The path that the run takes, and the trials that led to it."""
+    usual = kernels_for_all(cfg, world)
+    if not tunes(cfg, world.device.type == "cuda"):
+        return usual, []
+    world.say("trying the fast paths; what is found is remembered for this hardware")
+    tuner = Tuner(engine_class, cfg, vocab, usual, world)
+    return tuner.choose(), tuner.records()
