@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import torch
-from support import SMALL, TRAINER
+from support import ROOT, SMALL, TRAINER, run
 
 import train_gpt as gpt
 from harness.flags import parse_config
@@ -13,6 +13,7 @@ from harness.loading import import_trainer
 from harness.ranks import World
 
 CPU = torch.device("cpu")
+EXAMPLES = ROOT / "examples/edits"
 
 
 def config(*flags, module=gpt):
@@ -67,3 +68,10 @@ def after(line, *added):
     """An edit that adds lines below one, at its indentation."""
     indent = line[: len(line) - len(line.lstrip())]
     return line + "\n", "".join(f"{text}\n" for text in (line, *(indent + new for new in added)))
+
+
+def example(path, name):
+    """A copy with one of examples/edits/ applied, as its first lines say."""
+    write_copy(path)
+    run("patch", "--fuzz=0", "--no-backup-if-mismatch", path, EXAMPLES / f"{name}.diff")
+    return path
