@@ -126,7 +126,7 @@ def train_command(data, folder, *flags, ranks=1, program=TRAINER):
     return [
         sys.executable,
         *launcher,
-        str(program),
+        *map(str, program if isinstance(program, list) else [program]),  # a list, as in ["train", "chain"]
         *SMALL,
         "--device=cpu",
         f"--input-bin={data}",
