@@ -1,78 +1,124 @@
-"""The trainer against that of the first release: the same bits, the same names, and its run folders."""
+"""The trainer against those of the earlier releases: the same bits, and the run folders that they write."""
 
-import dataclasses
 import inspect
 import json
 import shutil
-import signal
 import sys
 
 import pytest
 import torch
-import train_gpt as gpt
 from safetensors.torch import load_file
-from support import SMALL, history, losses, metrics, refusal, run, train
-from trainers import CPU, some_rows
+from support import history, losses, metrics, refusal, run, train
+from trained import train_here
+from trainers import CPU, engine_for, some_rows
+
+import train_gpt as gpt
+from harness.files import read_tensors, sha256_of
+from harness.loading import import_trainer
+from harness.older_formats import RELEASED_TRAINERS, VERSION_1_RECIPES, present_checkpoint
 
 FLAGS = ["--n-layer=4", "--max-train-steps=12", "--eval-every=3", "--eval-tokens=512", "--device-batch-size=6"]
+# After step 10, the exponential average has begun, and that of the last checkpoints has two members or more.
+AVERAGES = "--average-epochs=45"
+slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def old(release):
-    return gpt.import_trainer(release / "train/train_gpt.py", "released_train_gpt")
+def files(release, second_release):
+    """Each release's trainer, by the version of the formats that it writes."""
+    return {1: release / "train/train_gpt.py", 2: second_release / "train/train_gpt.py"}
 
 
-@pytest.fixture(autouse=True)
-def own_signal_handlers():
-    """A trainer takes the signals of its process."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
+@pytest.fixture(scope="module")
+def released(files):
+    return {version: import_trainer(path, f"released_train_gpt_{version}") for version, path in files.items()}
 
 
-def train_here(module, data, folder, *flags, stop_at=None):
-    cfg = module.parse_config([*SMALL, *FLAGS, f"--input-bin={data}", f"--run-dir={folder}", *flags])[0]
-
-    class Stopping(module.Trainer):
-        def poll(self, step, wish=False):
-            self.stop_requested = step == stop_at
-            return super().poll(step, wish)
-
-    trainer = Stopping(cfg, module.World(CPU))
-    trainer.run()
-    trainer.claim.close()
+def last_checkpoint(folder):
+    return max(folder.glob("checkpoints/*/state.safetensors"))
 
 
-def final_state(folder):
-    return load_file(folder / "checkpoints/step_000000012/state.safetensors")
+def final_weights(folder):
+    """By the names that versions 1 and 2 gave them."""
+    tensors = load_file(folder / "model.safetensors")
+    return {name.replace(".attn.", ".").replace(".mlp.", "."): x for name, x in tensors.items()}
 
 
-@pytest.mark.parametrize("recipe", ["tiny", "slow", "two_hour", "nanochat"])
-def test_a_recipe_gives_the_same_bits_and_its_old_command_resumes_it(old, data, tmp_path, recipe):
-    train_here(old, data, tmp_path / "then", f"--recipe={recipe}")
-    train_here(gpt, data, tmp_path / "now", f"--recipe={gpt.OLD_RECIPES.get(recipe, recipe)}")
-    train_here(old, data, tmp_path / "resumed", f"--recipe={recipe}", stop_at=4)
-    for stop_at in (8, None):  # the second time, config.json is of the present version
-        train_here(gpt, data, tmp_path / "resumed", f"--recipe={recipe}", stop_at=stop_at)
-    for name in ("now", "resumed"):
-        torch.testing.assert_close(final_state(tmp_path / name), final_state(tmp_path / "then"), atol=0, rtol=0)
-        assert losses(tmp_path / name) == losses(tmp_path / "then")
-        assert metrics(tmp_path / name)["scores"] == metrics(tmp_path / "then")["scores"]
-    assert metrics(tmp_path / "then").keys() <= metrics(tmp_path / "now").keys()
-    assert history(tmp_path / "then")[-1].keys() <= history(tmp_path / "now")[-1].keys()
+def assert_the_same_run(now, then, flags):
+    """`then` is a release's. The whole of its last checkpoint is compared too, in the present format."""
+    torch.testing.assert_close(final_weights(now), final_weights(then), atol=0, rtol=0)
+    assert losses(now) == losses(then)
+    assert metrics(now)["scores"] == metrics(then)["scores"]
 
-    model, phase, _ = old.load_model(tmp_path / "then/model.safetensors", CPU)
-    assert torch.equal(
-        gpt.load_model(tmp_path / "then")[0].token_losses(some_rows(), gpt.Phase(*phase)),
-        model.token_losses(some_rows(), phase),
-    )
+    ours, about = read_tensors(last_checkpoint(now))
+    theirs = present_checkpoint(*read_tensors(last_checkpoint(then)), engine_for(*flags).optimizer.banks)
+    assert about["schema_version"] == 3
+    assert all("/variance/" in name for name in theirs.keys() - ours.keys())  # classic Muon stored one, and used none
+    torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, atol=0, rtol=0)
 
 
-def test_an_old_run_with_its_own_recipe_resumes_on_two_ranks(old, data, tmp_path):
+def test_the_releases_are_known_by_their_digests(files):
+    assert {version: sha256_of(path) for version, path in files.items()} == RELEASED_TRAINERS
+
+
+@pytest.mark.parametrize(
+    ("version", "recipe", "more"),
+    [
+        (1, "tiny", ""),
+        (1, "slow", ""),
+        pytest.param(1, "two_hour", "", marks=slow),
+        (1, "nanochat", ""),
+        (2, "tiny", "--mg-groups=2 --mlp-hidden=32"),  # the MLP's matrices share a bank with attention's
+        pytest.param(2, "slow", "--mg-groups=2", marks=slow),
+        pytest.param(2, "two_hour", "", marks=slow),
+        pytest.param(2, "nanochat", "", marks=slow),
+        pytest.param(2, "tiny_next", "--mg-groups=2 --mixture-rows=4", marks=slow),
+    ],
+)
+def test_a_recipe_gives_the_same_bits_and_its_old_command_resumes_it(released, data, tmp_path, version, recipe, more):
+    old = released[version]
+    flags = [f"--recipe={recipe}", *FLAGS, AVERAGES, *more.split()]
+    present_flags = [*flags, f"--recipe={VERSION_1_RECIPES.get(recipe, recipe)}"] if version == 1 else flags
+    then = train_here(data, tmp_path / "then", *flags, module=old)
+    now = train_here(data, tmp_path / "now", *present_flags)
+    resumed = train_here(data, tmp_path / "resumed", *flags, module=old, stop_at=10)
+    assert read_tensors(last_checkpoint(resumed))[1]["schema_version"] == version
+    for stop_at in (11, None):  # the second time, the folder is of the present version
+        train_here(data, resumed, *flags, stop_at=stop_at)
+    assert_the_same_run(now, then, present_flags)
+    assert_the_same_run(resumed, then, present_flags)
+    assert metrics(then).keys() <= metrics(now).keys()
+    assert history(then)[-1].keys() <= history(now)[-1].keys()
+
+    rows = some_rows()
+    for weights in (then / "model.safetensors", last_checkpoint(then), *sorted(then.glob("snapshots/*"))[:1]):
+        theirs, their_phase, _ = old.load_model(weights, CPU)
+        ours, phase, _ = gpt.load_model(weights)
+        assert type(ours) is gpt.GPT
+        assert torch.equal(ours.token_losses(rows, phase), theirs.token_losses(rows, their_phase))
+        if version > 1:  # the first release gave no logits
+            assert torch.equal(ours.logits(rows[:, :20]), theirs.logits(rows[:, :20]))
+
+
+@slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_two_ranks_of_a_release_saved_resumes_to_the_same_bits(files, data, tmp_path, version):
+    flags = [*FLAGS, AVERAGES, "--checkpoint-every=10"]
+    then = tmp_path / "then"
+    train(data, then, *flags, ranks=2, program=files[version])
+    assert {"ema", "average"} <= metrics(then)["scores"].keys()
+
+    # This is what a kill after the checkpoint of step 10 leaves.
+    ending = shutil.ignore_patterns("step_000000012", "model.safetensors", "metrics.json")
+    resumed = shutil.copytree(then, tmp_path / "resumed", ignore=ending)
+    assert "resumed from step 10" in train(data, resumed, *flags, ranks=2).stdout
+    assert_the_same_run(resumed, then, flags)
+
+
+def test_an_old_run_with_its_own_recipe_resumes_on_two_ranks(released, data, tmp_path):
     (tmp_path / "my.toml").write_text('extends = "slow"\nweight_decay = 1')
     flags = [f"--recipe={tmp_path}/my.toml", *FLAGS]
-    train_here(old, data, tmp_path / "run", *flags, stop_at=5)
+    train_here(data, tmp_path / "run", *flags, module=released[1], stop_at=5)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     assert "resumed from step 5" in train(data, tmp_path / "run", *flags, ranks=2, SLOWRUN_MG_GROUPS=None).stdout
     config = json.loads((tmp_path / "run/config.json").read_text())["config"]
@@ -80,43 +126,29 @@ def test_an_old_run_with_its_own_recipe_resumes_on_two_ranks(old, data, tmp_path
     assert "--mg-every was 0, now 1" in refusal(train(data, tmp_path / "copy", *flags, "--mg-every=1", ok=False))
 
 
-@pytest.mark.slow
-def test_old_chains_are_resumed_and_mixed(release, data, tmp_path):
-    flags = ["--recipe=unlimited", "--num-epochs=4", "--max-train-steps=4"]
-    (tmp_path / "chain_0").mkdir()
-    (tmp_path / "chain_0/STOP").touch()
-    train(data, tmp_path / "chain_0", *flags, program=release / "train/chain.py")
-    train(data, tmp_path / "chain_1", *flags, "--chain=1", program=release / "train/chain.py")
-    assert "resumed from step 1" in train(data, tmp_path / "chain_0", *flags, program="train/chain.py").stdout
-    train(data, tmp_path, *flags, program="train/ensemble.py")
-    assert metrics(tmp_path)["ensemble_members"] == 4
-    assert run(sys.executable, "train/sample.py", tmp_path, "--tokens=5", "--prompt=A").stdout.startswith("A")
+@slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_old_chains_are_resumed_and_mixed(files, data, tmp_path, version):
+    """Chain 0 goes on from within its second cycle, so its teacher comes from the old checkpoint."""
+    flags = ["--recipe=unlimited", "--num-epochs=4", "--max-train-steps=4", "--checkpoint-every=3"]
+    old_chain = files[version].with_name("chain.py")
+    then, mixed = tmp_path / "then", tmp_path / "run"
+    train(data, then, *flags, program=old_chain)
+    train(data, mixed / "chain_1", *flags, "--chain=1", program=old_chain)
+    ending = shutil.ignore_patterns("step_000000004*", "model.safetensors", "metrics.json")
+    resumed = shutil.copytree(then, mixed / "chain_0", ignore=ending)
+    assert "resumed from step 3" in train(data, resumed, *flags, program=["train", "chain"]).stdout
+    torch.testing.assert_close(final_weights(resumed), final_weights(then), atol=0, rtol=0)
+
+    train(data, mixed, *flags, program=["train", "ensemble"])
+    assert metrics(mixed)["ensemble_members"] == 4
+    assert run(sys.executable, "train", "sample", mixed, "--tokens=5", "--prompt=A").stdout.startswith("A")
 
 
-def accepts_old_calls(then, now):
-    """The same parameters in the same order, and defaults for any more."""
-    old_ones, new_ones = (list(inspect.signature(f).parameters.values()) for f in (then, now))
-    same = all(
-        a.kind == b.kind and (a.name in (b.name, "self") or a.kind == a.VAR_POSITIONAL)
-        for a, b in zip(old_ones, new_ones[: len(old_ones)], strict=True)
-    )
-    return same and all(p.default is not p.empty for p in new_ones[len(old_ones) :])
-
-
-def test_public_names_and_signatures_remain(old):
-    for name, then in vars(old).items():
-        if name.startswith("_") or inspect.ismodule(then):
-            continue
-        now = getattr(gpt, name)
-        if getattr(then, "__module__", "") != old.__name__:
-            continue
-        if inspect.isclass(then):
-            for member, method in vars(then).items():
-                if inspect.isfunction(method) and (member == "__init__" or not member.startswith("_")):
-                    generated = member == "__init__" and dataclasses.is_dataclass(then)
-                    if generated and name == "Config":
-                        assert vars(then()).keys() <= vars(now()).keys()
-                    else:
-                        assert accepts_old_calls(method, getattr(now, member)), f"{name}.{member}"
-        elif inspect.isfunction(then):
-            assert accepts_old_calls(then, now), name
+def test_load_model_takes_the_calls_that_it_took(released):
+    """It is the one function of the trainer that the releases' docs show."""
+    ours = list(inspect.signature(gpt.load_model).parameters.values())
+    for old in released.values():
+        theirs = list(inspect.signature(old.load_model).parameters)
+        assert [p.name for p in ours[: len(theirs)]] == theirs
+        assert all(p.default is not p.empty for p in ours[len(theirs) :])

@@ -8,9 +8,11 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "train"))
-import chain
 import torch
+
 import train_gpt as gpt
+from harness import start
+from harness.optimizer import Optimizer
 
 backward, fault, struck = gpt.Engine.backward, os.environ["FAULT"], []
 
@@ -29,7 +31,7 @@ def faulty_backward(engine, rows, total, phase, step):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         elif fault == "oom" and engine.micro > 1:  # halfway back, when some gradients are already on their way
-            hook = engine.model.blocks[0].wq.register_hook(out_of_memory)
+            hook = engine.model.blocks[0].attn.wq.register_hook(out_of_memory)
             try:
                 return backward(engine, rows, total, phase, step)
             finally:
@@ -50,7 +52,9 @@ token_losses = gpt.GPT.token_losses
 if fault == "oom":
     gpt.GPT.token_losses = scarce_token_losses
 if fault == "oom_in_update":
-    gpt.Optimizer.update = lambda *_: out_of_memory(None)
+    Optimizer.update = lambda *_: out_of_memory(None)
 if "--recipe=unlimited" in sys.argv:
-    gpt.launch(chain.main, chain.ChainConfig)
-gpt.launch(lambda cfg, world: gpt.Trainer(cfg, world).run())
+    from programs.chain import ChainProgram
+
+    start(gpt.Trainer, ChainProgram)
+start(gpt.Trainer)

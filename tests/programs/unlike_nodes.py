@@ -6,12 +6,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "train"))
 import train_gpt as gpt
+from harness import kernel_choice
+from harness.launching import launch
 
 rank = int(os.environ["RANK"])
 os.environ["SLOWRUN_NODE"] = f"node{rank}"
-gpt.capability_of = lambda _: (9.0, 8.0)[rank]
-gpt.obstacle_to = lambda *_: "there is no C compiler" * rank
-gpt.flash_has_windows = lambda: False
+kernel_choice.capability_of = lambda _: (9.0, 8.0)[rank]
+kernel_choice.obstacle_to = lambda *_: "there is no C compiler" * rank
+kernel_choice.flash_has_windows = lambda: False
 
 
 def main(cfg, world):
@@ -20,4 +22,4 @@ def main(cfg, world):
     print(f"rank {rank}: {trainer.model.kernels.precision}, compile {trainer.model.kernels.compile}\n", end="")
 
 
-gpt.launch(main)
+launch(main, gpt.Config)
