@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,7 +22,7 @@ from .request import TOO_WIDE, Request
 from .tokenizer import SIZES
 from .writers import Tokens
 
-EXPORTER = Path(__file__).parents[1] / "train/export_tokens.py"
+EXPORTER = [str(Path(__file__).parents[1] / "train"), "export-tokens"]
 
 
 class Survey(TypedDict):
@@ -41,12 +40,10 @@ class Survey(TypedDict):
 def ask_exporter(args: Request, copy_to: Path | None) -> Survey:
     if args.from_files:
         refuse_pointers([path for path in matches(args.source) if path.suffix in TOKEN_SUFFIXES])
-    command = [sys.executable, str(EXPORTER), args.source, str(args.vocab_size or 0)]
+    command = [sys.executable, *EXPORTER, args.source, str(args.vocab_size or 0)]
     if copy_to:
         command.append(str(copy_to))
-    # The exporter imports the trainer beside it, which PYTHONSAFEPATH would hide. That folder comes before PYTHONPATH.
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
     if "holds text" in result.stderr:
         raise BadSource(f"{args.source} is taken for tokens, but holds text: copy that to a local file ending in .txt")
     if result.returncode:

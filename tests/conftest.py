@@ -98,10 +98,10 @@ def second_release(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def saved(tmp_path_factory, release):
+def saved(tmp_path_factory, release, second_release):
     from saved_models import saved_by_name
 
-    return saved_by_name(tmp_path_factory.mktemp("saved"), release)
+    return saved_by_name(tmp_path_factory.mktemp("saved"), release, second_release)
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,19 @@
 """Run folders with lively weights, made without training, for every option of the model and for edited copies."""
 
-import dataclasses
 import importlib.util
-import shutil
 
 import torch
-import train_gpt as gpt
-from saved_model import SavedModel
 from support import missing
-from trainers import CPU, after, config, enliven, write_copy
+from trainers import CPU, after, config, enliven, example, write_copy
+
+import train_gpt as gpt
+from harness.bundling import make_bundle
+from harness.config import model_settings
+from harness.files import sha256_of, write_tensors
+from harness.loading import import_trainer
+from harness.parameters import copy_weights
+from harness.source import source_digest
+from inference.saved_model import SavedModel
 
 BOS = 256
 OPTIONS = {
@@ -39,30 +44,31 @@ def needs_package(*names):
 
 
 def save_run(folder, *flags, trainer=None, **about):
-    """A finished run's weights, in its last phase."""
-    module = gpt.import_trainer(trainer) if trainer else gpt
+    """A finished run's weights, in its last phase. A trainer from before the harness writes them in its own format."""
+    module = import_trainer(trainer) if trainer else gpt
     cfg = config("--n-layer=4", "--n-head=2", "--mlp-hidden=48", *flags, module=module)
     model = enliven(module.GPT(cfg, about.get("vocab", 257), module.Kernels(), CPU))
-    fixed = [field.name for field in dataclasses.fields(cfg) if not gpt.is_free(field)]
+    folder.mkdir(parents=True)
+    if trainer:
+        is_older = hasattr(module, "FORMAT_VERSION")
+        (folder / "trainer.py").write_text(trainer.read_text() if is_older else make_bundle(trainer))
     about = {
-        "config": {name: getattr(cfg, name) for name in fixed},
+        "config": model_settings(cfg),
         "phase": {"stage": len(cfg.windows) - 1, "reuse": cfg.reuse != "none"},
         "precision": "fp32",
         "tokenizer": "bytes",
         "vocab": 257,
         "bos": BOS,
-        "trainer_sha256": gpt.sha256_of(trainer) if trainer else gpt.own_digest(),
+        "trainer_sha256": sha256_of(folder / "trainer.py") if trainer else source_digest(gpt.Config),
     } | about
-    folder.mkdir(parents=True)
-    module.write_tensors(folder / "model.safetensors", module.copy_weights(model), about)
-    if trainer:
-        shutil.copy(trainer, folder / "trainer.py")
+    write = getattr(module, "write_tensors", write_tensors)
+    write(folder / "model.safetensors", copy_weights(model), about)
     return SavedModel.open(folder)
 
 
-def saved_by_name(top, release):
+def saved_by_name(top, release, second_release):
     """A function from a name in EVERY_MODEL to that model."""
-    old = release / "train/train_gpt.py"
+    releases = {"release": release, "second_release": second_release}
 
     def get(name):
         if (top / name).exists():
@@ -71,13 +77,17 @@ def saved_by_name(top, release):
             return save_run(top / name, *OPTIONS[name])
         if name in EDITS:
             return save_run(top / name, trainer=write_copy(top / f"{name}.py", *EDITS[name]))
-        edits = {"release": [], "edited_release": EDITS["cosine"]}[name]
-        return save_run(top / name, trainer=write_copy(top / f"{name}.py", *edits, original=old))
+        if name == "grouped_queries":
+            return save_run(top / name, "--n-head=4", trainer=example(top / f"{name}.py", "grouped_query_attention"))
+        edits = EDITS["cosine"] if name.startswith("edited_") else []
+        original = releases[name.removeprefix("edited_")] / "train/train_gpt.py"
+        return save_run(top / name, trainer=write_copy(top / f"{name}.py", *edits, original=original))
 
     return get
 
 
-EVERY_MODEL = [*OPTIONS, *EDITS, "release", "edited_release"]
+EDITED = [*EDITS, "grouped_queries", "edited_release", "edited_second_release"]
+EVERY_MODEL = [*OPTIONS, "release", "second_release", *EDITED]
 
 
 @torch.no_grad()

@@ -5,17 +5,17 @@ import io
 import itertools
 import math
 
-import cpu_products
-import kv_cache
 import pytest
-import sample
-import scoring
 import torch
 import torch.nn.functional as F
-import train_gpt as gpt
 from saved_models import BOS, EVERY_MODEL, plain_greedy, save_run
-from scoring import Prompt
 from trainers import CPU, some_rows, write_copy
+
+from evaluation import scoring
+from evaluation.scoring import Prompt
+from harness import cpu_products
+from harness.errors import UserError
+from inference import kv_cache, sample
 
 OVERLAPS = {"slow": 0, "two_hour": 0, "nanochat": 0, "smear": 4, "positions": None}  # the others shift their keys
 
@@ -25,7 +25,8 @@ OVERLAPS = {"slow": 0, "two_hour": 0, "nanochat": 0, "smear": 4, "positions": No
 def test_the_cache_and_shared_rows_give_the_logits_of_whole_passes(saved, name):
     sampler = sample.Sampler(saved(name), CPU)
     model = sampler.runner.model
-    assert sampler.overlap == OVERLAPS.get(name, 1)
+    overlap = OVERLAPS.get(name, 1)
+    assert sampler.overlap == (None if name == "edited_release" else overlap)  # format 1's `attend` takes no cache
     text = some_rows(1, 35, seed=3)[0].tolist()
     text[0] = text[9] = text[27] = BOS
     expected = model.logits(torch.tensor(text[:32]))
@@ -36,7 +37,7 @@ def test_the_cache_and_shared_rows_give_the_logits_of_whole_passes(saved, name):
     torch.testing.assert_close(predictor.next_logits(text), beyond, atol=3e-4, rtol=0)
 
     scorer = scoring.RunScorer(model, BOS)
-    assert scorer.overlap == sampler.overlap
+    assert scorer.overlap == overlap
     items = [
         [Prompt((*text[:12], *end), 12) for end in ([1, 2, 3], [4, BOS, 5, 6], [7], [1, 2, 9])],
         [Prompt((*text[:7], *middle, 8, 9), 7 + len(middle)) for middle in ([1], [2, 3])],
@@ -48,6 +49,14 @@ def test_the_cache_and_shared_rows_give_the_logits_of_whole_passes(saved, name):
             logits = model.logits(torch.tensor(tokens[:-1]))[start - 1 :]
             loss = F.cross_entropy(logits, torch.tensor(tokens[start:])).item()
             assert score.mean_loss == pytest.approx(loss, abs=3e-4)
+
+
+@torch.no_grad()
+def test_grouped_queries_keep_only_their_own_heads_of_keys_and_values(saved):
+    sampler = sample.Sampler(saved("grouped_queries"), CPU)
+    predictor = kv_cache.Predictor(sampler.runner, sampler.overlap)
+    predictor.next_logits([BOS, 1, 2])
+    assert {x.shape for pair in predictor.cache.pairs for x in pair} == {(1, 32, 2, 8)}
 
 
 def test_a_common_start_runs_once_and_one_token_answers_need_no_branch():
@@ -70,7 +79,7 @@ def test_only_the_likeliest_tokens_are_greedy_and_an_empty_answer_never_wins(sav
 def test_logits_that_validation_would_not_score_are_refused(release, tmp_path):
     softer = ("self.head_forward(x, head, y, self.cfg.logit_cap,", "self.head_forward(x, head, y, 2.0,")
     trainer = write_copy(tmp_path / "my.py", softer, original=release / "train/train_gpt.py")
-    with pytest.raises(gpt.UserError, match="not what its trainer validates"):
+    with pytest.raises(UserError, match="not what its trainer validates"):
         scoring.RunScorer(save_run(tmp_path / "run", trainer=trainer).load(CPU), BOS)
 
 
@@ -98,13 +107,13 @@ def test_each_line_is_a_prompt(saved, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfOne\r\n\na\\nb")))
     sample.converse(sampler, args)
     assert capsys.readouterr() == (expected, "") and expected.startswith("One")
-    with pytest.raises(gpt.UserError, match="not UTF-8"):
+    with pytest.raises(UserError, match="not UTF-8"):
         sample.continue_prompt(sampler, "caf\udce9", args)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 40])
 def test_the_faster_products_are_the_same_products(rows, monkeypatch):
-    monkeypatch.setattr(cpu_products, "USE_ONEDNN", gpt.HAS_ONEDNN)  # whoever made this CPU
+    monkeypatch.setattr(cpu_products, "USE_ONEDNN", cpu_products.HAS_ONEDNN)  # whoever made this CPU
     x, weight, bias = torch.randn(1, rows, 512), torch.randn(600, 512) / 20, torch.randn(600)
     with cpu_products.fast_products(CPU):
         found = [F.linear(x, weight), F.linear(x, weight, bias), torch.addmm(bias, x[0], weight.T.contiguous())]

@@ -1,13 +1,12 @@
-"""train/sample.py for the stub GPU, with stand-ins for the three things that it reads from values."""
+"""`python train sample` for the stub GPU, with stand-ins for the three things that it reads from values."""
 
-import runpy
 import sys
 from pathlib import Path
 
-TRAIN = Path(__file__).parents[2] / "train"
-sys.path.insert(0, str(TRAIN))
-import inference  # noqa: E402
-import torch  # noqa: E402
+sys.path.insert(0, str(Path(__file__).parents[2] / "train"))
+import torch
+
+from inference import runner, sample
 
 plain_index = torch.Tensor.__getitem__
 
@@ -21,5 +20,5 @@ def index(x, where):
 
 torch.Tensor.__getitem__ = index
 torch.Tensor.__int__ = lambda _: ord("x")  # the token that is drawn
-inference.TOLERANCE = 1  # the check of the cache of keys and values then passes, unless it raises
-runpy.run_path(str(TRAIN / "sample.py"), run_name="__main__")
+runner.TOLERANCE = 1  # the check of the cache of keys and values then passes, unless it raises
+sample.main()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.attention import Window
 from harness.config import RunConfig
 from harness.errors import UserError
 from harness.fused_block import block_forward
@@ -76,6 +77,10 @@ class Model(nn.Module):
     def documents(self, tokens: Tensor) -> Tensor:
         """[B, T]: which of its row's documents each token belongs to."""
         return (tokens == self.bos).cumsum(1)
+
+    def window_calling(self, attention: Callable[..., Tensor], argument: Any) -> Window:
+        """A window for which `attend` gives attention(q, k, v, argument). A key-value cache comes in by this."""
+        return Window(attention, argument, takes_groups=True)
 
     def logits(self, tokens: Tensor, phase: Any = None) -> Tensor:
         """[B, T] to the logits of each next token, [B, T, V], for any T up to the context."""

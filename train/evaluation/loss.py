@@ -8,16 +8,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import codec
 import numpy as np
 import torch
-import train_gpt as gpt
-from saved_model import SavedModel
 from torch import Tensor
 
+from harness.checkpoints import Checkpoints
+from harness.codec import Codec, TokenizerUnavailable, load_codec
+from harness.data import Data
+from harness.errors import UserError
+from harness.files import read_json, read_tensors
+from harness.model import restored_phase
+from harness.older_formats import with_present_names
+from harness.parameters import misfit, named_state
+from harness.ranks import World
+from harness.token_files import SUFFIXES
+from inference.saved_model import SavedModel
+from train_gpt import GPT, Config
+
 LARGEST_TEXT = 2**27  # bytes
-NOT_PLAIN_TEXT = (".json", ".jsonl", ".parquet", ".gz", ".zst", ".zip", *gpt.SUFFIXES)
-MOST_MEMBERS = 256  # of an ensemble, as in ensemble.py
+NOT_PLAIN_TEXT = (".json", ".jsonl", ".parquet", ".gz", ".zst", ".zip", *SUFFIXES)
+MOST_MEMBERS = 256  # of an ensemble, as in programs/ensemble.py
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class Loss(NamedTuple):
 # Validation tokens
 
 
-def validation_share(cfg: gpt.Config, data: gpt.Data, indices: Sequence[int]) -> Rows:
+def validation_share(cfg: Config, data: Data, indices: Sequence[int]) -> Rows:
     width = cfg.seq_len + 1
     pieces = data.val.read_many((index * width, (index + 1) * width) for index in indices)
     tokens = np.concatenate([np.empty(0, np.int64), *pieces], dtype=np.int64, casting="unsafe")
@@ -54,14 +64,14 @@ def validation_share(cfg: gpt.Config, data: gpt.Data, indices: Sequence[int]) ->
     return Rows(rows, everything, lengths > 0, int(lengths.sum()))
 
 
-def codec_of(data: gpt.Data) -> codec.Codec:
+def codec_of(data: Data) -> Codec:
     try:
-        return codec.load(data.tokenizer, data.bos, data.tokenizer_files().get("tokenizer.json"))
-    except codec.Unavailable as error:
-        raise gpt.UserError(f"{data.folder}: {error}") from None
+        return load_codec(data.tokenizer, data.bos, data.tokenizer_files().get("tokenizer.json"))
+    except TokenizerUnavailable as error:
+        raise UserError(f"{data.folder}: {error}") from None
 
 
-def validation_text(data: gpt.Data, most_tokens: int) -> list[str]:
+def validation_text(data: Data, most_tokens: int) -> list[str]:
     """The first validation documents."""
     tokens = data.val.read(0, most_tokens)
     documents = np.split(tokens, np.flatnonzero(tokens == data.bos))
@@ -69,9 +79,9 @@ def validation_text(data: gpt.Data, most_tokens: int) -> list[str]:
     return [text for document in documents if (text := decode(document.tolist()))]
 
 
-def is_own_validation(saved: SavedModel, data: gpt.Data) -> bool:
+def is_own_validation(saved: SavedModel, data: Data) -> bool:
     """Whether the run was validated on these tokens."""
-    theirs = gpt.read_json(saved.folder / "config.json").get("data", {}).get("surveys", {})
+    theirs = read_json(saved.folder / "config.json").get("data", {}).get("surveys", {})
     ours = data.facts["surveys"]
     split = "val" if "val" in ours else "train"  # without validation files, the end of the training tokens is held out
     if ("val" in ours) != ("val" in theirs) or split not in theirs:
@@ -85,9 +95,9 @@ def is_own_validation(saved: SavedModel, data: gpt.Data) -> bool:
 
 def read_text(path: Path) -> str:
     if not path.is_file():
-        raise gpt.UserError(f"--text {path} is no file: give one of plain text")
+        raise UserError(f"--text {path} is no file: give one of plain text")
     if path.name.lower().endswith(NOT_PLAIN_TEXT) or path.stat().st_size > LARGEST_TEXT:
-        raise gpt.UserError(
+        raise UserError(
             f"--text takes plain text of up to {LARGEST_TEXT >> 20} MB, which {path} is not: "
             "make it into tokens with prepare_data, and give their folder as DATA_DIR"
         )
@@ -96,9 +106,9 @@ def read_text(path: Path) -> str:
     except UnicodeError:
         text = "\0"
     if "\0" in text:
-        raise gpt.UserError(f"--text {path} is not text in UTF-8: save it as that")
+        raise UserError(f"--text {path} is not text in UTF-8: save it as that")
     if not text.strip():
-        raise gpt.UserError(f"--text {path} is empty: give a file with text")
+        raise UserError(f"--text {path} is empty: give a file with text")
     return text
 
 
@@ -127,11 +137,11 @@ def mixtures_of(saved: SavedModel) -> dict[str, dict[Path, float]]:
     """Each mixture that the run has scored, with weights in any scale."""
     folder = saved.folder
     metrics = saved.metrics()
-    if members := gpt.read_json(folder / "ensemble.json").get("weights"):
+    if members := read_json(folder / "ensemble.json").get("weights"):
         heaviest = sorted(members, key=lambda name: -members[name])[:MOST_MEMBERS]
         return {f"top_{len(heaviest)}": {folder / name: members[name] for name in heaviest}}
 
-    elsewhere = gpt.read_json(folder / "config.json").get("config", {}).get("logit_avg_dir")
+    elsewhere = read_json(folder / "config.json").get("config", {}).get("logit_avg_dir")
     snapshots = Path(folder, Path(elsewhere or "snapshots").expanduser())
     found = {}
     if fitted := metrics.get("mixture"):
@@ -146,7 +156,7 @@ def mixtures_of(saved: SavedModel) -> dict[str, dict[Path, float]]:
 
 def count_averaged(saved: SavedModel) -> int:
     """How many snapshots the run's probability average had, as its last checkpoint says; 0 if that is gone."""
-    checkpoints = gpt.Checkpoints(saved.folder).whole()
+    checkpoints = Checkpoints(saved.folder).whole()
     if not checkpoints:
         return 0
     return SavedModel.open(checkpoints[-1] / "state.safetensors").about["progress"]["averaged"]
@@ -156,18 +166,18 @@ def choose_mixture(saved: SavedModel, wanted: str) -> Mixture:
     """`wanted` is best, recent, equal or fitted."""
     found = mixtures_of(saved)
     if not found:
-        raise gpt.UserError(
+        raise UserError(
             f"{saved.folder} has no mixture of checkpoints: leave --mixture out. "
             "A finished run has one if it averaged probabilities, took --mixture-rows, or is an ensemble"
         )
     scores = saved.metrics().get("scores", {})
     name = min(found, key=lambda name: scores.get(name, math.inf)) if wanted == "best" else f"{wanted}_mixture"
     if name not in found:
-        raise gpt.UserError(f"{saved.folder} has no {name}, only {', '.join(found)}: give --mixture alone")
+        raise UserError(f"{saved.folder} has no {name}, only {', '.join(found)}: give --mixture alone")
     weights = found[name]
     least = max(2, count_averaged(saved)) if name in ("recent_mixture", "equal_mixture") else 1
     if len(weights) < least or not all(path.is_file() for path in weights):
-        raise gpt.UserError(
+        raise UserError(
             f"snapshots of the {name} are missing from {saved.folder}: restore them, "
             f"or score its single model, {saved.path}"
         )
@@ -175,25 +185,28 @@ def choose_mixture(saved: SavedModel, wanted: str) -> Mixture:
     return Mixture(name, {path: weight / total for path, weight in weights.items() if weight > 0})
 
 
-def take_member(model: gpt.GPT, path: Path) -> None:
+def take_member(model: GPT, path: Path) -> None:
     """Give the model a snapshot's weights, and the windows and reuse that they were trained with."""
-    tensors, about = gpt.read_tensors(path)
-    if problem := gpt.misfit(gpt.named_state(model), tensors):
-        raise gpt.UserError(f"{path} is of another model than its run ({problem}): restore it")
-    for name, x in gpt.named_state(model).items():
+    tensors, about = read_tensors(path)
+    # An older snapshot goes into the present model, or into that of its own trainer, which has the older names too.
+    tensors = with_present_names(tensors, about)
+    state = with_present_names(named_state(model), about)
+    if problem := misfit(state, tensors):
+        raise UserError(f"{path} is of another model than its run ({problem}): restore it")
+    for name, x in state.items():
         x.detach().copy_(tensors[name])
-    model.phase = model.phase._replace(**about["phase"])
+    model.phase = restored_phase(model.phase, about["phase"])
 
 
 # The sums
 
 
-def total_loss(losses: Tensor, rows: Rows, world: gpt.World) -> Loss:
+def total_loss(losses: Tensor, rows: Rows, world: World) -> Loss:
     """From this rank's loss at each target, [N, T]."""
     scored = losses[rows.is_scored]
     mine = [scored.sum().item(), len(scored), losses[rows.has_bytes].sum().item(), rows.bytes]
     sums = world.sum(torch.tensor(mine, dtype=torch.float64, device=world.device))
     nats, tokens, text_nats, size = sums.tolist()
     if not math.isfinite(nats):
-        raise gpt.UserError("the loss is not finite: try --precision fp32, or an earlier checkpoint")
+        raise UserError("the loss is not finite: try --precision fp32, or an earlier checkpoint")
     return Loss(nats / tokens, text_nats / math.log(2) / size if size else None, round(tokens))

@@ -19,8 +19,9 @@ from http.client import HTTPException
 from pathlib import Path
 
 import yaml
-from scoring import Prompt, Score, common_start
-from train_gpt import UserError, first_line
+
+from evaluation.scoring import Prompt, Score, common_start
+from harness.errors import UserError, first_line
 
 BUNDLE_URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
 CORE = frozenset(
@@ -96,11 +97,6 @@ def find_bundle(given: str, cache: Path, fetch: bool = True) -> Path | None:
     if found := index_folder(folder):
         return found
     raise UserError(f"there is no core.yaml in {folder}: give EVAL_BUNDLE nanochat's eval_bundle.zip, or its folder")
-
-
-def default_cache() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "slowrun-playbook")
-    return Path(os.environ.get("SLOWRUN_CACHE_DIR") or usual)
 
 
 # Tasks and items

@@ -1,6 +1,6 @@
 """Generate text from a finished run, or from the newest checkpoint of one that is not.
 
-python train/sample.py runs/NAME --prompt "The " --tokens 200
+python train sample runs/NAME --prompt "The " --tokens 200
 """
 
 from __future__ import annotations
@@ -11,13 +11,18 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import codec
-import kv_cache
 import torch
-from inference import Runner
-from saved_model import SavedModel
 from torch import Tensor
-from train_gpt import GPT, Parser, Phase, UserError, keep_freed_memory, leave, load_model, weights_of
+
+from harness.codec import printable
+from harness.errors import UserError, leave
+from harness.flags import Parser
+from harness.ranks import keep_freed_memory
+from harness.saved_files import weights_of
+from inference import kv_cache
+from inference.runner import Runner
+from inference.saved_model import SavedModel
+from train_gpt import load_model
 
 
 def draw(logits: Tensor, temperature: float, top_k: int) -> int:
@@ -28,13 +33,6 @@ def draw(logits: Tensor, temperature: float, top_k: int) -> int:
         raise UserError("the model's logits are not finite: sample an earlier checkpoint")
     below_the_best = likeliest.double() - likeliest[0]  # so that no temperature is small enough to overflow
     return int(ids[torch.multinomial((below_the_best / temperature).softmax(0).float(), 1)])
-
-
-@torch.no_grad()
-def next_token(model: GPT, phase: Phase, tokens: list[int], temperature: float, top_k: int) -> int:
-    """One token, without a cache."""
-    context = torch.tensor(tokens[-model.cfg.seq_len :])
-    return draw(model.logits(context, phase)[-1], temperature, top_k)
 
 
 class Sampler:
@@ -76,7 +74,7 @@ def continue_prompt(sampler: Sampler, text: str, args: argparse.Namespace) -> No
     tokens = itertools.islice(sampler.generate(prompt, args.temperature, args.top_k), args.tokens)
     try:
         for piece in sampler.pieces(prompt, tokens):
-            print(codec.printable(piece), end="", flush=True)
+            print(printable(piece), end="", flush=True)
     finally:
         print(flush=True)
 
@@ -107,7 +105,7 @@ def check(run: Path) -> None:
 
 
 def parse() -> argparse.Namespace:
-    parser = Parser(description="Generate text from a run.")
+    parser = Parser(prog="sample", description="Generate text from a run.")
     parser.add_argument("run", type=Path, help="a run folder, or a file of weights")
     parser.add_argument("--prompt", default="")
     parser.add_argument("--interactive", action="store_true", help="load once, and continue each line that is typed")
@@ -124,8 +122,7 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def main() -> None:
-    args = parse()
+def sample(args: argparse.Namespace) -> None:
     if args.check:
         check(args.run)
         return
@@ -140,9 +137,9 @@ def main() -> None:
         converse(sampler, args)
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
-        main()
+        sample(parse())
     except UserError as error:
         leave(1, f"error: {error}")
     except torch.OutOfMemoryError:

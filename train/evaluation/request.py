@@ -10,13 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import codec
-import core_tasks
-import eval_loss
-import hub_model
 import numpy as np
-import train_gpt as gpt
-from saved_model import SavedModel
+
+from evaluation import core_tasks, hub_model
+from evaluation.loss import Mixture, choose_mixture, codec_of, is_own_validation, read_text, validation_text
+from harness.batches import validation_rows
+from harness.codec import Codec
+from harness.data import Data
+from harness.errors import MissingData, UserError
+from harness.flags import Parser
+from harness.kernels import DTYPES
+from inference.saved_model import SavedModel
+from train_gpt import Config
 
 USAGE = """Score a model: its loss on validation tokens or on a text, and its accuracy on CORE's tasks.
 
@@ -33,7 +38,7 @@ def count(text: str) -> int:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = gpt.Parser(description=USAGE, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(description=USAGE, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--model", required=True, help="a run folder, a file of weights, or hf:NAME; for a job, MODEL")
     add("--input-bin", default="", help="the data whose validation tokens are scored; for a job, DATA_DIR")
@@ -58,7 +63,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add("--trust-remote-code", action="store_true", help="let a model in transformers' format run its own code")
     add("--device", default="auto", choices=("auto", "cpu", "cuda"))
-    add("--precision", default="auto", choices=("auto", *gpt.DTYPES), help="auto: as the run had it, where possible")
+    add("--precision", default="auto", choices=("auto", *DTYPES), help="auto: as the run had it, where possible")
     add("--device-batch-size", type=count, help="rows of a full context in a batch; by default 8 on a GPU")
     add("--run-dir", default=os.environ.get("SLOWRUN_RUN_DIR", ""), help="where eval.json goes")
     for name in ("--model-name", "--text-name"):  # what to record, where the job is given a copy
@@ -80,7 +85,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     }
     for message, applies in idle.items():
         if applies:
-            raise gpt.UserError(message)
+            raise UserError(message)
     if args.retokenize or args.eval_tokens or args.input_val_bin:
         args.val = not scores_no_tokens
     return args
@@ -92,7 +97,7 @@ class Subject:
     def __init__(self, args: argparse.Namespace, fetch: bool = True) -> None:
         self.saved: SavedModel | None = None
         self.hub: hub_model.HubFolder | None = None
-        self.mixture: eval_loss.Mixture | None = None
+        self.mixture: Mixture | None = None
         self.notes: list[str] = []
         if args.model.startswith("hf:"):
             self.open_hub(args, fetch)
@@ -107,12 +112,12 @@ class Subject:
         name = args.model.removeprefix("hf:")
         path = hub_model.find(name, fetch)
         if path is None:
-            raise gpt.MissingData(f"{args.model} is not fetched yet")
+            raise MissingData(f"{args.model} is not fetched yet")
         self.hub = hub_model.HubFolder(path, args.trust_remote_code)
         self.name = f"hf:{path}" if os.path.isdir(os.path.expanduser(name)) else args.model
         self.bos = self.hub.bos
         length = min(self.hub.context, LONGEST_ROW)
-        self.cfg = gpt.Config(seq_len=length, total_batch_size=length)
+        self.cfg = Config(seq_len=length, total_batch_size=length)
 
     def open_run(self, args: argparse.Namespace) -> None:
         self.saved = saved = SavedModel.open(args.model)
@@ -122,23 +127,23 @@ class Subject:
         config = saved.about["config"]
         # What decides which rows are scored.
         names = ("seq_len", "total_batch_size", "row_multiple", "eval_tokens", "vocab_size")
-        self.cfg = gpt.Config(**{name: config[name] for name in names if name in config})
+        self.cfg = Config(**{name: config[name] for name in names if name in config})
 
         is_whole_run = Path(args.model).expanduser().is_dir()
         is_ensemble = is_whole_run and (saved.folder / "ensemble.json").exists()
         if args.mixture or (is_ensemble and args.tasks is None):  # an ensemble's val_loss is its mixture's
-            self.mixture = eval_loss.choose_mixture(saved, args.mixture or "best")
+            self.mixture = choose_mixture(saved, args.mixture or "best")
         elif is_ensemble:
             self.notes.append("tasks are scored on the ensemble's best single member, and so is the loss")
         elif is_whole_run and not saved.is_final:
             self.notes.append(f"the run has not finished, so this is its checkpoint of {saved.path.parent.name}")
 
-    def codec(self) -> codec.Codec:
+    def codec(self) -> Codec:
         source = self.saved or self.hub
         assert source
         return source.codec()
 
-    def reads(self, data: gpt.Data) -> bool:
+    def reads(self, data: Data) -> bool:
         """Whether the data's ids mean to the model what they mean in the data."""
         if data.bos != self.bos:
             return False
@@ -150,7 +155,7 @@ class Subject:
         if data.tokenizer == "unknown":
             return data.vocab == self.hub.vocab
         ids = data.val.read(0, 2000).tolist()
-        return data.vocab <= self.hub.vocab and eval_loss.codec_of(data).decode(ids) == self.codec().decode(ids)
+        return data.vocab <= self.hub.vocab and codec_of(data).decode(ids) == self.codec().decode(ids)
 
 
 @dataclasses.dataclass
@@ -158,13 +163,13 @@ class Material:
     """What the loss is taken on: validation tokens, or documents."""
 
     about: dict[str, Any]  # "data" in eval.json
-    data: gpt.Data | None = None
+    data: Data | None = None
     documents: list[str] = dataclasses.field(default_factory=list)
 
 
 def text_material(args: argparse.Namespace) -> Material:
     path = args.text.expanduser().absolute()
-    text = eval_loss.read_text(path)
+    text = read_text(path)
     digest = hashlib.sha256(text.encode()).hexdigest()
     about = {"kind": "text", "path": args.text_name or str(path), "sha256": digest, "own": False}
     return Material(about, documents=[text])
@@ -174,7 +179,7 @@ def token_material(args: argparse.Namespace, subject: Subject) -> Material:
     cfg = dataclasses.replace(subject.cfg, input_bin=args.input_bin, input_val_bin=args.input_val_bin)
     if args.retokenize:
         cfg.vocab_size = 0
-    data = gpt.Data(cfg)
+    data = Data(cfg)
     survey = data.facts["surveys"].get("val") or data.facts["surveys"]["train"]
     about = {
         "kind": "validation",
@@ -183,17 +188,17 @@ def token_material(args: argparse.Namespace, subject: Subject) -> Material:
         "own": False,
     }
     if args.retokenize:
-        documents = eval_loss.validation_text(data, cfg.eval_tokens)
+        documents = validation_text(data, cfg.eval_tokens)
         return Material(about | {"kind": "retokenized"}, data, documents)
     if not subject.reads(data):
-        raise gpt.UserError(
+        raise UserError(
             f"{data.folder} holds {data.tokenizer} tokens, which are not those of {subject.name}: "
             "give DATA_DIR data of the model's own tokenizer, or add --retokenize to score their text"
         )
-    rows = gpt.validation_rows(cfg, data.val.length)
-    if subject.saved and eval_loss.is_own_validation(subject.saved, data):
+    rows = validation_rows(cfg, data.val.length)
+    if subject.saved and is_own_validation(subject.saved, data):
         as_the_run = dataclasses.replace(cfg, eval_tokens=subject.saved.about["config"]["eval_tokens"])
-        about["own"] = np.array_equal(rows, gpt.validation_rows(as_the_run, data.val.length))
+        about["own"] = np.array_equal(rows, validation_rows(as_the_run, data.val.length))
     return Material(about, data)
 
 
@@ -206,7 +211,7 @@ def choose_material(args: argparse.Namespace, subject: Subject) -> Material | No
         return None
     try:
         material = token_material(args, subject)
-    except gpt.UserError:
+    except UserError:
         material = None
     if material and material.about["own"]:
         return material

@@ -3,7 +3,7 @@
     row       the trunk, which all share  | first branch | overlap, second branch | overlap, third branch
     position  0 1 2 3 4 5                 | 6 7 8        | 5,       6 7           | 5,       6 7 8 9
 
-A token sees the trunk and its own branch. inference.py explains the overlap.
+A token sees the trunk and its own branch. inference/runner.py explains the overlap.
 """
 
 from __future__ import annotations
@@ -15,11 +15,14 @@ from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-import train_gpt as gpt
-from cpu_products import fast_products
-from inference import Places, Runner
-from saved_model import in_precision
 from torch import Tensor
+
+from harness.cpu_products import fast_products
+from harness.errors import UserError
+from inference.older_models import takes_a_mask_for_each_row
+from inference.runner import Places, Runner
+from inference.saved_model import in_precision
+from train_gpt import GPT
 
 MOST_LOGITS = 2**26  # in a batch
 
@@ -143,7 +146,7 @@ class Scorer(Protocol):
 class RunScorer:
     """A model from train_gpt.py."""
 
-    def __init__(self, model: gpt.GPT, bos: int) -> None:
+    def __init__(self, model: GPT, bos: int) -> None:
         self.context = model.cfg.seq_len
         self.vocab = model.vocab
         self.device = model.device
@@ -154,8 +157,8 @@ class RunScorer:
             self.runner.check_logits(row, self.runner.all_logits(row[None, :-1])[0])
         self.overlap = self.find_overlap()
         self.runner = Runner(model, bos)
-        if self.runner.is_first_release and self.device.type == "cpu" and model.kernels.precision == "bf16":
-            self.overlap = None  # its attention there takes one mask for all rows
+        if not takes_a_mask_for_each_row(model):
+            self.overlap = None
 
     def find_overlap(self) -> int | None:
         shared = max(1, self.context - 4)
@@ -174,7 +177,7 @@ class RunScorer:
         runner = self.runner
         if batch.has_branches:
             places = Places(batch.positions, batch.documents(runner.bos))
-            h = runner.hidden_at(batch.tokens, places, places, batch.allowed())
+            h = runner.hidden_at(batch.tokens, runner.stage_at(places, places, batch.allowed()))
         else:
             h = runner.hidden(batch.tokens)
         return runner.logits(h.flatten(0, 1)[batch.places], batch.tokens.flatten()[batch.places], batch.wanted)
@@ -214,7 +217,7 @@ def score_items(
         counts = [len(prompt.tokens) - prompt.start for prompt in batch.prompts]
         losses = F.cross_entropy(logits, batch.targets, reduction="none").cpu()
         if losses.isnan().any():
-            raise gpt.UserError("the model's logits are not finite: try --precision fp32, or an earlier checkpoint")
+            raise UserError("the model's logits are not finite: try --precision fp32, or an earlier checkpoint")
         hits = (logits.argmax(-1) == batch.targets).cpu()
         for prompt, its_losses, its_hits in zip(batch.prompts, losses.split(counts), hits.split(counts), strict=True):
             scores[prompt] = Score(its_losses.mean().item(), bool(its_hits.all()))

@@ -8,8 +8,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from saved_model import SavedModel
-from train_gpt import GPT2_VOCABULARY, UserError
+from harness.data import GPT2_VOCABULARY
+from harness.errors import UserError
+from inference.saved_model import SavedModel
 
 GPT2_MERGES = hashlib.sha1(b"https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/vocab.bpe").hexdigest()
 

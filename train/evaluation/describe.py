@@ -1,6 +1,6 @@
-"""Check an evaluation's flags, fetch what it needs, and describe it for the launcher, as describe.py does for training.
+"""Check an evaluation's flags, fetch what it needs, and describe it for the launcher, as --describe does for training.
 
-    flags        those of eval_model.py
+    flags        those of `python train eval`
     has_model    false if the model is still being trained, or lies on a disk that cannot be seen from here
     has_data     false if the same holds for the data
     has_text     false if it holds for the text
@@ -21,11 +21,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import core_tasks
-import eval_request
-import export_tokenizer
-import train_gpt as gpt
-from eval_request import Subject
+from evaluation import core_tasks
+from evaluation.request import Subject, choose_material, choose_tasks, parse, text_material
+from export.hf_tokenizer import GPT2_MERGES
+from harness.batches import validation_rows
+from harness.data import GPT2_VOCABULARY
+from harness.errors import MissingData, UserError
+from harness.token_files import find_files
+from train_gpt import Config, count_passes, layer_order
 
 Json = dict[str, Any]
 
@@ -39,17 +42,17 @@ def describe_run(subject: Subject, needs_text: bool) -> Json:
     if needs_text:
         saved.codec()
     members = list(subject.mixture.weights) if subject.mixture else []
-    known = gpt.Config.__dataclass_fields__
-    cfg = gpt.Config(**{name: value for name, value in saved.about["config"].items() if name in known})
+    known = Config.__dataclass_fields__
+    cfg = Config(**{name: value for name, value in saved.about["config"].items() if name in known})
     reuse = saved.about["phase"]["reuse"]
-    depth = gpt.count_passes(cfg, reuse) * len(gpt.layer_order(cfg, reuse)) / cfg.n_layer
+    depth = count_passes(cfg, reuse) * len(layer_order(cfg, reuse)) / cfg.n_layer
     parameters = sum(math.prod(shape) for shape in saved.shapes.values())
 
     beside = ("metrics.json", "config.json", "tokenizer.json", "ensemble.json")
     files = [saved.path, *members, *(saved.folder / name for name in beside)]
     tiktoken = []
     if saved.about["tokenizer"] == "gpt2" and (cache := os.environ.get("TIKTOKEN_CACHE_DIR")):
-        tiktoken = [Path(cache, name) for name in (gpt.GPT2_VOCABULARY, export_tokenizer.GPT2_MERGES)]
+        tiktoken = [Path(cache, name) for name in (GPT2_VOCABULARY, GPT2_MERGES)]
     return {
         "model_folder": str(saved.folder),
         "model_files": [str(path) for path in files if path.is_file()],
@@ -75,14 +78,14 @@ def describe_hub_model(subject: Subject) -> Json:
 
 
 def describe_loss(args: argparse.Namespace, subject: Subject) -> Json:
-    material = eval_request.choose_material(args, subject)
+    material = choose_material(args, subject)
     if not material:
         return {"has_loss": False}
     if material.documents:
         tokens = sum(map(len, material.documents)) // characters_per_token(subject)
     else:
         assert material.data
-        tokens = len(gpt.validation_rows(subject.cfg, material.data.val.length)) * subject.cfg.seq_len
+        tokens = len(validation_rows(subject.cfg, material.data.val.length)) * subject.cfg.seq_len
     answer: Json = {"loss_tokens": tokens, "is_own_data": material.about["own"]}
     if data := material.data:
         answer["data_files"] = {split: [file.name for file in files] for split, files in data.files.items()}
@@ -93,9 +96,9 @@ def describe_loss(args: argparse.Namespace, subject: Subject) -> Json:
 def check_material(args: argparse.Namespace) -> Json:
     """As far as that can be done without the model."""
     if args.text is not None:
-        eval_request.text_material(args)
+        text_material(args)
     elif args.tasks is None or args.val:
-        gpt.find_files(args.input_bin)
+        find_files(args.input_bin)
     return {}
 
 
@@ -108,7 +111,7 @@ def describe_tasks(args: argparse.Namespace, subject: Subject | None, request: J
     bundle = core_tasks.find_bundle(args.bundle, Path(request["cache"]), request["fetch_bundle"])
     if not bundle:
         return {}
-    tasks = eval_request.choose_tasks(args, bundle)
+    tasks = choose_tasks(args, bundle)
     tokens = 0.0
     for task, items in tasks.items():
         sample = [task.texts(items, index) for index in range(min(len(items), SAMPLED_ITEMS))]
@@ -125,13 +128,13 @@ def describe_tasks(args: argparse.Namespace, subject: Subject | None, request: J
 
 
 def describe(request: Json) -> Json:
-    args = eval_request.parse(request["flags"])
+    args = parse(request["flags"])
     answer: Json = {"has_loss": args.tasks is None or args.val is not False or args.text is not None}
     subject = None
     if request["has_model"]:
         try:
             subject = Subject(args, request["fetch"])
-        except gpt.MissingData:  # a model from the hub, which may not be fetched
+        except MissingData:  # a model from the hub, which may not be fetched
             subject = None
     if subject:
         needs_text = args.tasks is not None or args.text is not None or args.retokenize
@@ -140,7 +143,7 @@ def describe(request: Json) -> Json:
     if request["has_data" if args.text is None else "has_text"]:
         try:
             answer |= describe_loss(args, subject) if subject else check_material(args)
-        except gpt.MissingData as error:
+        except MissingData as error:
             answer["missing"] = str(error)
     if args.tasks is not None and request["has_bundle"]:
         answer |= describe_tasks(args, subject, request)
@@ -150,10 +153,6 @@ def describe(request: Json) -> Json:
 def main() -> None:
     try:
         answer = describe(json.load(sys.stdin))
-    except (gpt.UserError, OSError) as error:
+    except (UserError, OSError) as error:
         answer = {"error": str(error)}
     print(json.dumps(answer))
-
-
-if __name__ == "__main__":
-    main()

@@ -9,14 +9,19 @@ A probe finds how many are needed, or finds that no number will do, and whole se
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import train_gpt as gpt
-from saved_model import trainer_globals
 from torch import Tensor
+
+from harness.errors import UserError
+from harness.same_code import attribute_at
+from inference.older_models import head_names
+from train_gpt import GPT
 
 OVERLAPS = (0, 1, 4, 16)
 TOLERANCE = 5e-4  # on logits in fp32
@@ -41,50 +46,37 @@ def visible(window: Any, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 class Runner:
-    def __init__(self, model: gpt.GPT, bos: int) -> None:
+    def __init__(self, model: GPT, bos: int) -> None:
         self.model = model
         self.bos = bos
-        self.trainer = trainer_globals(model)
-        self.is_first_release = self.trainer["FORMAT_VERSION"] == 1
-        if self.is_first_release:
-            self.stage = model.stage(model.phase.stage)
-        else:
-            one_document = torch.full((1, model.cfg.seq_len), int(bos == 0), device=model.device)
-            self.stage = model.stage_for(one_document, model.phase)
 
-    @contextlib.contextmanager
-    def with_stage(self, stage: gpt.Stage) -> Iterator[None]:
-        """The instance's own attributes hide the two methods by which a model gets its stage."""
-        vars(self.model).update(stage=lambda *_: stage, stage_for=lambda *_: stage)
-        try:
-            yield
-        finally:
-            del self.model.stage, self.model.stage_for
+        # Unless logits_from is edited, only the positions that are asked for need to go through the head.
+        self.head: Callable[[Tensor], Tensor] | None = None
+        self.correct: Callable[..., Tensor] | None = None  # as by a copy pointer
+        if names := head_names(model):
+            if "corrector" in names and attribute_at(model, names["corrector"]) is not None:
+                self.correct = attribute_at(model, names["correct"])
+            if not self.correct or "wanted" in inspect.signature(self.correct).parameters:
+                self.head = attribute_at(model, names["head_logits"])
 
-    @contextlib.contextmanager
-    def with_globals(self, **names: Any) -> Iterator[None]:
-        """For a while, the trainer's code finds these under its own names."""
-        own = {name: self.trainer[name] for name in names}
-        self.trainer.update(names)
-        try:
-            yield
-        finally:
-            self.trainer.update(own)
+    @functools.cached_property
+    def stage(self) -> Any:
+        """For a whole context that is one document."""
+        model = self.model
+        one_document = torch.full((1, model.cfg.seq_len), int(self.bos == 0), device=model.device)
+        return model.stage_for(one_document, model.phase)
 
     def hidden(self, tokens: Tensor) -> Tensor:
         """[B, T] whole sequences to their final hidden states, [B, T, D]."""
         model = self.model
         length = tokens.size(1)
         with contextlib.suppress(RuntimeError):
-            if not self.is_first_release:
-                return model(tokens, model.phase)[:, :length]
-            with self.with_stage(gpt.shortened(self.stage, length)):
-                return model(tokens, model.phase)[:, :length]
+            return model(tokens, model.phase)[:, :length]
         padded = F.pad(tokens, (0, model.cfg.seq_len - length))  # an edit may take only rows as long as in training
         return model(padded, model.phase)[:, :length]
 
-    def hidden_at(self, tokens: Tensor, queries: Places, keys: Places, allowed: Tensor | None = None) -> Tensor:
-        """The same for tokens that stand at `queries`, and attend to `keys` where `allowed`, [B, queries, keys]."""
+    def stage_at(self, queries: Places, keys: Places, allowed: Tensor | None = None) -> Any:
+        """For tokens that stand at `queries`, and attend to `keys` where `allowed`, [B, queries, keys]."""
         masks = []
         for window in (self.stage.short, self.stage.long):
             mask = visible(window, queries.position, keys.position)
@@ -95,26 +87,22 @@ class Runner:
             masks.append(mask[:, None])  # [B, 1, queries, keys]
         cos = self.stage.cos[queries.position]  # [B, T, 1, E]
         sin = self.stage.sin[queries.position]
-        with self.with_stage(self.stage._replace(cos=cos, sin=sin, short=masks[0], long=masks[1])):
-            return self.model(tokens, self.model.phase)
+        return self.stage._replace(cos=cos, sin=sin, short=masks[0], long=masks[1])
+
+    def hidden_at(self, tokens: Tensor, stage: Any) -> Tensor:
+        return self.model(tokens, self.model.phase, stage=stage)
 
     def logits(self, h: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
         """[N, V]: the predictions at the N places of whole sequences where `wanted`, [B, T], is true."""
         model = self.model
-        if self.is_first_release:
-            return gpt.GPT.head_logits(model, h[wanted])
-        if not self.trainer["is_fusable"](model, "logits_from"):  # it is edited, and may look at any position
+        if not self.head:  # the edit may look at any position
             rows = range(len(h))
             return torch.cat([model.logits_from(h[row, None], tokens[row, None])[0, wanted[row]] for row in rows])
         with model.autocast():
-            logits = model.head_logits(h[wanted])
-            if model.pointer is None:
-                return logits
-            attention, sink, spare = (x[wanted] for x in model.pointer(h, model.documents(tokens)))
-            their_rows = tokens[wanted.nonzero()[:, 0]]  # [N, T]
-            copied = torch.zeros_like(logits).scatter_add(-1, their_rows, attention)
-            log_total = logits.logsumexp(-1, keepdim=True)
-            return self.trainer["with_copies"](logits.log_softmax(-1), log_total, copied, sink, spare)
+            logits = self.head(h[wanted])
+            if self.correct:
+                logits = self.correct(logits, h, tokens, model.documents(tokens), wanted=wanted)
+            return logits
 
     def all_logits(self, tokens: Tensor) -> Tensor:
         """[B, T] to [B, T, V]."""
@@ -131,7 +119,7 @@ class Runner:
 
     def smallest_overlap(self, error_with: Callable[[int], float], most: int) -> int | None:
         """The first overlap below `most` at which a way of running parts gives the logits of whole sequences."""
-        least = 1 if self.model.cfg.key_shift else 0
+        least = 1 if getattr(self.model.cfg, "key_shift", False) else 0
         for overlap in OVERLAPS:
             # An edit that cannot take such parts may fail in any way.
             with contextlib.suppress(Exception):
@@ -144,7 +132,7 @@ class Runner:
         validated = self.model.token_losses(row[None], self.model.phase)[0]
         gap = (F.cross_entropy(logits, row[1:], reduction="none") - validated).abs().max().item()
         if not gap < 4 * TOLERANCE:
-            raise gpt.UserError(
+            raise UserError(
                 f"this model's logits are not what its trainer validates: a token's loss differs by {gap:.3g}. "
                 "If the trainer is edited, make that edit in GPT.head_logits of a present train_gpt.py"
             )

@@ -1,6 +1,6 @@
 """Copy tokens in any format that the trainer reads into two bare files, for prepare_data to write in another.
 
-    python train/export_tokens.py SOURCE VOCAB_SIZE [FOLDER]
+    python train export-tokens SOURCE VOCAB_SIZE [FOLDER]
 
 It prints facts as JSON, and writes FOLDER/train and FOLDER/val. A VOCAB_SIZE of 0 takes the data's.
 """
@@ -11,7 +11,11 @@ import json
 import sys
 from pathlib import Path
 
-from train_gpt import Corpus, Data, UserError, leave, parse_config
+from harness.corpus import Corpus
+from harness.data import Data
+from harness.errors import UserError, leave
+from harness.flags import parse_config
+from train_gpt import Config
 
 
 def write_bare(data: Data, corpus: Corpus, dtype: str, path: Path) -> None:
@@ -23,9 +27,9 @@ def write_bare(data: Data, corpus: Corpus, dtype: str, path: Path) -> None:
             handle.write(block.astype(dtype).data)
 
 
-def main(source: str, vocab_size: str, folder: str = "") -> None:
+def export(source: str, vocab_size: str, folder: str = "") -> None:
     flags = ["--recipe=tiny", f"--input-bin={source}", "--input-val-bin=", f"--vocab-size={vocab_size}"]
-    cfg, _ = parse_config(flags)
+    cfg, _ = parse_config(flags, Config)
     data = Data(cfg)
     dtype = "<u2" if data.vocab <= 2**16 else "<u4"
     splits = {"val": data.val, "train": data.train}
@@ -44,8 +48,10 @@ def main(source: str, vocab_size: str, folder: str = "") -> None:
     print(json.dumps(facts))
 
 
-if __name__ == "__main__":
+def main() -> None:
+    if len(sys.argv) not in (3, 4):
+        leave(1, "error: give export-tokens SOURCE VOCAB_SIZE [FOLDER]")
     try:
-        main(*sys.argv[1:])
+        export(*sys.argv[1:])
     except (UserError, OSError) as error:
         leave(1, f"error: {error}")

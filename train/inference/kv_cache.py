@@ -1,11 +1,12 @@
-"""Predict one token after another, keeping the keys and values of those before. See inference.py for the method."""
+"""Predict one token after another, keeping the keys and values of those before. See runner.py for the method."""
 
 from __future__ import annotations
 
-import cpu_products
 import torch
-from inference import Places, Runner
 from torch import Tensor
+
+from harness.attention import attend
+from inference.runner import Places, Runner
 
 PROBE_LENGTH = 24
 
@@ -17,11 +18,10 @@ class KVCache:
         self.runner = runner
         self.overlap = overlap
         self.context = runner.model.cfg.seq_len
-        self.own_attend = runner.trainer["attend"]
         self.length = 0  # of the sequence so far
 
         # A layer that runs several times has other keys each time, so there is a pair for each call of `attend`.
-        self.pairs: list[tuple[Tensor, Tensor]] = []  # each [1, context, H, E]
+        self.pairs: list[tuple[Tensor, Tensor]] = []  # each [1, context, key-value heads, E]
         self.calls = 0  # in the present forward pass
         self.states: Tensor | None = None  # [1, context, D]: the final hidden states, which a copy pointer reads
 
@@ -29,7 +29,7 @@ class KVCache:
         return x.new_empty(len(x), self.context, *x.shape[2:])
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: Tensor) -> Tensor:
-        """Stands in for the trainer's. The overlap's keys and values are kept already, and are right only there."""
+        """The model's `attend` calls this. The overlap's keys and values are kept already, and are right only there."""
         if self.calls == len(self.pairs):
             self.pairs.append((self.room_for(k), self.room_for(v)))
         keys, values = self.pairs[self.calls]
@@ -38,7 +38,7 @@ class KVCache:
         new = end - self.length
         keys[:, self.length : end] = k[:, -new:]
         values[:, self.length : end] = v[:, -new:]
-        return self.own_attend(q, keys[:, :end], values[:, :end], window)
+        return attend(q, keys[:, :end], values[:, :end], window)
 
     def next_logits(self, tokens: Tensor) -> Tensor:
         """[V], after the sequence [1, T], which is the last call's and one or more tokens."""
@@ -49,8 +49,9 @@ class KVCache:
         queries = Places(keys.position[:, start:], keys.document[:, start:])
 
         self.calls = 0
-        with runner.with_globals(attend=self.attend):
-            h = runner.hidden_at(tokens[:, start:], queries, keys)
+        stage = runner.stage_at(queries, keys)
+        short, long = (runner.model.window_calling(self.attend, mask) for mask in (stage.short, stage.long))
+        h = runner.hidden_at(tokens[:, start:], stage._replace(short=short, long=long))
         if self.states is None:
             self.states = self.room_for(h)
         self.states[:, self.length : end] = h[:, self.length - start :]
@@ -83,9 +84,8 @@ class Predictor:
     def next_logits(self, text: list[int]) -> Tensor:
         model = self.runner.model
         tokens = torch.tensor([text[-model.cfg.seq_len :]], device=model.device)
-        with self.runner.with_globals(F=cpu_products.FUNCTIONAL):
-            if self.cache and self.cache.overlap < len(text) <= model.cfg.seq_len:
-                return self.cache.next_logits(tokens)
-            # Once the first token has dropped out, every key above the first layer is another, so none can be kept.
-            last = torch.arange(tokens.size(1), device=model.device) == tokens.size(1) - 1
-            return self.runner.logits(self.runner.hidden(tokens), tokens, last[None])[0]
+        if self.cache and self.cache.overlap < len(text) <= model.cfg.seq_len:
+            return self.cache.next_logits(tokens)
+        # Once the first token has dropped out, every key above the first layer is another, so none can be kept.
+        last = torch.arange(tokens.size(1), device=model.device) == tokens.size(1) - 1
+        return self.runner.logits(self.runner.hidden(tokens), tokens, last[None])[0]

@@ -7,13 +7,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import codec
 import torch
 import torch.nn.functional as F
-from cpu_products import fast_products
-from scoring import Batch
 from torch import Tensor
-from train_gpt import DTYPES, UserError, first_line
+
+from evaluation.scoring import Batch
+from harness.codec import Codec
+from harness.cpu_products import fast_products
+from harness.errors import UserError, first_line
+from harness.kernels import DTYPES
 
 FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.py"]  # never weights that would have to be unpickled
 # Tokens meet only in attention, which goes by the mask and the positions that it is given. So prompts can share a row.
@@ -77,14 +79,14 @@ class HubFolder:
         if self.bos is None or is_masked or not is_causal or getattr(self.config, "is_encoder_decoder", False):
             raise UserError(f"{path} is no causal language model with a token that starts a text: give one like GPT-2")
 
-    def codec(self) -> codec.Codec:
+    def codec(self) -> Codec:
         def encode(text: str) -> list[int]:
             return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
         def decode(ids: list[int]) -> str:
             return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-        return codec.Codec(encode, decode)
+        return Codec(encode, decode)
 
     def load(self, device: torch.device, precision: str) -> HubScorer:
         model, found = library().AutoModelForCausalLM.from_pretrained(

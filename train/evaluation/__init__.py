@@ -1,0 +1,1 @@
+"""Score a model: its loss, and CORE's tasks."""

@@ -1,0 +1,355 @@
+"""Score a model on any number of ranks, and write eval.json. request.py has the flags.
+
+    python train eval --model runs/NAME --input-bin DATA --run-dir runs/NAME-eval
+
+Like training, it stops when asked. Started again, it keeps the loss and the tasks that it had finished.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evaluation import core_tasks, scoring
+from evaluation.core_tasks import Item, Task
+from evaluation.loss import Rows, take_member, text_rows, text_share, total_loss, validation_share
+from evaluation.request import Material, Subject, choose_material, choose_tasks, parse
+from harness.batches import validation_rows
+from harness.checkpoints import lock
+from harness.cpu_products import fast_products
+from harness.errors import UserError, leave
+from harness.files import read_json, sha256_of, write_json
+from harness.kernel_choice import choose_precision
+from harness.launching import launch
+from harness.origins import cache_folder
+from harness.ranks import World, capability_of, device_name
+from harness.sizes import ceil_div
+from inference.older_models import validation_rows_of
+from inference.saved_model import in_precision
+from train_gpt import Config
+
+VERSION = 1  # of eval.json
+ROUND = 512  # items that a rank scores between two looks for a request to stop
+CPU_BATCH_TOKENS = 2048  # more would leave its cache
+SECONDS_BETWEEN_REPORTS = 5
+HARDWARE_FLAGS = ("device", "device_batch_size", "run_dir")  # they may change between starts
+
+
+class Stopped(Exception):
+    """All ranks have agreed to stop."""
+
+
+class Evaluation:
+    def __init__(self, args: argparse.Namespace, world: World) -> None:
+        self.args = args
+        self.world = world
+        self.folder = Path(args.run_dir) if args.run_dir else None
+        self.subject = Subject(args)
+        self.material = choose_material(args, self.subject)
+        self.tasks: dict[Task, list[Item]] = {}
+        if args.tasks is not None:
+            bundle = core_tasks.find_bundle(args.bundle, cache_folder())
+            assert bundle
+            self.tasks = choose_tasks(args, bundle)
+
+        self.result: dict[str, Any] = {"val_loss": None, "bits_per_byte": None, "tasks": {}}
+        self.parts = len(self.tasks) + int(self.material is not None)
+        self.reported = -math.inf
+        self.is_signalled = False
+
+    # Records
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        if self.folder and self.world.writes:
+            write_json(self.folder / name, {"schema_version": VERSION, **content})
+
+    def report(self, status: str, within_part: float = 0.0, **more: Any) -> None:
+        """metrics.json, which `status` reads. It counts in hundredths of a part."""
+        done = len(self.result["tasks"]) + int(self.result["val_loss"] is not None) + within_part
+        progress = {"steps_completed": int(100 * done), "steps_planned": 100 * self.parts}
+        self.write("metrics.json", {"status": status, **progress, **more})
+
+    def tracker(self, name: str) -> Callable[[float], None]:
+        """A function that is told of each further fraction of one part that is done."""
+        began = time.monotonic()
+        done = 0.0
+
+        def advance(fraction: float) -> None:
+            nonlocal done
+            done += fraction
+            self.world.tick(meeting=False)
+            now = time.monotonic()
+            if now - self.reported > SECONDS_BETWEEN_REPORTS and 0 < done < 1:
+                self.reported = now
+                self.world.say(f"{name}: {done:.0%}, {(now - began) * (1 - done) / done:.0f} s left")
+                self.report("running", done)
+
+        return advance
+
+    def stop_if_asked(self) -> None:
+        by_file = bool(self.folder and self.world.writes and (self.folder / "STOP").exists())
+        if self.world.agree(by_file or self.is_signalled)[0]:
+            raise Stopped
+
+    def request_stop(self, *_: Any) -> None:
+        self.is_signalled = True
+
+    def identity(self) -> dict[str, Any]:
+        """The head of eval.json. Results are kept from an earlier start only if this is the same."""
+        subject = self.subject
+        saved = subject.saved
+        about: dict[str, Any] = {"model": subject.name}
+        about |= dict.fromkeys(("weights", "weights_sha256", "model_metrics", "mixture"))
+        if saved:
+            about["weights"] = os.path.relpath(saved.path, saved.folder)
+            about["weights_sha256"] = sha256_of(saved.path)
+            metrics = saved.metrics()
+            # By these, `report` knows whether the folder still holds this model.
+            about["model_metrics"] = {key: metrics[key] for key in ("steps_completed", "val_loss") if key in metrics}
+        if subject.mixture:
+            about["mixture"] = subject.mixture.name
+        about["data"] = self.material.about if self.material else None
+        about["limit"] = self.args.limit or None
+        return about
+
+    def resume(self) -> None:
+        request = {name: str(value) for name, value in vars(self.args).items() if name not in HARDWARE_FLAGS}
+        self.head = self.world.tell(self.identity() if self.world.rank == 0 else None)
+        self.request = request | self.head
+        earlier = read_json(self.folder / "unfinished.json") if self.folder and self.world.rank == 0 else {}
+        earlier = self.world.tell(earlier)
+        if earlier.get("request") == self.request:
+            self.result = earlier["result"]
+            self.world.say("resumed: what was finished is kept")
+
+    def keep(self) -> None:
+        self.write("unfinished.json", {"request": self.request, "result": self.result})
+        self.report("running")
+
+    # The model
+
+    def choose_precision(self) -> str:
+        """The run's own where this device has it, so that its val_loss is repeated."""
+        capability = min(self.world.gather(capability_of(self.world.device)))
+        cfg = Config(precision=self.args.precision)
+        saved = self.subject.saved
+        if cfg.precision == "auto" and not saved:
+            return "fp32"  # as published scores are
+        if cfg.precision == "auto" and saved:
+            own = saved.about["precision"]
+            cfg.cpu_bf16 = own == "bf16"
+            if own == "fp32" or (own == "fp16" and capability >= 7):
+                return own
+        return choose_precision(cfg, capability)
+
+    def batch_rows(self, length: int) -> int:
+        usual = 8 if self.world.device.type == "cuda" else max(1, CPU_BATCH_TOKENS // length)
+        return self.args.device_batch_size or usual
+
+    def load(self) -> None:
+        subject = self.subject
+        self.precision = self.choose_precision()
+        self.world.say(
+            f"model: {subject.name}, on {self.world.size} x {device_name(self.world.device)} in {self.precision}"
+        )
+        for note in subject.notes:
+            self.world.say(f"note: {note}")
+        if subject.saved:
+            self.model = subject.saved.load(self.world.device, self.precision)
+        elif subject.hub:
+            self.hub_scorer = subject.hub.load(self.world.device, self.precision)
+
+    def task_scorer(self) -> scoring.Scorer:
+        if self.subject.hub:
+            return self.hub_scorer
+        model = self.model
+        if self.world.device.type == "cpu" and self.args.precision == "auto":  # the same answers on every CPU
+            model = in_precision(model, "fp32")
+        with torch.no_grad():
+            return scoring.RunScorer(model, self.subject.bos)
+
+    def encoder(self) -> Callable[[str], list[int]]:
+        encode = self.subject.codec().encode
+        # JSON can hold half a surrogate pair, which UTF-8 cannot.
+        return lambda text: [self.subject.bos, *encode(text.encode(errors="replace").decode())]
+
+    # The loss
+
+    def my_rows(self, material: Material) -> tuple[Rows, int]:
+        """This rank's rows, and the number on all ranks."""
+        world = self.world
+        cfg = self.subject.cfg
+        if material.documents:
+            rows = text_rows(material.documents, self.encoder(), cfg.seq_len)
+            size = sum(len(text.encode()) for text in material.documents) if world.rank == 0 else 0
+            return text_share(rows[world.rank :: world.size], self.subject.bos, size), len(rows)
+        assert material.data
+        choose = validation_rows_of(self.model) if self.subject.saved else validation_rows
+        its_cfg = cfg
+        if self.subject.saved:
+            its_cfg = self.model.cfg
+            its_cfg.eval_tokens = cfg.eval_tokens
+        indices = choose(its_cfg, material.data.val.length).tolist()
+        return validation_share(cfg, material.data, indices[world.rank :: world.size]), len(indices)
+
+    def token_losses(self, rows: Tensor, total: int, advance: Callable[[float], None]) -> Tensor:
+        """[N, T], on the host. Every rank takes as many turns as the busiest."""
+        size = self.batch_rows(rows.size(1) - 1)
+        turns = ceil_div(total, size * self.world.size)
+        losses = torch.zeros(len(rows), rows.size(1) - 1, dtype=torch.float64)
+        for turn in range(turns):
+            span = slice(turn * size, (turn + 1) * size)
+            batch = self.world.send(rows[span].contiguous())
+            if len(batch) and self.subject.hub:
+                losses[span] = self.hub_scorer.token_losses(batch).cpu()
+            elif len(batch):
+                with fast_products(self.world.device):
+                    losses[span] = self.model.token_losses(batch, self.model.phase).cpu()
+            advance(1 / turns)
+            self.stop_if_asked()
+        return losses
+
+    def score_loss(self, material: Material) -> None:
+        rows, total = self.my_rows(material)
+        mixture = self.subject.mixture
+        advance = self.tracker("loss")
+        if mixture:
+            log_p = torch.full(rows.is_scored.shape, -math.inf, dtype=torch.float64)
+            members = len(mixture.weights)
+            for path, weight in mixture.weights.items():
+                take_member(self.model, path)
+                its_losses = self.token_losses(rows.tokens, total, lambda part: advance(part / members))
+                log_p = torch.logaddexp(log_p, math.log(weight) - its_losses)
+            losses = -log_p
+        else:
+            losses = self.token_losses(rows.tokens, total, advance)
+        self.result |= total_loss(losses, rows, self.world)._asdict()
+
+    # The tasks
+
+    def score_task(self, task: Task, items: Sequence[Item], scorer: scoring.Scorer) -> dict[str, Any]:
+        world = self.world
+        encode = self.encoder()
+        advance = self.tracker(task.label)
+        most_tokens = self.batch_rows(min(scorer.context, 2048)) * min(scorer.context, 2048)
+        correct = 0
+        cropped = 0
+        for first in range(0, len(items), ROUND * world.size):
+            in_round = range(first, min(len(items), first + ROUND * world.size))
+            mine = in_round[world.rank :: world.size]
+            questions = [task.question(items, index, encode, scorer.context) for index in mine]
+
+            def on_batch(part: float, share: float = len(in_round) / len(items)) -> None:
+                advance(part * share)
+
+            scores = scoring.score_items(scorer, [question.prompts for question in questions], most_tokens, on_batch)
+            for index, question, its_scores in zip(mine, questions, scores, strict=True):
+                correct += task.is_right(items[index], question, its_scores)
+                cropped += question.is_cropped
+            if in_round.stop < len(items):  # a finished task is kept first
+                self.stop_if_asked()
+        correct, cropped = world.sum(torch.tensor([correct, cropped], device=world.device)).tolist()
+        accuracy = correct / len(items)
+        counts = {"correct": correct, "count": len(items)}
+        return counts | {"accuracy": accuracy, "centered": task.centered(accuracy), "cropped": cropped}
+
+    def score_tasks(self) -> None:
+        scorer = self.task_scorer()
+        for task, items in self.tasks.items():
+            if task.label not in self.result["tasks"]:
+                self.stop_if_asked()
+                self.result["tasks"][task.label] = self.score_task(task, items, scorer)
+                self.keep()
+            self.world.say(task_line(task.label, self.result["tasks"][task.label]))
+
+    # All of it
+
+    def work(self) -> None:
+        self.resume()
+        self.report("running")
+        self.load()
+        if self.material:
+            if self.result["val_loss"] is None:
+                self.score_loss(self.material)
+                self.keep()
+            self.world.say(loss_line(self.result, self.head))
+        if self.tasks:
+            self.score_tasks()
+
+        result = self.head | {"precision": self.precision} | self.result
+        tasks = result["tasks"]
+        if tasks.keys() >= core_tasks.CORE and not self.args.limit:
+            result["core"] = statistics.fmean(tasks[label]["centered"] for label in sorted(core_tasks.CORE))
+            self.world.say(f"CORE {result['core']:.4f}")
+        elif tasks:
+            self.world.say("there is no CORE score: that takes every item of all its 22 tasks")
+        self.write("eval.json", result)
+        self.report("completed")
+        if self.folder and self.world.writes:
+            (self.folder / "unfinished.json").unlink(missing_ok=True)
+            self.world.say(f"wrote {self.folder / 'eval.json'}")
+
+    def run(self) -> None:
+        if self.folder and self.world.writes:
+            if (self.folder / "config.json").exists():
+                raise UserError(f"{self.folder} holds a model: give --run-dir a folder for the evaluation alone")
+            self.claim = lock(self.folder)
+        try:
+            self.work()
+        except Stopped:
+            self.report("stopped")
+            self.world.say("stopped; what was finished is kept, and the evaluation can be resumed")
+            if self.folder and self.world.writes:
+                (self.folder / "STOP").unlink(missing_ok=True)
+        except torch.OutOfMemoryError:
+            self.fail("out of memory: resume with a lower --device-batch-size, or on a larger GPU")
+        except UserError as error:
+            self.fail(str(error))
+
+    def fail(self, message: str) -> None:
+        self.report("failed", error=message)
+        raise UserError(message) from None
+
+
+def loss_line(result: dict[str, Any], head: dict[str, Any]) -> str:
+    line = f"val_loss {result['val_loss']:.4f}"
+    if result["bits_per_byte"]:
+        line += f", {result['bits_per_byte']:.4f} bits per byte"
+    line += f", on {result['tokens']:,} tokens of {head['data']['path']}"
+    if head["mixture"]:
+        line += f" ({head['mixture']})"
+    return line
+
+
+def task_line(label: str, score: dict[str, Any]) -> str:
+    line = f"{label}: {score['correct']} of {score['count']}, accuracy {score['accuracy']:.4f}"
+    line += f", centered {score['centered']:.4f}"
+    if score["cropped"]:
+        line += f"; {score['cropped']} were cut to the model's context"
+    return line
+
+
+def main() -> None:
+    try:
+        args = parse(sys.argv[1:])
+    except UserError as error:
+        leave(1, f"error: {error}")
+
+    def evaluate(_: Config, world: World) -> None:
+        evaluation = Evaluation(args, world)
+        signal.signal(signal.SIGTERM, evaluation.request_stop)
+        evaluation.run()
+
+    sys.argv[1:] = [f"--device={args.device}"]  # all that `launch` needs to join the ranks
+    launch(evaluate, Config)

@@ -1,0 +1,1 @@
+"""Write a run's model, its code or its tokens for use elsewhere."""

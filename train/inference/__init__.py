@@ -1,0 +1,1 @@
+"""Load a saved model, and generate text with it."""
