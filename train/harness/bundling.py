@@ -432,7 +432,7 @@ def part(kind: str, name: str, first_line: int, lines: Sequence[str], padding: s
 
 def trainer_within(bundle: str) -> str:
     """The trainer's own text, as it was before it was bundled, with any edits since."""
-    pieces = HEADING.split(bundle.rpartition(SEAL)[0] or bundle)[1:]
+    pieces = HEADING.split(re.sub(rf"(?m)^{SEAL}.*\n?", "", bundle))[1:]
     own = "".join(text for kind, text in zip(pieces[::4], pieces[3::4], strict=True) if kind == "trainer")
     return re.sub(rf"(?m)^(?:[ \t]*(?:pass|\w+ = \w+)(?:; \w+ = \w+)*  )?{SET_ASIDE}", "", own)
 

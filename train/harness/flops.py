@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from torch import Tensor, nn
-
-
-def multiplied_parameters(module: nn.Module) -> Iterator[Tensor]:
-    """Matrices, stacks of them and convolutions. A table that is only looked up costs no FLOPs."""
-    looked_up = {id(part.weight) for part in module.modules() if isinstance(part, nn.Embedding)}
-    return (p for p in module.parameters() if p.dim() >= 2 and id(p) not in looked_up)
+from torch import nn
 
 
 def weight_flops(module: nn.Module) -> int:
-    """As if each token met each weight once."""
-    return 6 * sum(p.numel() for p in multiplied_parameters(module))
+    """Of matrices, stacks of them and convolutions. A table that is only looked up costs no FLOPs.
+
+    Each token meets each weight once, or the `active_share` of its own weights that a module says it does.
+    """
+    weights = {}  # by id, as tied ones appear twice
+    for part in module.modules():
+        for p in part.parameters(recurse=False):
+            if p.dim() >= 2 and not isinstance(part, nn.Embedding):
+                weights[id(p)] = p.numel() * getattr(part, "active_share", 1)
+    return round(6 * sum(weights.values()))
 
 
 def attention_flops(width: int, window: int, length: int) -> float:

@@ -13,7 +13,8 @@ import inspect
 import tempfile
 from pathlib import Path
 
-from harness.bundling import make_bundle, program_among
+from harness.bundling import BundleError, make_bundle, program_among
+from harness.errors import UserError
 from harness.files import atomic, sha256_of
 from harness.origins import IS_BUNDLE, bundle_bytes, bundle_parts, bundle_path, cache_folder, helper_files
 
@@ -30,7 +31,10 @@ def files_of(*classes: type) -> tuple[Path, ...]:
 @functools.cache
 def bundled(files: tuple[Path, ...]) -> bytes:
     """It is made once, at the start, so that editing the files while a run goes on changes no record."""
-    return make_bundle(files[0], program_among(files[1:])).encode()
+    try:
+        return make_bundle(files[0], program_among(files[1:])).encode()
+    except BundleError as error:
+        raise UserError(str(error)) from None
 
 
 def source_of(*classes: type) -> bytes:

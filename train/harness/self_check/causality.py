@@ -75,28 +75,32 @@ class Probe:
         return bool(one.numel() and (one - other).abs().max() > self.allowed * one.abs().max())
 
     def culprit(self, rows: Tensor, changed: Tensor, kept: Tensor) -> str:
-        """The first module whose output differs where it may not. An inner one finishes before those around it."""
+        """The first module whose input or output differs where it may not."""
         calls: list[list[tuple[str, Tensor]]] = []
 
-        def note(name: str, _module: Any, _inputs: Any, output: Any) -> None:
-            x = output[0] if isinstance(output, tuple) and output else output
+        def note(place: str, *hook_arguments: Any) -> None:
+            values = hook_arguments[-1]  # the inputs before a call, and the output after it
+            x = values[0] if isinstance(values, tuple) and values else values
             if not isinstance(x, Tensor):
                 return
             if x.dim() == 3 and x.size(1) != self.length:  # a convolution has its positions last
                 x = x.mT
             if x.shape[:2] == kept.shape:
-                calls[-1].append((name, x.detach().clone()))
+                calls[-1].append((place, x.detach().clone()))
 
         with contextlib.ExitStack() as hooks:
             for name, module in self.model.named_modules():
                 if name:
-                    hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
+                    place = f"{name} ({type(module).__name__})"
+                    before = functools.partial(note, f"the input of {place}")
+                    hooks.enter_context(module.register_forward_pre_hook(before))
+                    hooks.enter_context(module.register_forward_hook(functools.partial(note, place)))
             for its_rows in (rows, changed):
                 calls.append([])
                 self.predictions(its_rows)
-        for (name, one), (_, other) in zip(*calls, strict=False):
+        for (place, one), (_, other) in zip(*calls, strict=False):
             if one.shape != other.shape or self.differ(one, other, kept):
-                return f", first in {name} ({type(self.model.get_submodule(name)).__name__})"
+                return f", first in {place}"
         return ""
 
     def changes(self) -> Iterator[tuple[str, Tensor]]:
