@@ -9,6 +9,14 @@ class UserError(Exception):
     """A fault that the user can fix. Its message names the cause and the fix."""
 
 
+class Crash(UserError):
+    """One of the playbook's programs ended without an answer. `cause` is what it said, without our advice."""
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
 class NothingToDo(Exception):
     """What was asked for is already there. The command says so, and succeeds."""
 

@@ -5,11 +5,13 @@ It is never edited. Whoever must change it, as a backend that fits it to a clust
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .record import SweptPoint
+from .runtime.identity import sha256_of
 from .traits import Traits
 
 if TYPE_CHECKING:
@@ -122,7 +124,27 @@ class Project:
     linked: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
+    bundled: list[str] = field(default_factory=list)  # the copies of our trainer that are in a bundle instead
     shortcuts: dict[str, str] = field(default_factory=dict)  # links that only the snapshot has, and where they lead
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A trainer, joined with the harness into the one file that a job runs."""
+
+    text: str
+    original: str = ""  # the user's copy; empty for the shipped trainer
+    place: str = ""  # where that would lie in the run folder
+    project: Path | None = None  # the folder that RUN/project will be a snapshot of
+    path: Path | None = None  # on a resume, the run's own file
+    earlier: tuple[str, ...] = ()  # the SHA-256s that it was submitted with before
+    advice: str = ""  # what the copy lacks of the shipped trainer
+
+    @property
+    def digests(self) -> list[str]:
+        """With its own, which comes last."""
+        own = sha256_of(self.path) if self.path else hashlib.sha256(self.text.encode()).hexdigest()
+        return [*(digest for digest in self.earlier if digest != own), own]
 
 
 @dataclass(frozen=True)
@@ -191,6 +213,7 @@ class Plan:
 
     # What goes into the run folder.
     code: Path = Path()  # the playbook whose trainer is run
+    bundles: dict[str, Bundle] = field(default_factory=dict)  # by file. A first submission has them in `files` too
     launcher: str = "code"  # the folder there with the launch/runtime that the job script calls
     snapshot: dict[str, Path] = field(default_factory=dict)  # each file's place there, and where it comes from
     links: dict[str, Path] = field(default_factory=dict)  # the same for large files, which are hard links if they can

@@ -1,6 +1,7 @@
 """run.json: what was submitted, and as which jobs.
 
-Version 2 only adds keys to version 1, and each of them has a default that is right for an older run.
+Each version adds keys, with defaults that are right for an older run. From version 3, a training job runs the files in
+`bundles`, and its setting TRAINER only says where the user's copy was. older_runs.py has the ways of earlier runs.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from .errors import UserError
 from .files import Json, read_json, write_json
 from .paths import ROOT
 
-VERSION = 2
+VERSION = 3
+BUNDLE = "trainer.py"  # what a training job runs, unless an arm of a sweep has a trainer of its own
 RECORD_FILES = ("run.json", ".run.json.copy")  # a run cannot be resumed without its record, so there are two
 SUBMIT_LOCK = ".submit.lock"  # held by the command that is submitting the run
 
@@ -53,6 +55,15 @@ class SweptPoint:
 
 
 @dataclass
+class BundleRecord:
+    """A file of the run folder that a job runs: a trainer, joined with the harness."""
+
+    original: str  # the user's copy, where it lay; empty for the shipped trainer
+    place: str  # where that would lie in the run folder, beside the modules that it imports
+    digests: list[str]  # each SHA-256 that it has been submitted with, the latest last
+
+
+@dataclass
 class Remote:
     """Where a backend with a disk of its own keeps the run."""
 
@@ -82,10 +93,12 @@ class RunRecord:
     log_dir: str = ""
     data_sha256: dict[str, str] = field(default_factory=dict)  # for each point, of its data's fingerprint
     swept: list[SweptPoint] = field(default_factory=list)  # the points, if they come from a sweep file
+    bundles: dict[str, BundleRecord] = field(default_factory=dict)  # by file; none for other people's trainers
 
     # SHA-256s by which a resume notices the edits that it will not take.
     scripts: dict[str, str] = field(default_factory=dict)  # of the latest submission's, as rendered
     originals: dict[str, str] = field(default_factory=dict)  # of the user's recipe and trainer, where they came from
+    unused: dict[str, str] = field(default_factory=dict)  # of the trainers in the snapshot, which no job runs
 
     # The jobs.
     after: list[str] = field(default_factory=list)  # those of other runs, for which it waits
@@ -122,7 +135,7 @@ class Run:
 
     @property
     def code(self) -> Path:
-        """The playbook whose programs fit this run: its own snapshot, where it has one."""
+        """Its own snapshot of the playbook, where it has one. A run with bundles has no trainer there."""
         snapshot = self.folder / "code"
         return snapshot if snapshot.exists() else ROOT
 
@@ -144,6 +157,12 @@ class Run:
     def swept_point(self, leaf: str) -> SweptPoint | None:
         return next((point for point in self.record.swept if point.folder == leaf), None)
 
+    def bundle_of(self, leaf: str) -> Path | None:
+        """The file that a point's job runs, if that is a bundle."""
+        swept = self.swept_point(leaf)
+        file = swept.trainer if swept and swept.trainer else BUNDLE
+        return self.folder / file if file in self.record.bundles else None
+
     def log_of(self, job: str) -> Path:
         return Path(self.record.log_dir, f"{self.record.job}_{job}.out")
 
@@ -160,6 +179,7 @@ def parse_record(saved: Json) -> RunRecord | None:
         values["created"] = float(saved["created"])
         values["stages"] = [StageRecord(**stage) for stage in saved["stages"]]
         values["swept"] = [SweptPoint(**point) for point in saved.get("swept", [])]
+        values["bundles"] = {file: BundleRecord(**its) for file, its in dict(saved.get("bundles", {})).items()}
         if saved.get("remote"):
             values["remote"] = Remote(**saved["remote"])
         return RunRecord(**values) if values["stages"] else None

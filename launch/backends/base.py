@@ -20,9 +20,9 @@ if TYPE_CHECKING:  # `status` needs neither, and is quicker without them
 # What a backend with a disk of its own brings home.
 RESULTS = (
     *("metrics.json", "history.jsonl", "attempts.jsonl", "config.json"),
-    *("benchmark.json", "ensemble.json", "eval.json"),
+    *("benchmark.json", "ensemble.json", "eval.json", "self_check.json"),
 )
-MODEL_FILES = ("model.safetensors", "tokenizer.json", "trainer.py")
+MODEL_FILES = ("model.safetensors", "tokenizer.json", "trainer*.py", ".trainers/*.py")
 
 
 class Question(NamedTuple):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..plan import Plan
 
 CALL = re.compile(rb"""^[^#"'`\n]*\b(breakpoint|set_trace)\(""", re.MULTILINE)  # not in a comment or a string
+PART_HEADING = re.compile(rb"^# ==== \w+: (.+), from line (\d+) ====\n", re.MULTILINE)  # in a bundle
 
 
 def has_terminal() -> bool:
@@ -25,23 +26,31 @@ def has_terminal() -> bool:
 
 def find_breakpoint(plan: Plan) -> str:
     """The file and line of the first in a trainer's own file; empty if there is none."""
-    usual = plan.settings["TRAINER"] or plan.folder / "code/train/train_gpt.py"
-    trainers = [Path(point.trainer or usual) for stage in plan.stages if stage.trains for point in stage.points]
-    places = (breakpoint_in(plan, trainer) for trainer in dict.fromkeys(trainers))
+    commands = [stage.command(point) for stage in plan.stages if stage.trains for point in stage.points]
+    scripts = [Path(word) for command in commands for word in command[:2] if word.endswith(".py")]
+    places = (breakpoint_in(plan, script) for script in dict.fromkeys(scripts))
     return next(filter(None, places), "")
 
 
-def breakpoint_in(plan: Plan, trainer: Path) -> str:
-    if not trainer.is_relative_to(plan.folder):
+def breakpoint_in(plan: Plan, script: Path) -> str:
+    if not script.is_relative_to(plan.folder):
         return ""
+    name = str(script.relative_to(plan.folder))
+    bundle = plan.bundles.get(name)
     try:
-        source = plan.snapshot.get(str(trainer.relative_to(plan.folder)), trainer).read_bytes()
+        source = bundle.text.encode() if bundle else plan.snapshot.get(name, script).read_bytes()
     except OSError:
         return ""
-    if found := CALL.search(source):
-        line = 1 + source.count(b"\n", 0, found.start())
-        return f"{trainer.name}, line {line}"
-    return ""
+    found = CALL.search(source)
+    if not found:
+        return ""
+    before = source[: found.start()]
+    headings = list(PART_HEADING.finditer(before))
+    if bundle and not bundle.path and headings:  # on a resume, the file to edit is the bundle itself
+        line = int(headings[-1][2]) + before.count(b"\n", headings[-1].end())
+        return f"{headings[-1][1].decode()}, line {line}"
+    line = 1 + before.count(b"\n")
+    return f"{script.name}, line {line}"
 
 
 def check(plan: Plan) -> Plan:

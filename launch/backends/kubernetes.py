@@ -129,13 +129,14 @@ def pack_results(run: Run, remote: Remote, weights: bool, only_running: bool) ->
     return subprocess.run(command, capture_output=True).stdout  # the volume is mounted here too
 
 
-def unpack_results(packed: bytes, folder: Path) -> None:
+def unpack_results(packed: bytes, run: Run) -> None:
+    """But for its bundles: those here count, and may hold a fix."""
     with contextlib.suppress(tarfile.ReadError), tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         for entry in archive:
             stays_inside = not entry.name.startswith("/") and ".." not in Path(entry.name).parts
             content = archive.extractfile(entry) if entry.isfile() else None
-            if content and stays_inside:
-                write_bytes(folder / entry.name, content.read())
+            if content and stays_inside and entry.name not in run.record.bundles:
+                write_bytes(run.folder / entry.name, content.read())
 
 
 class Kubernetes(ScriptBackend):
@@ -168,6 +169,7 @@ class Kubernetes(ScriptBackend):
     def render(self, plan: Plan) -> dict[str, str]:
         name = manifests.object_name(plan)
         folder = volume_folder(plan)
+        archive = manifests.code_archive(plan)
         manifest = render(
             f"{kind_of(plan)}.yaml.j2",
             plan=plan,
@@ -177,8 +179,9 @@ class Kubernetes(ScriptBackend):
             nodes=max(stage.resources.nodes for stage in plan.stages),
             gpus=max(stage.resources.gpus for stage in plan.stages),
             pod=lambda container, gpus=True: manifests.pod_spec(plan, name, container, gpus),
-            script=render_script("pod.sh.j2", plan, name=name, folder=folder),
-            code=manifests.bundle(plan),
+            script=render_script("pod.sh.j2", plan, name=name, folder=folder, archive=archive.name),
+            code=archive.text,
+            archive=archive.name,
         )
         return {plan.script_name("job", ".yaml"): manifest}
 
@@ -233,7 +236,7 @@ class Kubernetes(ScriptBackend):
     def fetch(self, run: Run, weights: bool = False, running: bool = False) -> None:
         if not run.record.remote:
             return
-        unpack_results(pack_results(run, run.record.remote, weights, running), run.folder)
+        unpack_results(pack_results(run, run.record.remote, weights, running), run)
         log = run.folder / f"pod_0.{run.script_job}.out"
         if log.exists():
             write_text(run.log_of(run.script_job), log.read_text(errors="replace"))

@@ -8,13 +8,19 @@ import hashlib
 import io
 import re
 import tarfile
+from typing import NamedTuple
 
 from ..errors import UserError
 from ..files import Json
 from ..plan import Plan, Resources
 
-LARGEST_BUNDLE = 900_000  # a ConfigMap holds 1 MiB
+LARGEST_ARCHIVE = 900_000  # a ConfigMap holds 1 MiB
 ONLY_FOR_SUBMITTING = r"code/launch/(?!runtime/|__init__|aliases)|code/slurm/(sites|templates)/"
+
+
+class Archive(NamedTuple):
+    name: str
+    text: str  # base64
 
 
 def object_name(plan: Plan) -> str:
@@ -26,8 +32,20 @@ def object_name(plan: Plan) -> str:
     return f"{stem}-{digest[:6]}"
 
 
-def bundle(plan: Plan) -> str:
-    """The code snapshot as base64, so that it reaches the pods without an image being built."""
+def compressed(tar: bytes) -> tuple[str, bytes]:
+    """Any image can unpack gzip. But only xz sees that the bundles of a sweep's arms are nearly all the same."""
+    packed = gzip.compress(tar, mtime=0)
+    if len(packed) <= LARGEST_ARCHIVE:
+        return "code.tar.gz", packed
+    try:
+        import lzma
+    except ImportError:  # a Python may be built without it
+        return "code.tar.gz", packed
+    return "code.tar.xz", lzma.compress(tar)
+
+
+def code_archive(plan: Plan) -> Archive:
+    """The code snapshot, so that it reaches the pods without an image being built."""
     needed = {name: path for name, path in plan.snapshot.items() if not re.match(ONLY_FOR_SUBMITTING, name)}
     contents = {name: path.read_bytes() for name, path in needed.items() if path.is_file()}
     contents |= {name: text.encode() for name, text in plan.files.items()}
@@ -38,13 +56,13 @@ def bundle(plan: Plan) -> str:
             entry.size = len(content)
             entry.mode = 0o755 if content.startswith(b"#!") else 0o644
             archive.addfile(entry, io.BytesIO(content))
-    packed = gzip.compress(raw.getvalue(), mtime=0)
-    if len(packed) > LARGEST_BUNDLE or (plan.project and plan.project.linked):
+    archive_name, packed = compressed(raw.getvalue())
+    if len(packed) > LARGEST_ARCHIVE or (plan.project and plan.project.linked):
         raise UserError(
-            f"a ConfigMap holds {LARGEST_BUNDLE:,} bytes and no links, and the code takes {len(packed):,} packed: "
+            f"a ConfigMap holds {LARGEST_ARCHIVE:,} bytes and no links, and the code takes {len(packed):,} packed: "
             "put your trainer on the volume or in the image, and give TRAINER its path there"
         )
-    return base64.b64encode(packed).decode()
+    return Archive(archive_name, base64.b64encode(packed).decode())
 
 
 def merged(ours: Json, theirs: Json) -> Json:

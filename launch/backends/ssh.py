@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import subprocess
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,12 @@ NOT_SENT = ["--exclude=/job.*.pid", "--exclude=/host_*.out", "--exclude=__pycach
 NOT_CARRIED = [
     f"--exclude={name}" for name in ("/*run.json*", "/submission.id", "/code*", "/job.*", ".*.lock", "wandb")
 ]
+
+# Given a file, and the digests that it may have.
+SET_ASIDE = """
+digest=$(sha256sum <"$1" 2>/dev/null | cut -c1-64)
+case "$2" in *"$digest"*) ;; *) cp "$1" "$1.edited" && echo edited ;; esac
+"""
 
 
 @dataclass(frozen=True)
@@ -103,8 +110,29 @@ def meeting_place(hosts: list[Host], facts: list[Facts]) -> tuple[str, str]:
     return address, port
 
 
-def furnish(host: Host, plan: Plan) -> None:
+def only_sent(run: Run) -> list[str]:
+    """rsync's rules for the code that counts here. A host's copy must never replace a fix to it."""
+    if not run.record.bundles:
+        return []
+    return [f"--exclude=/{name}" for name in (*run.record.bundles, "project/**.py", "recipe*.toml")]
+
+
+def set_edits_aside(host: Host, run: Run) -> None:
+    """A bundle that was edited on the host is about to be replaced."""
+    for file, bundle in run.record.bundles.items():
+        said = host.shell(SET_ASIDE, f"{host.folder}/{file}", " ".join(bundle.digests))
+        if said.split()[-1:] == ["edited"]:
+            print(
+                f"warning: {file} was edited on {host.name}, and is set aside there as {file}.edited. "
+                f"The copy that counts is {run.folder / file}: make the edit there",
+                file=sys.stderr,
+            )
+
+
+def furnish(host: Host, plan: Plan, run: Run) -> None:
     """Copy what is missing or differs."""
+    if plan.submission > 1:
+        set_edits_aside(host, run)
     host.rsync("--checksum", *NOT_SENT, f"{plan.folder}/", host.place(host.folder))
     host_data.send_data(host, plan)
 
@@ -117,7 +145,7 @@ def carry_checkpoints(run: Run, hosts: list[Host]) -> None:
         return
     for host in before:
         with contextlib.suppress(UserError):
-            host.rsync(*NOT_CARRIED, host.place(host.folder), f"{run.folder}/")
+            host.rsync(*NOT_CARRIED, *only_sent(run), host.place(host.folder), f"{run.folder}/")
             return
     raise UserError(f"none of {', '.join(names)} answers, and they hold the checkpoints: bring one back first")
 
@@ -148,6 +176,8 @@ class Ssh(ScriptBackend):
         return settings["HOSTS"]
 
     def check(self, plan: Plan) -> Plan:
+        if plan.bundles:  # in HOST_DIR, which a container sees too, so that a host remembers a pass of the self-check
+            plan = plan.with_env(SLOWRUN_CACHE_DIR=str(plan.folder / "../../cache"))
         return replace(plan, stages=[host_data.reading_the_copies(plan, stage) for stage in plan.stages])
 
     def render(self, plan: Plan) -> dict[str, str]:
@@ -164,7 +194,7 @@ class Ssh(ScriptBackend):
         print(f"copying code and data to {', '.join(names)}", flush=True)
         with ThreadPoolExecutor(8) as pool:
             with_own_copy = [host for host, own in zip(hosts, own_copy, strict=True) if own]
-            list(pool.map(lambda host: furnish(host, plan), with_own_copy))
+            list(pool.map(lambda host: furnish(host, plan, run), with_own_copy))
             facts = list(pool.map(lambda host: inspect(host, plan), hosts))
         run.record.remote = Remote(folder, hosts=names)
         self.start(plan, run, facts, own_copy)
@@ -220,7 +250,7 @@ class Ssh(ScriptBackend):
         have_results = False
         for rank, host in enumerate(hosts_of(run)):
             wanted = [f"host_{rank}.*.out"] if have_results else [*results(weights), "host_*.out"]
-            rules = ["--exclude=/code*", "--exclude=/project", "--include=*/"]
+            rules = ["--exclude=/code*", "--exclude=/project", *only_sent(run), "--include=*/"]
             rules += [f"--include={name}" for name in wanted]
             rules.append("--exclude=*")
             with contextlib.suppress(UserError, FileNotFoundError):

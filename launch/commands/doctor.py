@@ -12,11 +12,12 @@ from ..backends.slurm import client, preflight
 from ..config import sites
 from ..config.settings import Settings
 from ..config.sites import Site
-from ..environment import installer, places, programs, wandb_client
+from ..environment import bundles, installer, places, programs, wandb_client
 from ..errors import UserError
 from ..files import can_write_in, existing_parent
 from ..formatting import size
 from ..paths import COMMAND, SETUP, with_our_commands
+from ..plan import Bundle
 from ..planning.data import check_readable
 from . import setup, submit
 from .parser import Parser
@@ -52,7 +53,8 @@ def check_data(settings: Settings, site: Site) -> Iterator[Finding]:
     check_readable(settings["DATA_DIR"])
     smallest_run = ["--seq-len=4", "--total-batch-size=4", "--max-train-steps=1", "--run-dir=/nonexistent"]
     request = {"variants": [smallest_run], "data": settings["DATA_DIR"]}
-    (data,) = programs.ask(settings, ["train/describe.py"], request)["runs"]
+    shipped = Bundle(bundles.make(settings)["bundle"])
+    (data,) = bundles.ask(settings, shipped, "--describe", request)["runs"]
     if data["missing"]:
         yield Finding("warn", with_our_commands(data["missing"]))
         return

@@ -14,4 +14,4 @@ def export(settings: Settings, word: str | None, folder: str) -> int:
     model = models.find(settings, word)
     if model.point and model.point.leaf:
         print(f"exporting {model.point.name}", flush=True)
-    return programs.call(settings, ["train/export_hf.py", "--", str(model.path), folder]).returncode
+    return programs.call(settings, ["train", "export-hf", "--", str(model.path), folder]).returncode

@@ -83,7 +83,7 @@ def relocated(run: Run) -> Run:
         if flag.startswith("--recipe=/") and flag.endswith("/recipe.toml") and recipe.exists():
             flags[index] = f"--recipe={recipe}"
     settings = dict(run.record.settings)
-    parts = Path(settings.get("TRAINER", "")).parts
+    parts = () if run.record.bundles else Path(settings.get("TRAINER", "")).parts
     for index, part in enumerate(parts):
         if part == "project" and run.folder.joinpath(*parts[index:]).is_file():
             settings["TRAINER"] = str(run.folder.joinpath(*parts[index:]))
@@ -173,6 +173,8 @@ def resume(run: Run, points: list[PointState], flags: list[str], leaf: str | Non
     plan = limits.for_the_first_release(plan, unfinished)
     for name, damage in damaged.items():
         plan = plan.with_line("note", f"{Path(run.name, name)}: {damage}, and is rebuilt from the last checkpoint")
+    for note in edits.taken(run):
+        plan = plan.with_line("note", note)
     for warning in edits.warnings(run):
         plan = plan.with_line("warning", warning)
     with metrics_set_aside([] if plan.dry else unfinished):

@@ -15,8 +15,8 @@ def main(argv: list[str]) -> int:
     flags = [flag for flag in (argv[1:] if names_a_run else argv) if flag != "--"]
     settings, _ = sites.resolve()
     if {"-h", "--help"} & set(flags):
-        return programs.call(settings, ["train/sample.py", "--help"]).returncode
+        return programs.call(settings, ["train", "sample", "--help"]).returncode
     model = models.find(settings, word)
     if "--interactive" in flags:  # Ctrl-C reaches the sampler too, which only cuts a text short
         signal.signal(signal.SIGINT, lambda *_: None)
-    return programs.call(settings, ["train/sample.py", str(model.path), *flags]).returncode
+    return programs.call(settings, ["train", "sample", str(model.path), *flags]).returncode

@@ -13,15 +13,15 @@ from ..config import jobs, sites
 from ..config.jobs import Job
 from ..config.settings import Settings
 from ..config.trainers import is_copy
-from ..environment import places, programs
+from ..environment import bundles, places, programs
 from ..errors import UserError, choices
 from ..paths import COMMAND, ROOT, SETUP
-from ..plan import Line, Plan
-from ..planning import planner
+from ..plan import Bundle, Line, Plan
+from ..planning import bundling, planner
 from ..planning.draft import Draft
 from ..planning.kinds import KINDS, PROGRAMS, demo
 from ..record import Run, RunRecord
-from ..runs import claims, create, follow, preparations
+from ..runs import claims, create, follow, preparations, versions
 from . import summary
 from .surroundings import Surroundings
 
@@ -47,6 +47,21 @@ def job_of(run: Run) -> Job:
     if not path.exists():
         raise UserError(f"{path} is missing, so the run's own code is gone: start a new run")
     return jobs.read(path)
+
+
+def bundles_of(run: Run) -> dict[str, Bundle]:
+    """As they are now, with any fixes."""
+    found = {}
+    for file, recorded in run.record.bundles.items():
+        path = run.folder / file
+        if not path.is_file():
+            raise UserError(
+                f"{path} is missing, and is the code that {run.name} runs: put it back, or start a new run. "
+                "Once a job has started, a copy lies in the run's .trainers/, or in a point's folder"
+            )
+        text = path.read_text("utf-8", "replace")
+        found[file] = Bundle(text, recorded.original, recorded.place, path=path, earlier=tuple(recorded.digests))
+    return found
 
 
 def make(
@@ -90,6 +105,7 @@ def make(
         draft.done = set(done)
         draft.data_sha256 = before.data_sha256
         draft.swept = before.swept
+        draft.bundles = bundles_of(resumed)
     return planner.make_plan(draft, surroundings.awaited())
 
 
@@ -117,6 +133,7 @@ def start(plan: Plan, before: RunRecord | None = None) -> Started:
         summary.show(summary.summary(plan))
         download(plan)
         run = create.start(plan, scripts, before)
+    versions.keep_shipped(plan.settings)  # for a later `merge`
     submitted = Line("submitted", f"job {', then '.join(run.latest_jobs)}")
     summary.show([submitted, Line("log", summary.tail_line(plan, run))])
     return Started(plan, run)
@@ -145,9 +162,12 @@ def submit(plan: Plan, before: RunRecord | None = None) -> int:
 
 def show_flags(name: str, job: Job, settings: Settings) -> int:
     print(f"{name}: {job.help}\n\nIts flags go after --:\n", flush=True)
-    program = PROGRAMS.get(job.kind, ["train/finetune.py" if settings["INIT_FROM"] else "train/train_gpt.py"])
-    if is_copy(settings["TRAINER"]) and job.kind == "train" and not settings["INIT_FROM"]:
-        program = [os.path.abspath(os.path.expanduser(settings["TRAINER"]))]
+    if settings["TRAINER"] and job.kind == "train" and not settings["INIT_FROM"]:
+        copy = bundling.script_at(settings["TRAINER"])
+        text = bundles.make(settings, copy, place=str(copy))["bundle"]
+        with bundles.as_a_file(Bundle(text)) as path:
+            return programs.run_python(settings, [str(path), "--help"]).returncode
+    program = PROGRAMS.get(job.kind, ["train", "finetune"] if settings["INIT_FROM"] else ["train/train_gpt.py"])
     return programs.call(settings, [*program, "--help"]).returncode
 
 

@@ -21,6 +21,7 @@ ORDER = (
     "files",
     "preview",
     "trainer",
+    "check",
     "model",
     "loss",
     "tasks",

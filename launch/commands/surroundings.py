@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import older_runs
 from ..backends import backend
 from ..backends.slurm import preflight
 from ..backends.slurm.cluster import Cluster
 from ..config.settings import Settings
 from ..config.sites import Site
-from ..environment import places, programs
+from ..environment import bundles, places, programs
 from ..errors import UserError
-from ..plan import Project
+from ..files import Json
+from ..plan import Bundle, Line, Project
 from ..planning.after import Awaited
 from ..planning.draft import EarlierPoint, Environment, FoundModel, RunningPreparation
 from ..runs import awaiting, models, preparations, sources, state, sweeps
 from ..runs.state import PointState
 from ..runtime import attempts
+from . import summary
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,15 @@ class Surroundings:
 
     def ask(self, arguments: list[str], request: Any = None) -> Any:
         return programs.ask(self.settings, arguments, request, self.code)
+
+    def bundle(self, trainer: str, program: str, name: str, place: str) -> Json:
+        return bundles.make(self.settings, trainer, program, name, place)
+
+    def ask_trainer(self, bundle: Bundle, question: str, request: Json) -> Json:
+        return bundles.ask(self.settings, bundle, question, request)
+
+    def tell(self, label: str, text: str) -> None:
+        summary.show([Line(label, text)], sys.stderr if self.settings.on("DRY_RUN") else None)
 
     def has_module(self, name: str) -> bool:
         return programs.has_module(self.settings, name)
@@ -85,12 +98,17 @@ class Surroundings:
             for swept, point in zip(run.record.swept, points, strict=True)
         ]
 
-    def code_digest(self, script: Path, project: Path) -> str:
-        return sources.digest_of({sources.TRAINER: script} | sources.helpers_of(script, [script.parent, project]))
+    def digests_of(self, files: dict[str, Path]) -> list[str]:
+        runs = sweeps.runs_of(self.settings, self.settings["SWEEP"])
+        has_older_runs = any(older_runs.is_older_snapshot(run.code) for run in runs)
+        return [sources.digest_of(files), *(sources.earlier_digests(files) if has_older_runs else [])]
 
-    def project_digest(self, project: Project) -> str:
+    def code_digests(self, script: Path, project: Path) -> list[str]:
+        return self.digests_of(sources.files_to_submit(script, project))
+
+    def project_digests(self, project: Project) -> list[str]:
         paths = {name: project.root / name for name in sorted(project.copied)}
-        return sources.digest_of({name: path for name, path in paths.items() if sources.may_be_loaded(path)})
+        return self.digests_of({name: path for name, path in paths.items() if sources.may_be_loaded(path)})
 
     def awaited(self) -> list[Awaited]:
         """The runs that AFTER names."""

@@ -78,6 +78,7 @@ SETTINGS = {
     "EVAL_BUNDLE": Setting(*TEXT, "for eval: the tasks' folder, zip file or address; default: nanochat's"),
     "TRAINER": Setting(*TEXT, 'an edited train_gpt.py, or any torchrun program: a script, or "-m package.module"'),
     "CHECK_TRAINER": Setting(*SWITCH, "0: queue TRAINER unchecked, as if only the compute nodes can import it"),
+    "SELF_CHECK": Setting(*SWITCH, "0: start an edited trainer without its self-check; the run is not verified"),
     "TORCHRUN": Setting(*SWITCH, "0: start a TRAINER of one process with plain python"),
     "CONTAINER_IMAGE": Setting(r"[^-].*", "an image's name or path", "train in this image"),
     "SWEEP": Setting(*TEXT, 'a sweep file, or a grid of flags as in "weight-decay=0.4,0.8 seed=1,2,3"'),
@@ -208,6 +209,7 @@ def built_in(scratch: str | None) -> dict[str, str]:
         "KUBE_KIND": "jobset",
         "TORCHRUN": "1",
         "CHECK_TRAINER": "1",
+        "SELF_CHECK": "1",
     }
 
 

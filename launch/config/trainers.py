@@ -1,4 +1,7 @@
-"""Tell an edited copy of train_gpt.py from any other program that TRAINER may name."""
+"""Tell a copy of train_gpt.py from any other program that TRAINER may name.
+
+This only reads the file: another program might start to train if it were asked anything.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,25 @@ import os
 import re
 from pathlib import Path
 
-# What the launcher relies on, in every release. Another program might start to train as soon as it is imported.
-MARKS = (rb"^FORMAT_VERSION\b", rb"^def parse_config\(", rb"^def launch\(", rb"^class Trainer\b")
+from ..older_runs import is_older_trainer
+
+BUNDLE_PART = rb"^# ==== trainer: .+, from line \d+ ====\r?$"
+USES_A_HARNESS = rb"^from harness(\.\w+)* import "
+# Another project may have a package of that name. A copy has its version, or at least hands its class to ours.
+IS_OUR_HARNESS = rb"^# Version: [0-9a-f]{12}\r?$|^[ \t]+start\(\w+\)"
+WRAPS_THE_TRAINER = rb"^(import|from) train_gpt\b"
 
 
 def is_copy(trainer: str) -> bool:
+    """Of any release, or as a bundle."""
     path = os.path.expanduser(trainer)
     if not os.path.isfile(path):
         return False
     source = Path(path).read_bytes()
-    return all(re.search(mark, source, re.MULTILINE) for mark in MARKS)
 
+    def has(pattern: bytes) -> bool:
+        return bool(re.search(pattern, source, re.MULTILINE))
 
-def is_of_first_release(trainer: str) -> bool:
-    return bool(re.search(rb"^FORMAT_VERSION = 1\b", Path(trainer).expanduser().read_bytes(), re.MULTILINE))
+    if has(BUNDLE_PART) or is_older_trainer(source):
+        return True
+    return has(USES_A_HARNESS) and has(IS_OUR_HARNESS) and not has(WRAPS_THE_TRAINER)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..config.settings import Settings
-from ..errors import UserError
+from ..errors import Crash, UserError
 from ..paths import ROOT, SETUP, with_our_commands
 from .places import is_ready, location, modules_of, not_ready, this_one_will_do
 
@@ -24,7 +24,7 @@ CACHES = {
     "HF_DATASETS_CACHE": "datasets",
     "WANDB_CACHE_DIR": "wandb",
     "WANDB_DATA_DIR": "wandb",
-    "SLOWRUN_CACHE_DIR": "",  # the trainer remembers its choice of GPU kernels there
+    "SLOWRUN_CACHE_DIR": "",  # the trainer remembers its self-checks and its choice of GPU kernels there
 }
 # As `python -m`, from the folder that is its first argument.
 RUN_MODULE = (
@@ -81,6 +81,11 @@ def caches(settings: Settings) -> dict[str, str]:
     return {name: os.environ.get(name) or str(settings.path("CACHE_DIR") / leaf) for name, leaf in CACHES.items()}
 
 
+def self_check_variable(settings: Settings) -> dict[str, str]:
+    """SELF_CHECK, as a trainer of any release reads it."""
+    return {} if settings.on("SELF_CHECK") else {"SLOWRUN_SELF_CHECK": "0"}
+
+
 def variables(settings: Settings, code: Path = ROOT) -> dict[str, str]:
     """They say nothing of where `code` is: a program's own child processes would inherit that."""
     return {**os.environ, **caches(settings), "PYTHONDONTWRITEBYTECODE": "1"}
@@ -98,7 +103,7 @@ def run_python(
 def call(
     settings: Settings, arguments: list[str], code: Path = ROOT, **options: Any
 ) -> subprocess.CompletedProcess[str]:
-    """Run one of the playbook's programs, given as a script's path within `code` or as -m and a module."""
+    """Run one of the playbook's programs, given as a path within `code`, such as `train`, or as -m and a module."""
     if arguments[0] == "-m":
         return run_python(settings, ["-c", RUN_MODULE, str(code), *arguments[1:]], **options)
     return run_python(settings, [str(code / arguments[0]), *arguments[1:]], **options)
@@ -107,28 +112,43 @@ def call(
 def failure(program: str, result: subprocess.CompletedProcess[str]) -> UserError:
     """The program's own refusal, or else where it crashed."""
     lines = result.stderr.strip().splitlines() or [f"exit code {result.returncode}"]
-    if lines[-1].startswith("error: "):
-        return UserError(with_our_commands(lines[-1].removeprefix("error: ")))
     places = re.findall(r'^ +File "(/[^"]+)", line ([0-9]+)', result.stderr, re.MULTILINE)
-    where = f" at {places[-1][0]}, line {places[-1][1]}" if places else ""
-    message = f"{program} failed{where}: {lines[-1]}"
+    if lines[-1].startswith("error: "):
+        cause = with_our_commands(lines[-1].removeprefix("error: "))
+        if "Traceback (most recent call last)" not in result.stderr:
+            return UserError(cause)
+    else:
+        where = f" at {places[-1][0]}, line {places[-1][1]}" if places else ""
+        cause = f"{program} failed{where}: {lines[-1]}"
     if "ModuleNotFoundError" not in lines[-1] and "ImportError" not in lines[-1]:
-        return UserError(message)
+        return Crash(cause, cause)
     for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
         if places and Path(places[-1][0]).is_relative_to(entry):
-            return UserError(f"{message}. That file comes from PYTHONPATH: unset it, or unload the module that sets it")
-    return UserError(f"{message}. Run `{SETUP}`")
+            cause += ". That file comes from PYTHONPATH: unset it, or unload the module that sets it"
+            return Crash(cause, cause)
+    return Crash(f"{cause}. Run `{SETUP}`", cause)
 
 
-def ask(settings: Settings, arguments: list[str], request: Any = None, code: Path = ROOT) -> Any:
-    """A program's JSON answer. Its refusal becomes ours."""
-    result = call(settings, arguments, code, input=json.dumps(request), capture_output=True)
+def answer_in(program: str, result: subprocess.CompletedProcess[str]) -> Any:
+    """A program's JSON answer, which is its last line. Its refusal becomes ours."""
     if result.returncode:
-        raise failure(arguments[1] if arguments[0] == "-m" else arguments[0], result)
-    answer = json.loads(result.stdout.splitlines()[-1])
+        raise failure(program, result)
+    try:
+        answer = json.loads(result.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        cause = f"{program} ended without an answer"
+        raise Crash(cause, cause) from None
     if isinstance(answer, dict) and "error" in answer:
         raise UserError(with_our_commands(answer["error"]))
     return answer
+
+
+def ask(settings: Settings, arguments: list[str], request: Any = None, code: Path = ROOT) -> Any:
+    """The JSON answer of one of the playbook's programs."""
+    result = call(settings, arguments, code, input=json.dumps(request), capture_output=True)
+    if arguments[0] == "-m":
+        return answer_in(arguments[1], result)
+    return answer_in(" ".join(arguments[:2]) if arguments[0] == "train" else arguments[0], result)
 
 
 def become_launcher(settings: Settings, code: Path, words: list[str]) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What a run's own trainer says of the run: the answer of train/describe.py, which documents the request."""
+"""What a trainer says of a run: its answer to --describe. train/harness/describe.py documents the request."""
 
 from __future__ import annotations
 
@@ -46,7 +46,8 @@ class Description:
 
     trials: bool = False  # it will time its candidate kernels before it starts
     notes: list[str] = field(default_factory=list)
-    init: Json = field(default_factory=dict)  # of a run that fine-tunes another: see train/describe_finetune.py
+    init: Json = field(default_factory=dict)  # of a run that fine-tunes another: see train/programs/finetune.py
+    self_check: Json = field(default_factory=dict)  # its verdict, as far as that is known without running it
 
     # These are sent only for data that could be read.
     tokenizer: str = ""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from .. import older_runs
 from ..config.settings import Settings
 from ..config.sites import CpuPool, GpuPool, Site
 from ..errors import UserError
-from ..plan import DataSize, Line, Preparation, Project, TrainingData
+from ..files import Json
+from ..plan import Bundle, DataSize, Line, Preparation, Project, TrainingData
 from ..record import SweptPoint
 from ..runtime.identity import sha256_of
 from ..traits import Traits
@@ -75,6 +77,14 @@ class EarlierPoint:
     state: str
 
 
+class Standing(NamedTuple):
+    """How a point stands with the self-check, as its trainer describes it."""
+
+    file: str  # the bundle's
+    point: str
+    verdict: Json
+
+
 class Surroundings(Protocol):
     """commands/surroundings.py answers these, so that planning knows no backend, environment or other run."""
 
@@ -90,6 +100,15 @@ class Surroundings(Protocol):
     def ask(self, arguments: list[str], request: Any = None) -> Any:
         """The JSON answer of one of the run's own programs."""
 
+    def bundle(self, trainer: str, program: str, name: str, place: str) -> Json:
+        """The answer of train/harness/bundling.py. Without a trainer, it takes the shipped one."""
+
+    def ask_trainer(self, bundle: Bundle, question: str, request: Json) -> Json:
+        """Its answer to --describe or --self-check."""
+
+    def tell(self, label: str, text: str) -> None:
+        """Show a line at once, before something that takes a while."""
+
     def has_module(self, name: str) -> bool:
         """Whether `python -m` would find it, from the current folder."""
 
@@ -99,10 +118,10 @@ class Surroundings(Protocol):
 
     def earlier_points(self, sweep_file: str) -> list[EarlierPoint]: ...
 
-    def code_digest(self, script: Path, project: Path) -> str:
-        """Of a trainer and the files that it uses. Comments and layout do not change it."""
+    def code_digests(self, script: Path, project: Path) -> list[str]:
+        """Of a trainer and all the code that it uses: today's, then those that an older release may have stored."""
 
-    def project_digest(self, project: Project) -> str:
+    def project_digests(self, project: Project) -> list[str]:
         """The same, of all the code and settings in another program's project."""
 
 
@@ -136,11 +155,15 @@ class Draft:
     reads: list[str] = field(default_factory=list)  # further folders that a container must see
     originals: dict[str, str] = field(default_factory=dict)
     project: Project | None = None
-    copy: str = ""  # where an edited train_gpt.py can be read now; TRAINER is where the job will find it
+    bundles: dict[str, Bundle] = field(default_factory=dict)
+    trainer: str = ""  # the file of the bundle that is asked and run. In an older run, the path of its copy, if any
+    standings: list[Standing] = field(default_factory=list)
+    runs_commands: bool = False  # the job calls `train COMMAND`, so its snapshot needs all of train/
     cwd: str = ""
     data: TrainingData = TrainingData()
     preparation: Preparation | None = None
     swept: list[SweptPoint] = field(default_factory=list)
+    identities: dict[str, str] = field(default_factory=dict)  # today's, by those that older releases gave the points
     on_cpu: bool = False
     needs: list[Path] = field(default_factory=list)  # the folders that are preparing a sweep file's data
     after: list[str] = field(default_factory=list)
@@ -154,9 +177,20 @@ class Draft:
     def is_resume(self) -> bool:
         return self.submission > 1
 
-    def script(self, name: str) -> str:
-        """Where the job will find one of the programs in train/."""
-        return str(self.folder / "code/train" / name)
+    @property
+    def is_older(self) -> bool:
+        """It resumes a run of format 1 or 2."""
+        return self.is_resume and older_runs.is_older_snapshot(self.code)
+
+    def command(self, name: str) -> list[str]:
+        """`train COMMAND`, as it is called within the run's code."""
+        return [older_runs.command_file(name)] if self.is_older else ["train", name]
+
+    def job_command(self, name: str) -> list[str]:
+        """The same, as the job calls it."""
+        self.runs_commands = True
+        program, *words = self.command(name)
+        return [str(self.folder / "code" / program), *words]
 
     def pin(self, **values: str) -> None:
         """Record settings in a form that a resume can take, from any directory and with any config file."""

@@ -15,7 +15,7 @@ from ..formatting import HOUR
 from ..plan import Plan, Stage
 from ..runtime.identity import SUBMISSION_FILE
 from ..runtime.slurm_variables import INHERITED
-from . import after, containers, request, resources, snapshot
+from . import after, containers, request, resources, self_check, snapshot
 from .draft import Draft
 from .kinds import KINDS
 
@@ -32,6 +32,7 @@ def make_plan(draft: Draft, awaited: Sequence[after.Awaited] = ()) -> Plan:
         modules += draft.site.multi_node_modules
     stages = [with_progress(draft, stage) for stage in in_order(draft, stages)]
     stages = after.wait_for(draft, stages, awaited)
+    self_check.require(draft, stages)
     plan = finish(draft, stages, python, modules)
     jobs = [*plan.after, *(job for other in awaited for job in other.jobs)]
     return replace(plan, after=list(dict.fromkeys(jobs)))
@@ -92,6 +93,8 @@ def enter_environment(draft: Draft) -> tuple[str, list[str]]:
         draft.env |= containers.cache_variable(draft.container, draft.settings)
     draft.trainer_variables = trainer_variables()
     draft.env |= site.env | draft.trainer_variables
+    if not draft.settings.on("SELF_CHECK"):
+        draft.env["SLOWRUN_SELF_CHECK"] = "0"
     if not site.internet:
         draft.env["SLOWRUN_INTERNET"] = "0"
 
@@ -139,6 +142,7 @@ def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -
         image=containers.image_name(draft.settings["CONTAINER_IMAGE"], draft.container),
         mounts=containers.mounts(draft),
         code=draft.code,
+        bundles=draft.bundles,
         launcher=launcher,
         snapshot=dict(snapshot.contents(draft, launcher)) | draft.copies,
         links=draft.links,
@@ -147,4 +151,5 @@ def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -
         cwd=draft.cwd,
         summary=draft.summary,
     )
-    return replace(plan, files=draft.files | {SUBMISSION_FILE: f"{plan.submission_id}\n"})
+    new_bundles = {file: bundle.text for file, bundle in draft.bundles.items() if not bundle.path}
+    return replace(plan, files=draft.files | new_bundles | {SUBMISSION_FILE: f"{plan.submission_id}\n"})

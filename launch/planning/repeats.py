@@ -40,13 +40,19 @@ def final_values(flags: list[str]) -> dict[str, list[str]]:
 
 
 def identified(
-    draft: Draft, point: SweptPoint, program: Any, data_places: list[str], fingerprint: str = ""
+    draft: Draft, point: SweptPoint, programs: list[Any], data_places: list[str], fingerprint: str = ""
 ) -> SweptPoint:
-    """`program` is all that decides its result beside flags, variables and data: code, recipe and first weights."""
-    identity = [program, final_values(draft.flags + point.flags), draft.trainer_variables]
+    """A program is all that decides the result beside flags, variables and data: code, recipe and first weights.
+
+    The first of `programs` is as this release spells it, and the others as older ones may have.
+    """
+    values = final_values(draft.flags + point.flags)
+    texts = [json.dumps([program, values, draft.trainer_variables], sort_keys=True) for program in programs]
+    identity, *older = (hashlib.sha256(text.encode()).hexdigest() for text in texts)
+    draft.identities |= dict.fromkeys(older, identity)
     return replace(
         point,
-        identity=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest(),
+        identity=identity,
         data_places=data_places,
         data_sha256=hashlib.sha256(fingerprint.encode()).hexdigest() if fingerprint else "",
     )
@@ -86,7 +92,8 @@ def new_points(draft: Draft, points: list[SweptPoint]) -> list[SweptPoint]:
     file = draft.settings["SWEEP"]
     before: dict[str, list[EarlierPoint]] = {}
     for earlier in draft.surroundings.earlier_points(file):
-        before.setdefault(earlier.point.identity, []).append(earlier)
+        identity = draft.identities.get(earlier.point.identity, earlier.point.identity)
+        before.setdefault(identity, []).append(earlier)
 
     seen: dict[str, list[SweptPoint]] = {}
     new = []

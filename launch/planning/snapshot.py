@@ -18,6 +18,7 @@ from ..plan import Project
 from .draft import Draft
 
 PLAYBOOK = ("launch", "data_prep", "train", "slurm")
+RAY_ENTRY = "train/ray_entry.py"  # any run may be resumed on Ray
 COPY_BUDGET = 2**28  # bytes of a user's project; the largest files beyond it are linked instead
 MOST_FILES = 20_000
 SECRET = (
@@ -126,7 +127,10 @@ def launcher_place(draft: Draft) -> str:
 def contents(draft: Draft, launcher: str = "code") -> Iterator[tuple[str, Path]]:
     """Each copied file's place in the run folder, and where it comes from. On a resume, most are there already."""
     for folder in PLAYBOOK:
-        yield from files_under(draft.code / folder, f"code/{folder}")
+        if folder == "train" and draft.bundles and not draft.runs_commands:  # the bundle is the one copy of it
+            yield f"code/{RAY_ENTRY}", draft.code / RAY_ENTRY
+        else:
+            yield from files_under(draft.code / folder, f"code/{folder}")
     if launcher != "code":
         yield from launcher_files(launcher)
     if not draft.is_resume:  # it may be the user's own
@@ -136,4 +140,5 @@ def contents(draft: Draft, launcher: str = "code") -> Iterator[tuple[str, Path]]
             yield f"project/{name}", draft.project.root / name
     if draft.is_resume and draft.traits.has_volume:  # they travel with each submission
         yield from files_under(draft.folder / "project", "project")
-        yield "recipe.toml", draft.folder / "recipe.toml"
+        for name in ("recipe.toml", *draft.bundles):
+            yield name, draft.folder / name

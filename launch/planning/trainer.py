@@ -8,15 +8,16 @@ import re
 import shutil
 from dataclasses import asdict, replace
 
+from .. import older_runs
 from ..config.gpus import Gpu
-from ..errors import UserError
+from ..errors import Crash, UserError
 from ..files import Json, existing_parent
 from ..formatting import duration, size, toml_value
-from ..paths import SETUP, config_folder
+from ..paths import ROOT, SETUP, config_folder
 from ..plan import DataSize, Point, Resources, Stage
 from . import estimate, resources
 from .description import Description
-from .draft import Draft
+from .draft import Draft, Standing
 
 GIB = 2**30
 HOST_BYTES_PER_GPU_RANK = 2 * GIB
@@ -53,20 +54,23 @@ def base_flags(draft: Draft, hardware: Resources) -> list[str]:
 
 
 def program_words(draft: Draft, program: str) -> list[str]:
-    """How the job starts one of the programs in train/, built on the user's copy of the trainer if there is one."""
-    if not draft.copy:
-        return [draft.script(f"{program}.py")]
-    if program == "train_gpt":
-        return [draft.settings["TRAINER"]]
-    return [draft.script("with_trainer.py"), draft.settings["TRAINER"], f"{program}.py"]
+    """How the job starts the trainer, or a program that is built on it. That of the chains also mixes them."""
+    if draft.is_older:
+        return older_runs.program_words(draft.code, program, draft.trainer)
+    bundle = str(draft.folder / draft.trainer)
+    return [bundle, "ensemble"] if program == "ensemble" else [bundle]
 
 
 def ask(draft: Draft, program: str, request: Json) -> Json:
-    if program == "finetune":
-        return draft.surroundings.ask(["train/describe_finetune.py"], request)
-    if draft.copy:
-        return draft.surroundings.ask(["train/with_trainer.py", draft.copy, "describe.py"], request)
-    return draft.surroundings.ask(["train/describe.py"], request)
+    if draft.is_older:
+        return draft.surroundings.ask(*older_runs.description_question(program, draft.trainer, request))
+    bundle = draft.bundles[draft.trainer]
+    try:
+        return draft.surroundings.ask_trainer(bundle, "--describe", request)
+    except Crash as crash:
+        if bundle.original and draft.settings["TRAINER"] and not program:
+            raise UserError(f"{crash}. Fix that; or, if it runs only on a compute node, set CHECK_TRAINER=0") from None
+        raise
 
 
 def describe(
@@ -84,7 +88,6 @@ def describe(
     flags = [*base_flags(draft, hardware), *draft.flags]
     gpu = hardware.gpu
     request = {
-        "program": program,
         "variants": [[*flags, *point.flags, f"--run-dir={draft.folder / point.folder}"] for point in points],
         "ranks": hardware.ranks,
         "gpu": {"capability": gpu.capability, "memory_gb": gpu.memory_gb} if gpu else None,
@@ -94,6 +97,9 @@ def describe(
     }
     answer = ask(draft, program, request)
     described = [Description.from_answer(run) for run in answer["runs"]]
+    for point, run in zip(points, described, strict=True):
+        if run.self_check:
+            draft.standings.append(Standing(draft.trainer, point.folder, run.self_check))
     first = described[0]
     if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones
         pin_recipe(draft, last_value(flags, "--recipe"), first)
@@ -112,14 +118,21 @@ def recipe_text(values: Json) -> str:
 
 
 def shipped_recipes(draft: Draft) -> list[str]:
-    return sorted(path.stem for path in (draft.code / "train/recipes").glob("*.toml"))
+    """A bundle has them within it."""
+    code = draft.code if draft.is_older else ROOT
+    return sorted(path.stem for path in (code / "train/recipes").glob("*.toml"))
+
+
+def lacks_recipes(draft: Draft) -> bool:
+    """A copy in an older run has none beside it, and is given each as a file."""
+    return draft.is_older and bool(draft.trainer)
 
 
 def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
-    """Write the recipe into the run folder, unless it is a shipped one, which the stock trainer has beside it."""
+    """Write the recipe into the run folder, unless it is a shipped one, which the trainer has."""
     is_shipped = not recipe or recipe in shipped_recipes(draft)
     pinned = str(draft.folder / "recipe.toml")
-    if recipe == pinned or (is_shipped and not draft.copy):
+    if recipe == pinned or (is_shipped and not lacks_recipes(draft)):
         return
     draft.files["recipe.toml"] = recipe_text(run.recipe)
     draft.flags.append(f"--recipe={pinned}")
@@ -128,9 +141,9 @@ def pin_recipe(draft: Draft, recipe: str | None, run: Description) -> None:
 
 
 def with_recipe(draft: Draft, point: Point, run: Description) -> Point:
-    """In a sweep over recipes, a copy of the trainer is given each as a file."""
+    """For a sweep over recipes."""
     name = last_value(point.flags, "--recipe")
-    if not (name and draft.copy):
+    if not (name and lacks_recipes(draft)):
         return point
     draft.files[f"recipe.{name}.toml"] = recipe_text(run.recipe)
     return replace(point, flags=[*without(point.flags, "--recipe"), f"--recipe={draft.folder}/recipe.{name}.toml"])

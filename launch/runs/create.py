@@ -13,8 +13,8 @@ from ..errors import UserError
 from ..files import write_bytes, write_text
 from ..paths import COMMAND
 from ..plan import Plan, Stage
-from ..record import RECORD_FILES, SUBMIT_LOCK, Run, RunRecord, StageRecord
-from . import claims, interrupts, provenance, snapshot
+from ..record import RECORD_FILES, SUBMIT_LOCK, BundleRecord, Run, RunRecord, StageRecord
+from . import claims, edits, interrupts, provenance, snapshot
 
 NOT_RECORDED = ("DRY_RUN", "WAIT", "TORCH_INDEX_URL")  # the last may hold a password
 
@@ -57,7 +57,9 @@ def record_of(plan: Plan, before: RunRecord | None) -> RunRecord:
         after=plan.after,
         data_sha256={point.folder: point.data_sha256 for point in points if point.data_sha256},
         swept=plan.swept,
+        bundles={file: BundleRecord(its.original, its.place, its.digests) for file, its in plan.bundles.items()},
         originals=plan.originals,
+        unused=before.unused if before else edits.unused_trainers(plan),
     )
     if before:
         record.created = before.created

@@ -63,7 +63,7 @@ def for_the_first_release(plan: Plan, points: list[PointState]) -> Plan:
     is_first_release = any(read_json(point.folder / "config.json").get("schema_version") == 1 for point in points)
     was_finished = any(event.get("outcome") == "completed" for point in points for event in point.all_events)
     has_limit = any(word.replace("_", "-").startswith(tuple(LIMITS.values())) for word in plan.flags)
-    if not (is_first_release and was_finished and has_limit) or plan.kind != "train":
+    if not (is_first_release and was_finished and has_limit) or plan.kind != "train" or plan.bundles:
         return plan
     (stage,) = plan.stages
     if stage.program[0] == "-m" or stage.program[0].endswith("/finetune.py"):

@@ -39,10 +39,10 @@ def git(root: Path, *words: str) -> str | None:
     """None if git is missing, or cannot say."""
     command = ["git", "--no-optional-locks", "-C", str(root), *words]
     try:
-        done = subprocess.run(command, capture_output=True, errors="surrogateescape", timeout=20, check=True)
+        done = subprocess.run(command, capture_output=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout
+    return done.stdout.decode(errors="surrogateescape")
 
 
 def checkout(root: Path, copied: list[str]) -> Checkout | None:
@@ -76,8 +76,9 @@ def files(plan: Plan) -> dict[str, str]:
     if plan.submission > 1:
         return {}
     ours = [name.removeprefix("code/") for name in plan.snapshot if name.startswith("code/")]
+    ours += [str(Path(path).relative_to(ROOT)) for path in plan.originals if Path(path).is_relative_to(ROOT / "train")]
     playbook = checkout(ROOT, ours)
-    project = checkout(plan.project.root, plan.project.copied) if plan.project else None
+    project = checkout(plan.project.root, plan.project.copied + plan.project.bundled) if plan.project else None
     content = {
         "schema_version": VERSION,
         "playbook": asdict(playbook) if playbook else None,

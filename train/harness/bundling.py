@@ -3,8 +3,9 @@
     echo '{"trainer": "my_gpt.py"}' | python -I train/harness/bundling.py
     python -I train/harness/bundling.py --stamp      # after a change to the shipped trainer
 
-The request holds the arguments of make_bundle. The answer is {"bundle": text}, with what `standing_of` gives, or
-{"error": message}. This file needs only the standard library, so a login node answers at once.
+The request holds the arguments of make_bundle. The answer is {"bundle": text, "place": its place}, with what
+`standing_of` gives, or {"error": message}.
+This file needs only the standard library, so a login node answers at once.
 
 The modules are laid end to end in one namespace. The trainer's text is kept as it is, line for line, but for its
 imports of the harness, which become comments. Where it takes a name that another module has, that one gives way.
@@ -34,6 +35,7 @@ PORTABLE = re.compile(r"harness\.(entry|program|describe|codec|recipes|saved_fil
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
 HEADING = re.compile(r"^# ==== (\w+): (.+), from line (\d+) ====\n", re.MULTILINE)  # as origins.py reads them
+PLACE = re.compile(r"^__file__ = take_place_*\((.+)\)$", re.MULTILINE)
 HARNESS_DIGEST = "# SHA-256 of the harness above: "
 SEAL = "# The trainer is the shipped one. SHA-256 of all above: "
 SET_ASIDE = "#> "  # before each line of an import that the bundle has made needless
@@ -437,6 +439,11 @@ def trainer_within(bundle: str) -> str:
     return re.sub(rf"(?m)^(?:[ \t]*(?:pass|\w+ = \w+)(?:; \w+ = \w+)*  )?{SET_ASIDE}", "", own)
 
 
+def place_in(bundle: str) -> str:
+    found = PLACE.search(bundle)
+    return ast.literal_eval(found[1]) if found else ""
+
+
 def refuse_edited_harness(bundle: str, path: Path) -> None:
     """A program is joined with a bundle's trainer and with today's harness, which would lose such an edit."""
     start = HEADING.search(bundle)
@@ -478,6 +485,7 @@ def make_bundle(trainer: Path, program: str = "", name: str = "", place: str = "
             return text
         refuse_edited_harness(text, trainer)
         name = next((found[2] for found in HEADING.finditer(text) if found[1] == "trainer"), name)
+        place = place or place_in(text)
         text = trainer_within(text)
 
     module = Module("trainer", re.sub(r"[^\S ]", " ", name), text)
@@ -503,7 +511,8 @@ def main() -> None:
     request = json.load(sys.stdin)
     trainer = Path(request.pop("trainer", SHIPPED_TRAINER))
     try:
-        answer = {"bundle": make_bundle(trainer, **request)} | standing_of(trainer)
+        bundle = make_bundle(trainer, **request)
+        answer = {"bundle": bundle, "place": place_in(bundle)} | standing_of(trainer)
     except (BundleError, OSError) as error:
         answer = {"error": str(error)}
     print(json.dumps(answer))

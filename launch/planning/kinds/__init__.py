@@ -20,7 +20,7 @@ KINDS: dict[str, Callable[[Draft], list[Stage]]] = {
 # The program whose flags `JOB -- --help` lists, where that is not the trainer.
 PROGRAMS = {
     "prepare": ["-m", "data_prep"],
-    "chains": ["train/chain.py"],
-    "benchmark": ["train/benchmark.py"],
-    "eval": ["train/eval_model.py"],
+    "chains": ["train", "chain"],
+    "benchmark": ["train", "benchmark"],
+    "eval": ["train", "eval"],
 }

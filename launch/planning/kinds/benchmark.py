@@ -12,7 +12,7 @@ SECONDS = 1500
 
 def stages(draft: Draft) -> list[Stage]:
     hardware = resources.for_training(draft)
-    copies.take(draft)
+    copies.take(draft, "benchmark")
     (run,) = trainer.describe(draft, hardware, "benchmark", [Point()], look=False)
     hardware = resources.need_memory(draft, hardware, trainer.host_gigabytes(hardware, run) + 2)
     hardware = resources.with_time(draft, hardware, SECONDS + (0 if run.on_cpu else 2 * estimate.TRIAL_SECONDS))

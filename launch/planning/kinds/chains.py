@@ -36,7 +36,7 @@ def stages(draft: Draft) -> list[Stage]:
         raise UserError(f"an array here holds {limit} tasks: lower CHAINS")
     points = [Point(f"chain_{index}", [f"--chain={index}"]) for index in range(count)]
     hardware = resources.for_training(draft)
-    copies.take(draft)
+    copies.take(draft, "chain")
     described, needs = data.describe_with_data(draft, hardware, "chain", points)
     chains = trainer.trainer_stage(draft, hardware, "chain", points, described)
     chains = replace(chains, name="chains", needs=needs, parallel=draft.settings.number("MAX_PARALLEL") or 0)

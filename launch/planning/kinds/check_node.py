@@ -11,5 +11,5 @@ SECONDS = 300
 
 def stages(draft: Draft) -> list[Stage]:
     hardware = resources.with_time(draft, resources.for_training(draft), SECONDS)
-    program = [draft.script("check_node.py"), *trainer.base_flags(draft, hardware), *draft.flags]
+    program = [*draft.job_command("check-node"), *trainer.base_flags(draft, hardware), *draft.flags]
     return [Stage("job", hardware, program, draft.folder, foreign=True)]

@@ -1,59 +1,95 @@
-"""TRAINER=my_gpt.py, an edited copy of train_gpt.py. It describes its own run, and is treated as the stock file is."""
+"""The trainer that a job runs: the shipped one, or TRAINER=my_gpt.py, an edited copy, which is treated alike."""
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 
+from ... import older_runs
 from ...config.trainers import is_copy
-from ...errors import UserError
+from ...errors import Crash, UserError
+from ...plan import Bundle
+from ...record import BUNDLE
+from .. import bundling, self_check
 from ..draft import Draft
 from . import own_trainer
 
 
+def names_a_copy(draft: Draft) -> bool:
+    """On a resume, the user's own file may have changed or gone."""
+    if draft.is_resume and not draft.is_older:
+        return bool(draft.bundles)
+    return is_copy(draft.settings["TRAINER"])
+
+
 def is_checked(draft: Draft) -> bool:
-    """A run of the first release has no program that could ask a copy, and goes on as it began."""
-    can_ask = (draft.code / "train/with_trainer.py").exists()
-    return can_ask and draft.settings.on("CHECK_TRAINER") and is_copy(draft.settings["TRAINER"])
+    can_ask = not draft.is_older or older_runs.can_ask_a_copy(draft.code)
+    return can_ask and draft.settings.on("CHECK_TRAINER") and names_a_copy(draft)
 
 
 def excuse_missing_packages(draft: Draft) -> None:
     """A job in an image or on other hosts may have packages that this machine lacks. The copy then goes unchecked."""
-    if not is_checked(draft) or (draft.traits.shares_disk and not draft.container):
+    if draft.is_resume or not is_checked(draft) or (draft.traits.shares_disk and not draft.container):
         return
-    copy = os.path.abspath(os.path.expanduser(draft.settings["TRAINER"]))
+    copy = bundling.script_at(draft.settings["TRAINER"])
+    bundle = bundling.make(draft, "", copy, bundling.project_around(copy))
     try:
-        draft.surroundings.ask(["train/with_trainer.py", copy, "describe.py"], {"variants": []})
-    except UserError as error:
-        if not (missing := re.search(r"ModuleNotFoundError: (No module named '[^']*')", str(error))):
-            raise
-        draft.pin(CHECK_TRAINER="0")
-        draft.say("warning", f"{copy} cannot be imported here ({missing[1]}), so it is queued as any other program")
+        draft.surroundings.ask_trainer(bundle, "--describe", {"variants": []})
+    except Crash as crash:  # any other is for describing to report
+        if missing := re.search(r"ModuleNotFoundError: (No module named '[^']*')", crash.cause):
+            draft.pin(CHECK_TRAINER="0")
+            draft.say("warning", f"{copy} cannot be imported here ({missing[1]}), so it is queued as any other program")
 
 
-def add_s3_files(draft: Draft, in_snapshot: Path) -> None:
-    """A copy imports that module for s3:// data, and a resume may move the data there."""
-    if not draft.project:
-        return
-    beside = in_snapshot.with_name("s3_files.py").relative_to(draft.folder)
-    if str(beside.relative_to("project")) not in draft.project.copied:
-        draft.copies[str(beside)] = draft.code / "train/s3_files.py"
+def take_project(draft: Draft, root: Path, scripts: list[Path]) -> None:
+    bundling.take_project(draft, root, scripts)
+    own_trainer.start_in_project(draft)
 
 
-def take(draft: Draft) -> None:
-    """Have the job run the copy, from a snapshot of its project."""
+def say_how_it_stands(draft: Draft, bundle: Bundle) -> None:
+    if bundle.advice:
+        draft.say("warning", bundle.advice)
+    bundling.warn_of_another_harness(draft, Path(bundle.original))
+
+
+def take_copy(draft: Draft, program: str) -> None:
+    """TRAINER's bundle, and a snapshot of its project."""
+    script = bundling.script_at(draft.settings["TRAINER"])
+    root = bundling.project_around(script)
+    if root:
+        take_project(draft, root, [script])
+    bundle = bundling.make(draft, program, script, root)
+    bundling.add(draft, BUNDLE, bundle)
+    say_how_it_stands(draft, bundle)
+    draft.pin(TRAINER=str(script))
+
+
+def take(draft: Draft, program: str = "") -> None:
+    """Choose what the job runs. `program` is one that is built on the trainer, or empty for plain training."""
     given = draft.settings["TRAINER"]
-    if not given:
-        return
-    if not is_checked(draft):
+    if given and not is_checked(draft):
         raise UserError(
             f"{draft.job} needs a TRAINER that is a copy of train_gpt.py, and CHECK_TRAINER=1. "
             "For any other program, use the job `train`"
         )
-    draft.copy = os.path.abspath(os.path.expanduser(given))
-    (in_snapshot,) = own_trainer.program(draft)
-    draft.say("trainer", f"{given}, a copy of train_gpt.py")
-    for note in own_trainer.snapshot_caveats(draft):
-        draft.say("note", note)
-    add_s3_files(draft, Path(in_snapshot))
+    draft.trainer = given if draft.is_older else BUNDLE
+    if draft.is_resume:
+        if given:
+            draft.say("trainer", f"{draft.folder / draft.trainer}, a copy of train_gpt.py")
+    elif given:
+        draft.say("trainer", f"{given}, a copy of train_gpt.py")
+        take_copy(draft, program)
+        for note in own_trainer.snapshot_caveats(draft):
+            draft.say("note", note)
+    else:
+        bundling.add(draft, BUNDLE, bundling.make(draft, program))
+
+
+def unchecked_program(draft: Draft) -> list[str]:
+    """The words that name a TRAINER which is not asked anything. A copy is bundled all the same."""
+    if draft.is_older or not names_a_copy(draft):
+        return own_trainer.program(draft)
+    if not draft.is_resume:
+        take_copy(draft, "")
+    self_check.say_what_an_unchecked_copy_does(draft)
+    return [str(draft.folder / BUNDLE)]

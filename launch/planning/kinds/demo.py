@@ -11,7 +11,7 @@ from ...errors import UserError
 from ...plan import Point, Stage
 from .. import resources, trainer
 from ..draft import Draft
-from . import prepare
+from . import copies, prepare
 
 # Left in the environment or the config file for other jobs, these would send the demo to a queue or to other data.
 NOT_FOR_THE_DEMO = (
@@ -46,10 +46,11 @@ def stages(draft: Draft) -> list[Stage]:
 
     hardware = resources.for_training(draft)
     expected = replace(source.size, train_tokens=source.train_tokens or TRAIN_TOKENS)
-    described = trainer.describe(draft, hardware, "train_gpt", [Point()], data, expected)
+    copies.take(draft)
+    described = trainer.describe(draft, hardware, "", [Point()], data, expected)
     draft.say("data", "the demo's own: Python's language reference, as bytes. It is not FineWeb")
-    training = trainer.trainer_stage(draft, hardware, "train_gpt", [Point()], described)
+    training = trainer.trainer_stage(draft, hardware, "", [Point()], described)
 
-    words = [draft.script("sample.py"), str(draft.folder), "--prompt=The ", "--tokens=400"]
+    words = [*draft.job_command("sample"), str(draft.folder), "--prompt=The ", "--tokens=400"]
     sampling = Stage("sample", cpus, words, draft.folder, torchrun=False, foreign=True, points=[Point("sample")])
     return [preparing, training, sampling]

@@ -23,7 +23,7 @@ USUAL_PARAMETERS = 1_500_000_000  # of a model that cannot be seen yet: that of 
 
 @dataclass(frozen=True)
 class Work:
-    """The answer of train/describe_eval.py. What cannot be seen from here keeps its default."""
+    """The answer of `train describe-eval`. What cannot be seen from here keeps its default."""
 
     has_loss: bool
     notes: list[str]
@@ -114,7 +114,7 @@ def ask(draft: Draft, model: FoundModel | None, data_dir: str) -> Work:
         "fetch_bundle": not draft.dry or os.path.isfile(settings["EVAL_BUNDLE"]),
         "cache": settings["CACHE_DIR"],
     }
-    return Work(**draft.surroundings.ask(["train/describe_eval.py"], request))
+    return Work(**draft.surroundings.ask(draft.command("describe-eval"), request))
 
 
 def carry(draft: Draft, place: str, root: str, files: Iterable[str]) -> str:
@@ -134,8 +134,11 @@ def carry(draft: Draft, place: str, root: str, files: Iterable[str]) -> str:
 def carry_trainer(draft: Draft, path: Path) -> None:
     """To where load_model looks for it: by its digest, or for the first release by its run's record."""
     run = next((folder for folder in path.parents if (folder / "run.json").exists()), None)
-    if path.name.startswith("trainer") and not (run and (run / "project") in path.parents):
+    is_kept = path.name.startswith("trainer") or path.parent.name == ".trainers"
+    if is_kept and not (run and (run / "project") in path.parents):
         draft.links["model/trainer.py"] = path
+        if run:  # a bundle finds its modules there
+            draft.links |= {f"model/{name}": file for name, file in snapshot.files_under(run / "project", "project")}
     elif run:
         beside = snapshot.files_under(run / "project", "project")
         names = ["run.json", str(path.relative_to(run)), *(name for name, _ in beside)]
@@ -254,7 +257,7 @@ def stages(draft: Draft) -> list[Stage]:
     summarise(draft, model, work, data_dir)
     needs = wait_for_inputs(draft, model, work, data_dir)
 
-    words = [draft.script("eval_model.py"), *model_flags(draft, model, work), *task_flags(draft, work)]
+    words = [*draft.job_command("eval"), *model_flags(draft, model, work), *task_flags(draft, work)]
     words.append("--device=cuda" if hardware.gpus else "--device=cpu")
     if work.has_loss and not trainer.last_value(draft.flags, "--text"):
         val_bin = trainer.last_value(draft.flags, "--input-val-bin") or ""

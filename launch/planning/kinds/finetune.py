@@ -7,13 +7,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from ... import older_runs
+from ...config.trainers import is_copy
 from ...errors import UserError
 from ...files import Json
-from ...plan import Point, Project, Resources, Stage
-from ...record import SweptPoint
-from .. import data, snapshot, trainer
+from ...plan import Point, Resources, Stage
+from ...record import BUNDLE, SweptPoint
+from .. import bundling, data, trainer
 from ..draft import Draft, FoundModel
-from . import own_trainer, swept
+from . import copies, swept
 
 WEIGHTS = "init/model.safetensors"
 
@@ -41,27 +43,24 @@ def find_source(draft: Draft) -> FoundModel:
     return source
 
 
-def named_trainer(draft: Draft) -> str:
-    """The user's TRAINER, where it can be read now."""
-    given = draft.settings["TRAINER"]
-    if given.startswith("-m") or (given and not os.path.isfile(os.path.expanduser(given))):
-        raise UserError(f"with INIT_FROM, TRAINER must be a file that is a copy of train_gpt.py, which {given} is not")
-    if given:
-        own_trainer.script_program(draft, given)
-    return given
-
-
-def take_trainer(draft: Draft, path: Path) -> None:
-    """The source's own, with the modules that it may import."""
-    projects = [folder for folder in path.parents if folder.name == "project" and (folder.parent / "run.json").exists()]
-    if projects:
-        draft.project = snapshot.survey(projects[0], draft, path)
-    elif path.match("code/train/train_gpt.py"):  # the playbook's own, edited in place or of another version
-        added = [other.name for other in path.parent.glob("*.py") if not (draft.code / "train" / other.name).exists()]
-        draft.project = Project(path.parent, copied=[path.name, *added])
-    else:
-        draft.project = Project(path.parent, copied=[path.name])
-    draft.pin(TRAINER=str(draft.folder / "project" / path.relative_to(draft.project.root)))
+def take_trainer(draft: Draft, source: FoundModel) -> None:
+    """TRAINER, or else the one that the source needs, with the modules that it may import."""
+    if given := draft.settings["TRAINER"]:
+        if not is_copy(given):
+            raise UserError(
+                f"with INIT_FROM, TRAINER must be a file that is a copy of train_gpt.py, which {given} is not"
+            )
+        copies.take_copy(draft, "finetune")
+        return
+    flags = [f"--init-from={source.path}", f"--run-dir={draft.folder}"]
+    start = draft.surroundings.ask(draft.command("find-start"), {"flags": flags})
+    for note in start["notes"]:
+        draft.say("note", note)
+    script = Path(start["trainer"]) if start["trainer"] else None
+    project = bundling.project_in_a_run(script) if script else None
+    if script and project:
+        bundling.take_project(draft, project, [script])
+    bundling.add(draft, BUNDLE, bundling.make(draft, "finetune", script, project))
 
 
 def take_source(draft: Draft, source: FoundModel, init: Json) -> None:
@@ -71,8 +70,6 @@ def take_source(draft: Draft, source: FoundModel, init: Json) -> None:
     draft.pin(INIT_FROM=str(source.path))
     if draft.traits.has_volume:  # weights do not travel with a manifest
         draft.pin(INIT_FROM=os.path.normpath(Path(source.on_volume, weights.relative_to(source.path))))
-    if init["trainer"] and not draft.settings["TRAINER"]:
-        take_trainer(draft, Path(init["trainer"]))
 
 
 def stage(draft: Draft, hardware: Resources, points: list[Point], of_a_file: list[SweptPoint] | None = None) -> Stage:
@@ -80,18 +77,17 @@ def stage(draft: Draft, hardware: Resources, points: list[Point], of_a_file: lis
     if trainer.last_value(draft.flags, "--trainer") is not None:
         raise UserError("--trainer is set for you: name it as TRAINER")
     source = None if draft.is_resume else find_source(draft)
-    shipped = draft.code / "train/train_gpt.py"
-    # On a resume, the source's weights are a copy without its trainer, so that is always named.
-    its_trainer = named_trainer(draft) or (shipped if draft.is_resume else "")
-    start = [f"--init-from={source.path if source else draft.folder / WEIGHTS}"]
-    if its_trainer:
-        start.append(f"--trainer={its_trainer}")
+    if source:
+        take_trainer(draft, source)
+    draft.trainer = draft.settings["TRAINER"] if draft.is_older else BUNDLE
+    naming = older_runs.fine_tuning_flags(draft.code, draft.trainer) if draft.is_older else []
+    start = [f"--init-from={source.path if source else draft.folder / WEIGHTS}", *naming]
 
     draft.flags = start + draft.flags
     described, needs = data.describe_with_data(draft, hardware, "finetune", points)
     draft.flags = draft.flags[len(start) :]
     if of_a_file:
-        points, described = swept.new_fine_tunings(draft, of_a_file, described, str(its_trainer))
+        points, described = swept.new_fine_tunings(draft, of_a_file, described)
     init = described[0].init
     draft.say("starts", f"from {init['summary']}")
     if source:
@@ -99,5 +95,5 @@ def stage(draft: Draft, hardware: Resources, points: list[Point], of_a_file: lis
 
     job = trainer.trainer_stage(draft, hardware, "finetune", points, described)
     weights = draft.settings["INIT_FROM"] if draft.traits.has_volume else draft.folder / WEIGHTS
-    start = [f"--init-from={weights}", f"--trainer={draft.settings['TRAINER'] or draft.script(shipped.name)}"]
+    start = [f"--init-from={weights}", *naming]
     return replace(job, program=[job.program[0], *start, *job.program[1:]], needs=needs)

@@ -7,9 +7,8 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from ...config.trainers import is_copy, is_of_first_release
+from ... import older_runs
 from ...errors import UserError
-from ...files import Json, read_toml
 from ...formatting import HOUR, shortlist
 from ...plan import Point, Resources, Stage
 from .. import data, resources, snapshot, trainer
@@ -123,25 +122,9 @@ def link_slowrun_data(draft: Draft, script: Path, is_awaited: bool) -> None:
     draft.say("data", f"{data_dir}, as ./{SLOWRUN_DATA}")
 
 
-def shipped_recipe(draft: Draft, name: str, old: bool) -> Json:
-    """Its values, over those that it extends. `old` is as the first release had it. Empty if there is none."""
-    folder = draft.code / "train/recipes"
-    dated = folder / f"{name}_2026_07.toml"
-    path = dated if old and dated.exists() else folder / f"{name}.toml"
-    if "/" in name or not path.exists():
-        return {}
-    values = read_toml(path)
-    if old:
-        values.pop("mg_every", None)
-    if "extends" in values:
-        return shipped_recipe(draft, values.pop("extends"), old) | values
-    return values
-
-
 def recipe_for(draft: Draft, given: str) -> str:
-    """An unchecked copy has no recipes beside it, so it gets a shipped one as a file."""
     recipe = draft.settings["RECIPE"]
-    if is_copy(given) and (values := shipped_recipe(draft, recipe, is_of_first_release(given))):
+    if draft.is_older and (values := older_runs.recipe_for_a_copy(draft.code, recipe, Path(given))):
         draft.files["recipe.toml"] = trainer.recipe_text(values)
         return str(draft.folder / "recipe.toml")
     return os.path.abspath(recipe) if os.path.isfile(recipe) else recipe
@@ -167,12 +150,12 @@ def with_time(draft: Draft, hardware: Resources, points: list[Point]) -> Resourc
     return resources.with_time_for(draft, hardware, {point.folder: DEFAULT_SECONDS for point in points})
 
 
-def stage(draft: Draft, hardware: Resources, points: list[Point]) -> Stage:
+def stage(draft: Draft, hardware: Resources, points: list[Point], words: list[str]) -> Stage:
+    """`words` name the program."""
     settings = draft.settings
     if trainer.last_value(draft.flags, "--device") != "cpu":
         resources.require_local_gpus(draft, hardware)
     plain_python = is_plain_python(draft, hardware)
-    words = program(draft)
     hardware = with_time(draft, hardware, points)
     set_variables(draft, hardware, settings["TRAINER"])
 

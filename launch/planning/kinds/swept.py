@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ...config.trainers import is_copy
 from ...errors import UserError
-from ...plan import Point, Resources, Stage
-from ...record import SweptPoint
-from .. import data, repeats, resources, snapshot, sweep_file, trainer
+from ...paths import ROOT
+from ...plan import Bundle, Point, Resources, Stage
+from ...record import BUNDLE, SweptPoint
+from .. import bundling, data, repeats, resources, snapshot, sweep_file, trainer
 from ..description import Description
 from ..draft import Draft
 from . import copies, own_trainer
@@ -20,19 +24,16 @@ Described = dict[str, Description]  # by each point's folder
 
 
 def points_of(draft: Draft) -> list[SweptPoint]:
-    """With paths that can be read now: the user's own, or on a resume the run's copies."""
-    shipped = trainer.shipped_recipes(draft)
+    """With recipes that can be read now: the user's own, or on a resume the run's copies."""
     if not draft.is_resume:
         draft.pin(SWEEP=os.path.abspath(os.path.expanduser(draft.settings["SWEEP"])))
-        points = sweep_file.read(Path(draft.settings["SWEEP"]), shipped)
+        points = sweep_file.read(Path(draft.settings["SWEEP"]), trainer.shipped_recipes(draft))
         repeats.say_what_is_overridden(draft, points)
         return points
     points = [replace(point) for point in draft.swept]
     for point in points:
-        if point.recipe and point.recipe not in shipped:
+        if point.recipe.endswith(".toml"):
             point.recipe = str(draft.folder / point.recipe)
-        if point.trainer:
-            point.trainer = str(draft.folder / point.trainer)
     return points
 
 
@@ -45,9 +46,9 @@ def check_count(draft: Draft, points: list[SweptPoint]) -> None:
         )
 
 
-def code_of(draft: Draft, script: Path) -> str:
-    script = script.parent.resolve() / script.name
-    return draft.surroundings.code_digest(script, snapshot.checkout_around(script.parent))
+def code_in(draft: Draft, bundle: Bundle) -> list[str]:
+    script = Path(bundle.original or ROOT / "train/train_gpt.py")
+    return draft.surroundings.code_digests(script, bundle.project or script.parent)
 
 
 # Jobs in which the points differ only in their flags
@@ -72,44 +73,76 @@ def keep_new(draft: Draft, points: list[SweptPoint]) -> list[Point]:
 def foreign_stage(draft: Draft, hardware: Resources, points: list[SweptPoint]) -> Stage:
     """What another program loads is unknown, so all the code and settings of its project count."""
     planned = with_flags_only(points, "with a TRAINER that is not checked as a copy of train_gpt.py")
-    stage = own_trainer.stage(draft, hardware, planned)
+    stage = own_trainer.stage(draft, hardware, planned, copies.unchecked_program(draft))
     program = [word.removeprefix(str(draft.folder)) for word in stage.program[: len(stage.program) - len(draft.flags)]]
     program += [draft.cwd, draft.settings["RECIPE"]]
+    if draft.bundles and not draft.is_resume:
+        program.append(code_in(draft, draft.bundles[BUNDLE])[0])
+    programs = [program]
     if project := draft.project:
         file = Path(draft.settings["SWEEP"]).resolve()  # left out, or each addition would count as an edit of the code
         copied = [name for name in project.copied if (project.root / name).resolve() != file]
         draft.project = replace(project, copied=copied)
-        program.append(draft.surroundings.project_digest(draft.project))
+        programs = [[*program, digest] for digest in draft.surroundings.project_digests(draft.project)]
     places = [draft.settings["DATA_DIR"], *(trainer.last_value(draft.flags, flag) or "" for flag in repeats.BY_CONTENT)]
-    planned = keep_new(draft, [repeats.identified(draft, point, program, places) for point in points])
+    planned = keep_new(draft, [repeats.identified(draft, point, programs, places) for point in points])
     return replace(stage, points=planned, resources=own_trainer.with_time(draft, hardware, planned))
 
 
 def new_fine_tunings(
-    draft: Draft, points: list[SweptPoint], described: list[Description], named_trainer: str
+    draft: Draft, points: list[SweptPoint], described: list[Description]
 ) -> tuple[list[Point], list[Description]]:
     runs = {point.folder: run for point, run in zip(points, described, strict=True)}
-    init = described[0].init
-    script = Path(named_trainer or init["trainer"] or draft.code / "train/train_gpt.py").expanduser()
-    program = [code_of(draft, script), init["origin"]["sha256"]]
-    planned = keep_new(draft, [identified(draft, point, program, runs[point.folder]) for point in points])
+    if not draft.is_resume:
+        codes = [[digest, described[0].init["origin"]["sha256"]] for digest in code_in(draft, draft.bundles[BUNDLE])]
+        points = [identified(draft, point, codes, runs[point.folder]) for point in points]
+    planned = keep_new(draft, points)
     return planned, [runs[point.folder] for point in planned]
 
 
 # Our trainer, and copies of it
 
 
-def with_default_trainer(draft: Draft, points: list[SweptPoint]) -> list[SweptPoint]:
-    if draft.is_resume:
-        return points
-    default = draft.settings["TRAINER"]
-    if default:
-        default = os.path.abspath(os.path.expanduser(default))
-    points = [replace(point, trainer=point.trainer or default) for point in points]
-    for path in dict.fromkeys(point.trainer for point in points if point.trainer):
-        if not is_copy(path):
-            raise UserError(f"{path} is no copy of train_gpt.py: give any other program as TRAINER, for all arms")
-    return points
+def common_project(draft: Draft, scripts: list[Path]) -> Path:
+    """One snapshot holds the modules of them all."""
+    starts = [*(script.parent for script in scripts), Path(draft.settings["SWEEP"]).parent.resolve()]
+    for root in map(snapshot.checkout_around, dict.fromkeys(starts)):
+        if all(script.is_relative_to(root) for script in scripts):
+            return root
+    raise UserError("the arms' trainers lie apart: put them in one git checkout, or under the sweep file's folder")
+
+
+def file_for(script: Path, taken: list[str]) -> str:
+    """Trainers in different folders may have one name, and a disk may not tell upper from lower case."""
+    stem = re.sub(r"[^\w-]", "_", script.stem, flags=re.ASCII)
+    numbered = (f"trainer.{stem}_{number}.py" for number in itertools.count(2))
+    files = itertools.chain([f"trainer.{stem}.py"], numbered)
+    return next(file for file in files if file.lower() not in map(str.lower, taken))
+
+
+def with_bundles(draft: Draft, points: list[SweptPoint]) -> list[SweptPoint]:
+    """Bundle each trainer. The points then name their bundles' files, or nothing for the run's own."""
+    default = bundling.script_at(draft.settings["TRAINER"]) if draft.settings["TRAINER"] else None
+    scripts = [bundling.script_at(point.trainer) if point.trainer else default for point in points]
+    own = [script for script in dict.fromkeys(scripts) if script]
+    for script in own:
+        if not is_copy(str(script)):
+            raise UserError(f"{script} is no copy of train_gpt.py: give any other program as TRAINER, for all arms")
+    root = common_project(draft, own) if own else None
+
+    files = {default: ""}
+    for script in own:
+        files.setdefault(script, file_for(script, list(files.values())))
+    for used in dict.fromkeys(scripts):
+        draft.bundles[files[used] or BUNDLE] = bundling.make(draft, "", used, root)
+    return [replace(point, trainer=files[script]) for point, script in zip(points, scripts, strict=True)]
+
+
+def trainer_named(draft: Draft, file: str) -> str:
+    """For Draft.trainer, from a point's."""
+    if draft.is_older:
+        return str(draft.folder / file) if file else ""
+    return file or BUNDLE
 
 
 def describe(draft: Draft, hardware: Resources, points: list[SweptPoint]) -> tuple[Described, dict[str, Draft]]:
@@ -119,12 +152,12 @@ def describe(draft: Draft, hardware: Resources, points: list[SweptPoint]) -> tup
         groups.setdefault((point.trainer, point.data), []).append(point)
     described: Described = {}
     drafts = {}
-    for (copy, place), group in groups.items():
+    for (file, place), group in groups.items():
         flags = [*draft.flags, f"--input-bin={place}"] if place else list(draft.flags)
-        its = replace(draft, copy=copy, flags=flags, files={}, summary=[], after=[])
+        its = replace(draft, trainer=trainer_named(draft, file), flags=flags, files={}, summary=[], after=[])
         variants = [Point(point.folder, flags_of(point)) for point in group]
         try:
-            runs, its.needs = data.describe_with_data(its, hardware, "train_gpt", variants)
+            runs, its.needs = data.describe_with_data(its, hardware, "", variants)
         except UserError as error:
             raise UserError(f"{draft.settings['SWEEP']}: {str(error).removeprefix('command line: ')}") from None
         for point, run in zip(group, runs, strict=True):
@@ -139,15 +172,14 @@ def flags_of(point: SweptPoint) -> list[str]:
     return [*point.flags, f"--recipe={point.recipe}"] if point.recipe else list(point.flags)
 
 
-def identified(draft: Draft, point: SweptPoint, code: object, run: Description) -> SweptPoint:
-    return repeats.identified(draft, point, [code, run.recipe], [run.input_bin, run.input_val_bin], run.fingerprint)
+def identified(draft: Draft, point: SweptPoint, codes: Sequence[object], run: Description) -> SweptPoint:
+    programs = [[code, run.recipe] for code in codes]
+    return repeats.identified(draft, point, programs, [run.input_bin, run.input_val_bin], run.fingerprint)
 
 
 def not_yet_submitted(draft: Draft, points: list[SweptPoint], described: Described) -> list[SweptPoint]:
-    stock = draft.code / "train/train_gpt.py"
-    paths = {point.trainer for point in points}
-    codes = {path: code_of(draft, Path(path or stock)) for path in paths}
-    known = [identified(draft, point, codes[point.trainer], described[point.folder]) for point in points]
+    codes = {file: code_in(draft, bundle) for file, bundle in draft.bundles.items()}
+    known = [identified(draft, point, codes[point.trainer or BUNDLE], described[point.folder]) for point in points]
     return repeats.new_points(draft, known)
 
 
@@ -160,48 +192,37 @@ def take_findings(draft: Draft, drafts: list[Draft]) -> None:
     draft.needs = list(dict.fromkeys(folder for its in drafts for folder in its.needs))
 
 
-def take_trainers(draft: Draft, points: list[SweptPoint]) -> dict[str, str]:
-    """One snapshot holds them all. Returns each one's place in the run folder."""
-    paths = {point.trainer for point in points if point.trainer}
-    if draft.is_resume:
-        return {path: str(Path(path).relative_to(draft.folder)) for path in paths}
-    scripts = {path: Path(path).parent.resolve() / Path(path).name for path in sorted(paths)}
-    given = draft.settings["TRAINER"]
-    draft.pin(TRAINER="")
-    if not scripts:
-        return {}
-    starts = [*(script.parent for script in scripts.values()), Path(draft.settings["SWEEP"]).parent.resolve()]
-    roots = map(snapshot.checkout_around, dict.fromkeys(starts))
-    root = next((root for root in roots if all(script.is_relative_to(root) for script in scripts.values())), None)
-    if not root:
-        raise UserError("the arms' trainers lie apart: put them in one git checkout, or under the sweep file's folder")
-    project = snapshot.survey(root, draft, next(iter(scripts.values())))
-    names = {path: str(script.relative_to(root)) for path, script in scripts.items()}
-    draft.project = replace(project, copied=list(dict.fromkeys([*project.copied, *names.values()])))
-    own_trainer.start_in_project(draft)
+def take_trainers(draft: Draft, points: list[SweptPoint]) -> None:
+    """Only the bundles of the points that are new."""
+    made = draft.bundles
+    draft.bundles = {}
+    for file in dict.fromkeys(point.trainer or BUNDLE for point in points):
+        bundling.add(draft, file, made[file])
+    draft.pin(TRAINER=draft.bundles.get(BUNDLE, Bundle("")).original)
+
+    own = [bundle for bundle in draft.bundles.values() if bundle.original]
+    if own and own[0].project:
+        scripts = [Path(bundle.original) for bundle in made.values() if bundle.original]
+        copies.take_project(draft, own[0].project, scripts)
     for note in own_trainer.snapshot_caveats(draft):
         draft.say("note", note)
-    for path, name in names.items():
-        draft.note_original(path)
-        draft.say("trainer", f"{path}, a copy of train_gpt.py")
-        copies.add_s3_files(draft, draft.folder / "project" / name)
-        if given and path == os.path.abspath(os.path.expanduser(given)):
-            draft.pin(TRAINER=str(draft.folder / "project" / name))
-    return {path: f"project/{name}" for path, name in names.items()}
+    for bundle in own:
+        draft.say("trainer", f"{bundle.original}, a copy of train_gpt.py")
+        copies.say_how_it_stands(draft, bundle)
 
 
 def take_recipe(draft: Draft, point: SweptPoint, run: Description) -> str:
-    """A shipped recipe's name, which only the stock trainer can find; or else a file in the run folder."""
+    """A shipped recipe's name, or else a file in the run folder."""
     flags = [f"--recipe={draft.settings['RECIPE']}", *draft.flags, *flags_of(point)]
     given = trainer.last_value(flags, "--recipe") or ""
     is_shipped = given in trainer.shipped_recipes(draft)
-    if is_shipped and not point.trainer:
+    if is_shipped or not given:
         return given
     text = trainer.recipe_text(run.recipe)
     name = f"recipe.{hashlib.sha256(text.encode()).hexdigest()[:8]}.toml"
     if Path(given).parent == draft.folder:
         name = Path(given).name
-    elif given and not is_shipped:
+    else:
         draft.note_original(given)
     draft.files[name] = text
     return name
@@ -223,34 +244,38 @@ def take_data(draft: Draft, points: list[SweptPoint], described: Described) -> b
 
 
 def stage(draft: Draft, hardware: Resources, points: list[SweptPoint]) -> Stage:
-    points = with_default_trainer(draft, points)
-    has_recipe = draft.settings["RECIPE"] or trainer.last_value(draft.flags, "--recipe")
+    has_recipe = draft.settings["RECIPE"] or draft.settings["TRAINER"] or trainer.last_value(draft.flags, "--recipe")
     if not (has_recipe or all(point.recipe or point.trainer for point in points)):
         raise UserError(f'{draft.job} needs RECIPE, or a line such as recipe = "proxy" at the top of the sweep file')
-    plain_python = any(point.trainer for point in points) and own_trainer.is_plain_python(draft, hardware)
+    has_copies = draft.settings["TRAINER"] or any(point.trainer for point in points)
+    plain_python = bool(has_copies) and own_trainer.is_plain_python(draft, hardware)
+    if not draft.is_resume:
+        points = with_bundles(draft, points)
+    draft.trainer = trainer_named(draft, "")
     described, drafts = describe(draft, hardware, points)
     if not draft.is_resume:
         points = not_yet_submitted(draft, points, described)
     check_count(draft, points)
     take_findings(draft, [drafts[point.folder] for point in points])
     trainer.pin_output_flags(draft, len(points))
-    places = take_trainers(draft, points)
+    if not draft.is_resume:
+        take_trainers(draft, points)
     has_own_data = take_data(draft, points, described)
 
     draft.swept = []
     planned = []
     for point in points:
         run = described[point.folder]
-        pinned = replace(point, recipe=take_recipe(draft, point, run), trainer=places.get(point.trainer, ""), data="")
+        pinned = replace(point, recipe=take_recipe(draft, point, run), data="")
         recipe = draft.folder / pinned.recipe if pinned.recipe in draft.files else pinned.recipe
         if has_own_data and run.input_val_bin:
             pinned.flags = [*trainer.without(point.flags, "--input-val-bin"), f"--input-val-bin={run.input_val_bin}"]
-        flags = [*pinned.flags, f"--recipe={recipe}"]
+        flags = [*pinned.flags, f"--recipe={recipe}"] if recipe else list(pinned.flags)
         if has_own_data:
             flags.append(f"--input-bin={run.input_bin}")
         if has_own_data and run.input_bin != draft.settings["DATA_DIR"]:  # DATA_DIR may have moved by a resume
             pinned.data = run.input_bin
         draft.swept.append(pinned)
         planned.append(Point(point.folder, flags, trainer=str(draft.folder / pinned.trainer) if pinned.trainer else ""))
-    job = trainer.trainer_stage(draft, hardware, "train_gpt", planned, [described[point.folder] for point in points])
+    job = trainer.trainer_stage(draft, hardware, "", planned, [described[point.folder] for point in points])
     return replace(job, needs=draft.needs, plain_python=plain_python)

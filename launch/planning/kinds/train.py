@@ -36,11 +36,11 @@ def grid_stage(draft: Draft, fine_tunes: bool) -> Stage:
     if fine_tunes:
         return finetune.stage(draft, hardware, points)
     if is_foreign(draft):
-        return own_trainer.stage(draft, hardware, points)
+        return own_trainer.stage(draft, hardware, points, copies.unchecked_program(draft))
     copies.take(draft)
-    plain_python = bool(draft.copy) and own_trainer.is_plain_python(draft, hardware)
-    described, needs = data.describe_with_data(draft, hardware, "train_gpt", points)
-    stage = trainer.trainer_stage(draft, hardware, "train_gpt", points, described)
+    plain_python = bool(settings["TRAINER"]) and own_trainer.is_plain_python(draft, hardware)
+    described, needs = data.describe_with_data(draft, hardware, "", points)
+    stage = trainer.trainer_stage(draft, hardware, "", points, described)
     return replace(stage, needs=needs, plain_python=plain_python)
 
 

@@ -1,0 +1,97 @@
+"""Have the bundler join a trainer with the harness, and ask the result through its command line."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..config.settings import Settings
+from ..errors import Crash, UserError
+from ..files import Json, read_json, write_json
+from ..paths import ROOT
+from ..plan import Bundle
+from . import programs
+
+BUNDLER = "train/harness/bundling.py"
+SHIPPED_TRAINER = ROOT / "train/train_gpt.py"
+
+
+def run_bundler(settings: Settings, request: Json) -> Json:
+    """This Python is at hand without modules. But a copy may have syntax that only the environment's knows."""
+    command = [sys.executable, "-I", "-B", str(ROOT / BUNDLER)]
+    result = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, errors="replace")
+    with contextlib.suppress(UserError):
+        return programs.answer_in(BUNDLER, result)
+    return programs.ask(settings, [BUNDLER], request)
+
+
+def remembered_at(settings: Settings, request: Json) -> Path:
+    """The name follows from all that the bundler may read."""
+    digest = hashlib.sha256(json.dumps(request).encode())
+    for path in sorted([*ROOT.glob("train/**/*.py"), *ROOT.glob("train/recipes/*.toml")]):
+        with contextlib.suppress(OSError):  # as an editor's lock is
+            digest.update(f"\0{path}\0".encode(errors="replace") + path.read_bytes())
+    return settings.path("CACHE_DIR") / "bundles" / f"{digest.hexdigest()[:24]}.json"
+
+
+def make(settings: Settings, trainer: str | Path = "", program: str = "", name: str = "", place: str = "") -> Json:
+    """The bundler's answer, which it documents. That takes a second, so the shipped trainer's is remembered."""
+    request = {"trainer": str(trainer or SHIPPED_TRAINER), "program": program, "name": name, "place": place}
+    if trainer:
+        return run_bundler(settings, request)
+    path = remembered_at(settings, request)
+    if answer := read_json(path):
+        return answer
+    answer = run_bundler(settings, request)
+    is_still_the_same = remembered_at(settings, request) == path
+    if is_still_the_same and not settings.on("DRY_RUN"):
+        with contextlib.suppress(OSError):
+            write_json(path, answer)
+    return answer
+
+
+@contextlib.contextmanager
+def as_a_file(bundle: Bundle) -> Iterator[Path]:
+    """Laid out as in a run folder, and with the same bytes, so that what it passes here counts in the job."""
+    if bundle.path:
+        yield bundle.path
+        return
+    with tempfile.TemporaryDirectory(prefix="slowrun-") as folder:
+        path = Path(folder, "trainer.py")
+        path.write_bytes(bundle.text.encode())
+        if bundle.project:
+            Path(folder, "project").symlink_to(bundle.project)
+        yield path
+
+
+def ask(settings: Settings, bundle: Bundle, question: str, request: Json) -> Json:
+    """`question` is --describe or --self-check. Nobody could answer a breakpoint there."""
+    more = {"PYTHONBREAKPOINT": "0"} | programs.self_check_variable(settings)
+    with as_a_file(bundle) as path:
+        words = [str(path), question]
+        result = programs.run_python(settings, words, more, input=json.dumps(request), capture_output=True)
+    if bundle.project and not bundle.path:  # name the user's own modules where they are
+        link = str(path.with_name("project"))
+        result.stderr = result.stderr.replace(link, str(bundle.project))
+    try:
+        return programs.answer_in(str(bundle.path or bundle.original or "the trainer"), result)
+    except Crash as crash:
+        if not bundle.original and not bundle.path:
+            raise
+        raise Crash(in_the_users_words(bundle, crash.cause), crash.cause) from None
+
+
+def in_the_users_words(bundle: Bundle, cause: str) -> str:
+    """Why a bundle does not load, with the file to fix."""
+    if bundle.path:
+        return cause if str(bundle.path) in cause else f"{bundle.path} does not load: {cause}"
+    name = bundle.place.removeprefix("project/")
+    if cause.startswith(f"{name}, line "):
+        return bundle.original + cause.removeprefix(name)
+    return cause if bundle.original in cause else f"{bundle.original}: {cause}"

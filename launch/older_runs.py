@@ -1,0 +1,138 @@
+"""Run folders of formats 1 and 2, and the self-contained trainers of those releases.
+
+Such a run has no bundle. Its job runs the trainer where it lies in the snapshot, and RUN/code/train has a file for each
+program, which is asked as its own release asked it.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from .files import Json, read_toml
+from .record import Run
+
+# Each release's trainer has the number of the format that it writes, and reads its recipe and fields from variables.
+MARKS = (rb"^FORMAT_VERSION = [12]\b", rb'"SLOWRUN_RECIPE"', rb'f"SLOWRUN_\{')
+SNAPSHOT_SECONDS = 60  # the files of one snapshot are written within this time of one another
+# The SHA-256 of each release's trainer, unedited.
+RELEASED_TRAINERS = {
+    "06baeb8b666c652f1359069cada4974739d22503446dce8bd4b6a7de81ca27be",
+    "332ed95ff5a65130c07ae9d9e48dacf6db1291355cbffd58ac5dc345d9d16f72",
+}
+SHIPPED_TRAINER = "code/train/train_gpt.py"  # in the run folder
+PROGRAMS = {"chains": ["chain.py"], "ensemble": ["chain.py", "ensemble.py"]}  # by stage, those built on the trainer
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def is_older_trainer(source: bytes) -> bool:
+    return all(re.search(mark, source, re.MULTILINE) for mark in MARKS)
+
+
+def is_older_snapshot(code: Path) -> bool:
+    return (code / "train/describe.py").exists() and not (code / "train/harness").exists()
+
+
+def can_ask_a_copy(code: Path) -> bool:
+    """A run of the first release has no program that could, and goes on as it began: unchecked."""
+    return (code / "train/with_trainer.py").exists()
+
+
+def command_file(command: str) -> str:
+    """What stands for `train COMMAND`, within the snapshot."""
+    name = "eval_model" if command == "eval" else command.replace("-", "_")
+    return f"train/{name}.py"
+
+
+def program_words(code: Path, program: str, copy: str) -> list[str]:
+    """How a job starts the trainer, or a program that is built on it. `copy` is empty for the snapshot's own."""
+    if program == "finetune" or not copy:
+        return [str(code / f"train/{program or 'train_gpt'}.py")]
+    if not program:
+        return [copy]
+    return [str(code / "train/with_trainer.py"), copy, f"{program}.py"]
+
+
+def fine_tuning_flags(code: Path, copy: str) -> list[str]:
+    """The source's weights are there without its trainer, so that is always named."""
+    return [f"--trainer={copy or code / 'train/train_gpt.py'}"]
+
+
+def description_question(program: str, copy: str, request: Json) -> tuple[list[str], Json]:
+    """What stands for `TRAINER --describe`, within the snapshot, and its request."""
+    request = request | {"program": program or "train_gpt"}
+    if program == "finetune":
+        return ["train/describe_finetune.py"], request
+    if copy:
+        return ["train/with_trainer.py", copy, "describe.py"], request
+    return ["train/describe.py"], request
+
+
+def recipe_for_a_copy(code: Path, name: str, copy: Path) -> Json:
+    """A copy has no recipes beside it. These are a shipped one's values, over those that it extends; or empty."""
+    source = copy.read_bytes() if copy.is_file() else b""
+    if not is_older_trainer(source):
+        return {}
+    is_of_first_release = bool(re.search(rb"^FORMAT_VERSION = 1\b", source, re.MULTILINE))
+    folder = code / "train/recipes"
+    dated = folder / f"{name}_2026_07.toml"
+    path = dated if is_of_first_release and dated.exists() else folder / f"{name}.toml"
+    if "/" in name or not path.exists():
+        return {}
+    values = read_toml(path)
+    if is_of_first_release:
+        values.pop("mg_every", None)
+    if "extends" in values:
+        return recipe_for_a_copy(code, values.pop("extends"), copy) | values
+    return values
+
+
+def trainer_of(run: Run, leaf: str) -> Path:
+    """The file that a point's job runs. The RUN/trainer.py of such a run is only a record of it."""
+    if (swept := run.swept_point(leaf)) and swept.trainer:
+        return run.folder / swept.trainer
+    return Path(run.record.settings.get("TRAINER") or run.code / "train/train_gpt.py")
+
+
+def edited_stock_trainer(run: Run) -> list[Path]:
+    """The snapshot's train_gpt.py, if it was edited and no point runs it. Only its date can tell."""
+    stock = run.code / "train/train_gpt.py"
+    used = {trainer_of(run, leaf) for stage in run.record.stages for leaf in stage.points}
+    if stock in used or not stock.exists():
+        return []
+    taken = (run.code / "train/describe.py").stat().st_mtime
+    return [stock] if stock.stat().st_mtime > taken + SNAPSHOT_SECONDS else []
+
+
+def programs_of(folder: Path, stage: str, is_fine_tuning: bool) -> dict[str, Path]:
+    """The playbook's files that a run trained by, beside its trainer."""
+    names = ["fine_tuning.py"] if is_fine_tuning else PROGRAMS.get(stage, [])
+    paths = {name: folder / "code/train" / name for name in names}
+    return {name: path for name, path in paths.items() if path.is_file()}
+
+
+def dumped(value: object, minor: int) -> str:
+    """As ast.dump of Python 3.`minor` would write it."""
+    if isinstance(value, list):
+        return f"[{', '.join(dumped(item, minor) for item in value)}]"
+    if not isinstance(value, ast.AST):
+        return repr(value)
+    fields = dict(ast.iter_fields(value))
+    if isinstance(value, DEFINITIONS) and minor == 11:
+        fields.pop("type_params", None)
+    elif isinstance(value, DEFINITIONS):
+        fields.setdefault("type_params", [])
+    shown = []
+    for name, child in fields.items():
+        is_absent = child is None and getattr(type(value), name, ...) is None
+        if not is_absent and (minor < 13 or child != []):
+            shown.append(f"{name}={dumped(child, minor)}")
+    return f"{type(value).__name__}({', '.join(shown)})"
+
+
+# A sweep file's points were known by digests of ast.dump's text, under whichever Python submitted them.
+# The running Python's own comes last, for the f-strings that some releases of 3.12 parse in a way of their own.
+DUMPS: list[Callable[[ast.AST], str]] = [*(functools.partial(dumped, minor=minor) for minor in (11, 12, 13)), ast.dump]
