@@ -39,10 +39,10 @@ class BlockPattern(nn.Module):
 
 def fusable_names(block: nn.Module) -> Names | None:
     """The block's own names for BlockPattern's; None if its code is another."""
-    in_forward = match_method(block.forward, BlockPattern.forward)
+    in_forward = match_method(block, "forward", BlockPattern.forward)
     if in_forward is None:
         return None
-    in_mix = match_method(attribute_at(block, in_forward["mix"]), BlockPattern.mix)
+    in_mix = match_method(block, in_forward["mix"], BlockPattern.mix)
     return None if in_mix is None else in_forward | in_mix
 
 
@@ -98,9 +98,9 @@ def fused_forward(
 
 def block_forward(block: nn.Module, kernels: Kernels) -> Callable[..., Tensor]:
     """What runs for each block of this one's class. It takes the block, and then the block's arguments."""
-    if not kernels.compile:
-        return type(block).__call__
     if kernels.fused_norms and (names := fusable_names(block)):
         define_norm_operators()
         return compile_with(kernels, lambda *inputs: fused_forward(names, *inputs))
-    return compile_with(kernels, plain_forward)
+    if kernels.compile or kernels.fused_sums:
+        return compile_with(kernels, plain_forward)
+    return type(block).__call__

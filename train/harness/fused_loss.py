@@ -80,7 +80,7 @@ class CappedHead(NamedTuple):
 
 def capped_head(model: Any, names: Names | None, corrected: bool = False) -> CappedHead | None:
     """`names` are those of a method that has matched its pattern, and so calls the head's."""
-    in_head = match_method(attribute_at(model, names["head_logits"]), LossPattern.head_logits) if names else None
+    in_head = match_method(model, names["head_logits"], LossPattern.head_logits) if names else None
     if not names or not in_head:
         return None
     head = CappedHead(*(attribute_at(model, in_head[name]) for name in ("head", "vocab", "cap")))
@@ -95,13 +95,13 @@ def head_for_training(model: Any, corrected: bool = False) -> CappedHead | None:
     """None if the trainer's own code must run."""
     if torch.compiler.is_compiling():  # someone compiles the whole model, and that fuses the plain code
         return None
-    names = match_method(model.chunk_loss, LossPattern.chunk_loss, LossPattern.corrected_chunk_loss)
+    names = match_method(model, "chunk_loss", LossPattern.chunk_loss, LossPattern.corrected_chunk_loss)
     return capped_head(model, names, corrected)
 
 
 def prediction_names(model: Any) -> Names | None:
     """None unless logits_from is the head alone, or the head and a correction."""
-    return match_method(model.logits_from, LossPattern.logits_from, LossPattern.corrected_logits_from)
+    return match_method(model, "logits_from", LossPattern.logits_from, LossPattern.corrected_logits_from)
 
 
 def head_for_validation(model: Any, corrected: bool) -> CappedHead | None:

@@ -92,14 +92,18 @@ class Ledger:
         return means
 
 
+def row_means(value: Tensor) -> Tensor:
+    """[B, ...] to [B]. It is taken at once, so that no activation is written out or kept for the ledger's sake."""
+    return value.float().flatten(1).mean(1) if value.dim() > 1 else value.float()
+
+
 def mean_over_real_rows(value: Any, real: Tensor | None) -> Any:
+    """`value` is a number, or what row_means gives."""
     if not isinstance(value, Tensor):
         return float(value)
-    value = value.float()
-    if real is None or value.dim() == 0 or len(value) != len(real):
+    if real is None or value.shape != real.shape:
         return value.mean()
-    of_each_row = value.reshape(len(real), -1).mean(1)
-    return torch.where(real.to(value.device) > 0, of_each_row, 0).sum() / real.sum()
+    return torch.where(real.to(value.device) > 0, value, 0).sum() / real.sum()
 
 
 LEDGER = Ledger()
@@ -111,7 +115,7 @@ def log(name: str, value: Tensor | float) -> None:
     A tensor counts by its mean. If it is [B, ...], rows that only pad the micro-batch are left out.
     """
     if LEDGER.is_open:
-        LEDGER.entries.append(Entry(name, value.detach() if isinstance(value, Tensor) else value, False))
+        LEDGER.entries.append(Entry(name, row_means(value.detach()) if isinstance(value, Tensor) else value, False))
 
 
 def add_loss(name: str, value: Tensor) -> None:
@@ -120,4 +124,4 @@ def add_loss(name: str, value: Tensor) -> None:
     The term is the tensor's mean, on the scale of the mean loss of a token. Each call adds one, so layers add up.
     """
     if LEDGER.is_open and torch.is_grad_enabled():
-        LEDGER.entries.append(Entry(name, value, True))
+        LEDGER.entries.append(Entry(name, row_means(value), True))

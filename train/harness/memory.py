@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from harness.micro_batches import without_much_padding
 from harness.model import Model
-from harness.parameters import count_parameters, is_table
+from harness.parameters import ONLY_MULTIPLIED, count_parameters, has_tag, is_table
 from harness.ranks import World
 from harness.rules import Rule, assign_rules, state_bytes
 from harness.sizes import ceil_div, round_up
@@ -65,6 +65,11 @@ def values_kept_by(block: nn.Module, compiled: bool) -> int:
     return results + widest_input + streams * width
 
 
+def has_mixers(block: nn.Module) -> bool:
+    """Whether it has square matrices of the kind that mix_row_blocks takes. Each call then makes new weights."""
+    return any(p.dim() == 2 and p.size(0) == p.size(1) and not has_tag(p, ONLY_MULTIPLIED) for p in block.parameters())
+
+
 class MemoryEstimate:
     """One rank's peak bytes, for a model that need have no values."""
 
@@ -78,6 +83,7 @@ class MemoryEstimate:
         weights_and_gradients = 8 * count_parameters(model)
         head_copies = 12 * head  # cast, transposed, and its gradient
         self.fixed = weights_and_gradients + optimizer_bytes(model) // ranks + head_copies + 2**30
+        self.has_mixers = any(map(has_mixers, set(self.blocks)))
         self.values = max(values_kept_by(block, model.kernels.compile) for block in set(self.blocks))
 
     def cast_weights(self, recompute: bool) -> int:
@@ -89,7 +95,11 @@ class MemoryEstimate:
         if not model.kernels.weight_copies:
             return kept
         copies = itemsize * sum(map(count_parameters, set(self.blocks)))
-        still_made = 2 / 3 if model.kernels.joined_products else 1 / 4  # at most, of a layer's matrices
+        still_made = 0.0  # the part of a layer's matrices
+        if model.kernels.joined_products:
+            still_made = 2 / 3
+        elif self.has_mixers:
+            still_made = 1 / 4
         return copies + int(still_made * kept)
 
     def need(self, rows: int, recompute: bool) -> int:

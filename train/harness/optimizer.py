@@ -141,13 +141,18 @@ class Optimizer:
 
     # Updates
 
-    def update_of(self, rule: Rule) -> Callable[[Tensor, Tensor, State, Any], None]:
-        if not (self.is_compiled and isinstance(rule, CompiledRule) and type(rule).update is CompiledRule.update):
+    def runs_compiled(self, rule: Rule) -> bool:
+        return self.is_compiled and isinstance(rule, CompiledRule) and type(rule).update is CompiledRule.update
+
+    def apply_compiled(self, rule: Any, weights: Tensor, grad: Tensor, state: State, scheduled: Tensor) -> None:
+        self.model.run(type(rule).apply, rule, weights.detach(), grad.detach(), state, scheduled)
+
+    def update_of(self, rule: Any) -> Callable[[Tensor, Tensor, State, Any], None]:
+        if not self.runs_compiled(rule):
             return rule.update
 
         def update(weights: Tensor, grad: Tensor, state: State, phase: Any) -> None:
-            scheduled = self.world.send(torch.tensor(rule.scheduled(phase)))
-            self.model.run(type(rule).apply, rule, weights.detach(), grad.detach(), state, scheduled)
+            self.apply_compiled(rule, weights, grad, state, self.world.send(torch.tensor(rule.scheduled(phase))))
 
         return update
 
@@ -168,22 +173,25 @@ class Optimizer:
     @torch.no_grad()
     def compiled_rule_error(self, shard: ParameterShard, phase: Any) -> float:
         """Against the plain code, over two steps on made-up values of this shard's shape."""
+        rule: Any = shard.rule
+        # A hyperparameter that is 0 in this phase, such as the weight decay, would hide the code that it multiplies.
+        scheduled = self.world.send(torch.tensor([value or 0.25 for value in rule.scheduled(phase)]))
         results = []
-        for update in (self.update_of(shard.rule), shard.rule.update):
+        for apply in (self.apply_compiled, type(rule).apply):
             generator = torch.Generator(self.world.device).manual_seed(0)
             weights, grad = (shard.as_its_rule_takes(torch.empty_like(shard.flat)) for _ in range(2))
             weights.normal_(std=max(shard.params[0].shape, default=1) ** -0.5, generator=generator)
             before = weights.clone()
-            state = initial_state(shard.rule, weights)
+            state = initial_state(rule, weights)
             for _ in range(2):
-                update(weights, grad.normal_(generator=generator), state, phase)
+                apply(rule, weights, grad.normal_(generator=generator), state, scheduled)
             results.append([weights - before, *state.values()])
         errors = [relative_error(ours, plain.float()) for ours, plain in zip(*results, strict=True)]
         return torch.stack(errors).max().item()
 
     def check_compiled_rules(self, phase: Any) -> None:
         """Compile the rules for each of this rank's shapes. If one is wrong, the plain code runs instead."""
-        compiled = [shard for shard in self.mine if self.is_compiled and isinstance(shard.rule, CompiledRule)]
+        compiled = [shard for shard in self.mine if self.runs_compiled(shard.rule)]
         for shard in {(id(shard.rule), shard.weights.shape): shard for shard in compiled}.values():
             # bf16 explains 2%. A thin matrix has too few singular values to average over, and 9% has been seen.
             allowed = 0.08 if min(shard.weights.shape[-2:], default=1) >= 32 else 0.3

@@ -85,9 +85,10 @@ def match_function(pattern: Callable[..., Any], function: Callable[..., Any]) ->
     return match.attributes if definition and match.same(definition_of(pattern), definition) else None
 
 
-def match_method(method: Any, *patterns: Callable[..., Any]) -> Names | None:
-    """The names of a bound method, if it is one of the patterns but for them; else None."""
-    if not inspect.ismethod(method):
+def match_method(owner: Any, path: str, *patterns: Callable[..., Any]) -> Names | None:
+    """The names in one of the owner's methods, if it is one of the patterns but for them; else None."""
+    method = attribute_at(owner, path)
+    if not inspect.ismethod(method) or method.__self__ is not owner:  # another's `self` has other attributes
         return None
     found = (match_function(pattern, method.__func__) for pattern in patterns)
     return next((names for names in found if names is not None), None)
