@@ -105,6 +105,7 @@ def serve_self_check(program: Any) -> None:
     for name in [name for name in os.environ if re.fullmatch(TORCHRUN_VARIABLES, name)]:
         del os.environ[name]
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["PYTHONBREAKPOINT"] = "0"  # nobody could answer one
     torch.set_num_threads(1)  # a forked process cannot use its parent's threads
     verdicts = []
     for settings in json.load(sys.stdin)["configs"]:
