@@ -3,20 +3,21 @@
 import json
 import sys
 
-import export_hf
-import hub_model
 import pytest
-import scoring
 import torch
 import torch.nn.functional as F
-import train_gpt as gpt
-from saved_models import BOS, EDITS, EVERY_MODEL, needs_package, plain_greedy, save_run
-from scoring import Prompt
+from saved_models import BOS, EDITED, EVERY_MODEL, OPTIONS, needs_package, plain_greedy, save_run
 from support import run
-from trainers import CPU, after, some_rows, write_copy
+from trainers import CPU, after, example, some_rows, write_copy
+
+from evaluation import hub_model, scoring
+from evaluation.scoring import Prompt
+from export import hf as export_hf
+from harness.errors import UserError
 
 pytestmark = pytest.mark.slow
-CLASSES = {"nanochat": "NanoChatForCausalLM"} | dict.fromkeys([*EDITS, "edited_release"], "EditedForCausalLM")
+CLASSES = {"nanochat": "NanoChatForCausalLM"} | dict.fromkeys(EDITED, "EditedForCausalLM")
+WITHOUT_A_CACHE = ("positions", "edited_release", "edited_second_release")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,6 +33,7 @@ def test_logits_padding_and_generate_agree(transformers, saved, name, tmp_path):
     ours = saved(name).load(CPU)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf", trust_remote_code=name != "nanochat")
     assert type(theirs).__name__ == CLASSES.get(name, "SlowrunForCausalLM")
+    assert theirs.generation_config.use_cache == (name not in WITHOUT_A_CACHE)
     rows = some_rows(3, 32, seed=5)
     result = theirs(rows, labels=rows)
     torch.testing.assert_close(result.logits, ours.logits(rows), atol=1e-3, rtol=0)
@@ -53,6 +55,29 @@ def test_logits_padding_and_generate_agree(transformers, saved, name, tmp_path):
     assert theirs.to(torch.bfloat16).generate(**batch, max_new_tokens=2, do_sample=True).size(0) == 3
 
 
+@torch.no_grad()
+def test_an_edit_keeps_only_its_own_heads_of_keys_and_generates_beyond_its_context(transformers, tmp_path):
+    trainer = example(tmp_path / "my.py", "grouped_query_attention")
+    model = save_run(tmp_path / "run", "--n-head=4", "--iha", *OPTIONS["documents"], trainer=trainer)
+    export_hf.export(model, tmp_path / "hf")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf", trust_remote_code=True)
+    rows = some_rows(2, 24, seed=5)
+    rows[:, [0, 22]] = BOS
+
+    cache = transformers.DynamicCache()
+    mask = torch.ones_like(rows)
+    mask[0, 20] = 0  # padding in the middle of a row
+    spans = [(0, 18), (18, 22), (22, 23), (23, 24)]
+    logits = torch.cat([theirs(rows[:, a:b], mask[:, :b], past_key_values=cache).logits for a, b in spans], 1)
+    ours = model.load(CPU)
+    for found, row, real in zip(logits, rows, mask.bool(), strict=True):
+        torch.testing.assert_close(found[real], ours.logits(row[real]), atol=1e-3, rtol=0)
+    assert cache.layers[-1].keys.shape == (2, 2, 24, 8)
+
+    generated = theirs.generate(rows, attention_mask=torch.ones_like(rows), max_new_tokens=12, eos_token_id=None)
+    assert generated.tolist() == [plain_greedy(ours, row, 12) for row in rows.tolist()]
+
+
 def test_an_edit_that_changes_only_training_keeps_the_plain_form(tmp_path):
     z_loss = after("        objective = (losses * weights).sum()", "objective = objective + logits.square().mean()")
     form = export_hf.export(save_run(tmp_path / "run", trainer=write_copy(tmp_path / "my.py", z_loss)), tmp_path / "hf")
@@ -62,24 +87,24 @@ def test_an_edit_that_changes_only_training_keeps_the_plain_form(tmp_path):
 @pytest.mark.parametrize(
     ("edits", "why"),
     [
-        ([after("import uuid", "import my_layers"), ("F.silu(", "my_layers.bend(")], "imports my_layers"),
-        ([("F.silu(gate)", 'gate * globals()["BEND"]'), after("import uuid", "BEND = 2")], "cannot run it"),
+        ([after("import time", "import my_layers"), ("F.silu(", "my_layers.bend(")], "imports my_layers"),
+        ([("F.silu(gate)", 'gate * globals()["BEND"]'), after("import time", "BEND = 2")], "cannot run it"),
     ],
 )
 def test_an_edit_that_cannot_travel_is_refused_and_leaves_nothing(tmp_path, edits, why):
     source = tmp_path / "run"
     (tmp_path / "my_layers.py").write_text("def bend(x):\n    return x.sin()\n")
     model = save_run(source, trainer=write_copy(tmp_path / "my.py", *edits))
-    with pytest.raises(gpt.UserError, match=f"cannot be exported faithfully.*{why}"):
+    with pytest.raises(UserError, match=f"cannot be exported faithfully.*{why}"):
         export_hf.export(model, tmp_path / "out/hf")
     assert list((tmp_path / "out").iterdir()) == []
 
 
 def test_a_folder_with_files_and_weights_without_their_trainer_are_refused(saved, tmp_path):
     (tmp_path / "notes.txt").touch()
-    with pytest.raises(gpt.UserError, match="is no empty folder"):
+    with pytest.raises(UserError, match="is no empty folder"):
         export_hf.export(saved("tiny"), tmp_path)
-    with pytest.raises(gpt.UserError, match="trainer.py"):
+    with pytest.raises(UserError, match="trainer.py"):
         export_hf.export(save_run(tmp_path / "run", trainer_sha256="0" * 64), tmp_path / "hf")
 
 

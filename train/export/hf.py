@@ -1,6 +1,6 @@
 """Write a run's model as a folder that transformers loads. Nothing is uploaded.
 
-    python train/export_hf.py runs/NAME DIR
+    python train export-hf runs/NAME DIR
 
 The folder is loaded again, and appears only if it gives the model's logits and the tokenizer's ids.
 """
@@ -16,15 +16,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import export_tokenizer
-import hub_model
 import torch
-import train_gpt as gpt
-from cpu_products import fast_products
-from export_formats import FORMS, Form, Unfit
-from inference import TOLERANCE, Runner
 from safetensors.torch import save_file
-from saved_model import SavedModel
+from torch import Tensor
+
+from evaluation import hub_model
+from export import hf_tokenizer
+from export.hf_forms import FORMS, Form
+from export.own_code import Unfit
+from harness.cpu_products import fast_products
+from harness.errors import UserError, first_line
+from harness.files import write_json
+from harness.flags import Parser
+from inference.runner import TOLERANCE, Runner
+from inference.saved_model import SavedModel
+from train_gpt import GPT
 
 SAMPLE = "It's 1234567 o'clock,\tWE'LL see:  naïve café\n\n   x=f(y)/z; 日本語 🙂 "
 
@@ -32,8 +38,8 @@ SAMPLE = "It's 1234567 o'clock,\tWE'LL see:  naïve café\n\n   x=f(y)/z; 日本
 def write_model(form: Form, bos: int, folder: Path) -> None:
     ids = {"bos_token_id": bos, "eos_token_id": bos, "pad_token_id": bos}
     generation = ids | {"use_cache": form.config.get("use_cache", True)}
-    gpt.write_json(folder / "config.json", form.config | ids | {"tie_word_embeddings": False, "dtype": "float32"})
-    gpt.write_json(folder / "generation_config.json", generation)
+    write_json(folder / "config.json", form.config | ids | {"tie_word_embeddings": False, "dtype": "float32"})
+    write_json(folder / "generation_config.json", generation)
     weights = folder / "model.safetensors"
     save_file({name: x.contiguous() for name, x in form.tensors.items()}, weights, {"format": "pt"})
     shutil.copymode(folder / "config.json", weights)  # the library makes it private
@@ -44,7 +50,7 @@ def write_model(form: Form, bos: int, folder: Path) -> None:
 class Judge:
     """Holds the model's own logits for a row of the whole context, and for a short one."""
 
-    def __init__(self, saved: SavedModel, model: gpt.GPT) -> None:
+    def __init__(self, saved: SavedModel, model: GPT) -> None:
         runner = Runner(model, saved.about["bos"])
         row = runner.probe(model.cfg.seq_len + 1)
         text = [runner.bos, *saved.codec().encode(SAMPLE)][: model.cfg.seq_len - 1]
@@ -53,7 +59,14 @@ class Judge:
             self.expected = [runner.all_logits(tokens) for tokens in self.rows]
             runner.check_logits(row, self.expected[0][0])
 
-    def error_of(self, folder: Path) -> float:
+    def logits_with_a_cache(self, loaded: Any) -> Tensor:
+        """Of the whole row, whose last tokens come one at a time."""
+        whole = self.rows[0]
+        cache = hub_model.library().DynamicCache()
+        pieces = whole.split([whole.size(1) - 3, 1, 1, 1], dim=1)
+        return torch.cat([loaded(piece, past_key_values=cache).logits for piece in pieces], 1)
+
+    def error_of(self, folder: Path, form: Form) -> float:
         """The largest difference in a logit. The short row is given padding."""
         auto = hub_model.library().AutoModelForCausalLM
         try:
@@ -65,16 +78,17 @@ class Judge:
             mask = (torch.arange(padded.size(1)) > 0).long()[None]
             with fast_products(whole.device):
                 logits = [loaded(whole).logits, loaded(padded, attention_mask=mask).logits[:, 1:]]
-            return max(
-                (a - b).abs().max().nan_to_num(torch.inf).item() for a, b in zip(logits, self.expected, strict=True)
-            )
+                pairs = list(zip(logits, self.expected, strict=True))
+                if "overlap" in form.config:  # an edit's own code has a cache that no test has seen
+                    pairs.append((self.logits_with_a_cache(loaded), self.expected[0]))
+            return max((a - b).abs().max().nan_to_num(torch.inf).item() for a, b in pairs)
         except Unfit:
             raise
         except Exception as error:  # edited code may fail in any way
-            raise Unfit(f"transformers cannot run it ({type(error).__name__}: {gpt.first_line(error)})") from None
+            raise Unfit(f"transformers cannot run it ({type(error).__name__}: {first_line(error)})") from None
 
 
-def write_faithful_form(saved: SavedModel, model: gpt.GPT, scratch: Path) -> tuple[Path, Form, float]:
+def write_faithful_form(saved: SavedModel, model: GPT, scratch: Path) -> tuple[Path, Form, float]:
     """The folder, the form that it has, and its largest error."""
     judge = Judge(saved, model)
     for make in FORMS:
@@ -83,19 +97,19 @@ def write_faithful_form(saved: SavedModel, model: gpt.GPT, scratch: Path) -> tup
             form = make(model)
             folder.mkdir()
             write_model(form, saved.about["bos"], folder)
-            if (error := judge.error_of(folder)) < TOLERANCE:
+            if (error := judge.error_of(folder, form)) < TOLERANCE:
                 return folder, form, error
             why = f"its logits would be off by {error:.2g}"
         except (Unfit, KeyError, RuntimeError) as unfit:  # an edit may have removed or reshaped a parameter
             why = str(unfit)
         shutil.rmtree(folder, ignore_errors=True)
-    raise gpt.UserError(f"this edited model cannot be exported faithfully, so nothing is written: {why}")
+    raise UserError(f"this edited model cannot be exported faithfully, so nothing is written: {why}")
 
 
 def check_tokenizer(saved: SavedModel, folder: Path) -> None:
     loaded = hub_model.library().AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     if loaded(SAMPLE).input_ids != [saved.about["bos"], *saved.codec().encode(SAMPLE)]:
-        raise gpt.UserError("transformers would give other ids than the run's tokenizer, so nothing is written")
+        raise UserError("transformers would give other ids than the run's tokenizer, so nothing is written")
 
 
 def as_code(text: Any) -> str:
@@ -170,7 +184,7 @@ One token starts a document, ends it, and pads. The tokenizer puts it first, as 
 @torch.no_grad()
 def export(saved: SavedModel, target: Path) -> Form:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise gpt.UserError(f"{target} exists, and is no empty folder: remove it, or choose another")
+        raise UserError(f"{target} exists, and is no empty folder: remove it, or choose another")
     hub_model.library()
     saved.codec()
     saved.require_trainer()
@@ -179,15 +193,15 @@ def export(saved: SavedModel, target: Path) -> Form:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
         model = saved.load(torch.device("cpu"), "fp32")
         folder, form, error = write_faithful_form(saved, model, Path(scratch))
-        export_tokenizer.write(saved, folder)
+        hf_tokenizer.write(saved, folder)
         check_tokenizer(saved, folder)
         (folder / "README.md").write_text(model_card(saved, form, error), "utf-8")
         folder.rename(target)
     return form
 
 
-def main() -> None:
-    parser = gpt.Parser(description="Write a run's model as a folder that transformers loads.")
+def export_as_asked() -> None:
+    parser = Parser(prog="export-hf", description="Write a run's model as a folder that transformers loads.")
     parser.add_argument("run", type=Path, help="a run folder, or a file of weights")
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
@@ -203,10 +217,10 @@ def main() -> None:
     print(f"load it with: AutoModelForCausalLM.from_pretrained({json.dumps(str(target))}{trust})")
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
-        main()
-    except (gpt.UserError, OSError) as error:
+        export_as_asked()
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

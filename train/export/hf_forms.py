@@ -1,25 +1,27 @@
-"""The three forms that a model can take for transformers. Each gives a config, tensors, and any code that it needs."""
+"""The forms that a model can take for transformers. Each gives a config, tensors, and any code that it needs."""
 
 from __future__ import annotations
 
-import ast
-import importlib.util
 import re
-import sys
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import train_gpt as gpt
-from saved_model import trainer_globals
 from torch import Tensor
 
-MODELING = Path(__file__).absolute().with_name("hf")
+from export.own_code import Unfit, model_code
+from harness.config import is_free
+from harness.layers import NORM_EPSILON
+from harness.model import saved_phase
+from harness.older_formats import present_name
+from harness.parameters import named_state
+from harness.source import source_of
+from inference.kv_cache import KVCache, find_overlap
+from inference.older_models import OlderModel
+from inference.runner import Runner
+from train_gpt import GPT, Config, count_passes, is_long, layer_order, rotary_speeds, window_sizes
 
-
-class Unfit(Exception):
-    """A form cannot hold this model. The message says why."""
+MODELING = Path(__file__).absolute().with_name("modeling")
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,11 @@ def own_classes(module: str, prefix: str) -> dict[str, Any]:
     return {"architectures": [model], "auto_map": auto_map}
 
 
-def shipped_twin(model: gpt.GPT) -> tuple[gpt.Config, dict[str, Tensor]]:
+def shipped_twin(model: GPT) -> tuple[Config, dict[str, Tensor]]:
     """The settings as this release's trainer has them, and the weights that predict, with IHA folded in."""
-    known = gpt.Config.__dataclass_fields__
-    cfg = gpt.Config(**{name: value for name, value in asdict(model.cfg).items() if name in known})
-    weights = gpt.named_state(model)
-    if strangers := [name for name in weights if not gpt.is_recipes_own(name)]:
-        raise Unfit(f"it has no place for {strangers[0]}")
+    known = Config.__dataclass_fields__
+    cfg = Config(**{name: value for name, value in asdict(model.cfg).items() if name in known})
+    weights = {present_name(name): x for name, x in named_state(model).items()}
     only_trained = ("mtp_map", f"blocks.{cfg.n_layer}.")
     weights = {name: x.detach() for name, x in weights.items() if not name.startswith(only_trained)}
     for name in [name for name in weights if ".mix_" in name]:
@@ -55,10 +55,10 @@ def shipped_twin(model: gpt.GPT) -> tuple[gpt.Config, dict[str, Tensor]]:
 
 
 def renamed(weights: dict[str, Tensor], names: dict[str, str], layers: str) -> dict[str, Tensor]:
-    """`names` has a whole name, or the role of a block's parameter."""
+    """`names` has a whole name, or that of a parameter within its block."""
     tensors = {}
     for name, x in weights.items():
-        in_block = re.fullmatch(r"blocks\.(\d+)\.(\w+)", name)
+        in_block = re.fullmatch(r"blocks\.(\d+)\.([\w.]+)", name)
         key = in_block[2] if in_block else name
         if key not in names:
             raise Unfit(f"it has no place for {name}")
@@ -66,17 +66,17 @@ def renamed(weights: dict[str, Tensor], names: dict[str, str], layers: str) -> d
     return tensors
 
 
-PROJECTIONS = {f"w{letter}": f"self_attn.{letter}_proj.weight" for letter in "qkvo"}
+PROJECTIONS = {f"attn.w{letter}": f"self_attn.{letter}_proj.weight" for letter in "qkvo"}
 
 
-def native_nanochat(model: gpt.GPT) -> Form:
+def native_nanochat(model: GPT) -> Form:
     cfg, weights = shipped_twin(model)
     phase = model.phase
-    runs_once = gpt.count_passes(cfg, phase.reuse) == 1 and len(gpt.layer_order(cfg, phase.reuse)) == cfg.n_layer
+    runs_once = count_passes(cfg, phase.reuse) == 1 and len(layer_order(cfg, phase.reuse)) == cfg.n_layer
     if cfg.half_rotary or cfg.key_shift or cfg.doc_attention or cfg.windows != [[0, 1, 1]] or not runs_once:
         raise Unfit("its attention is not nanochat's")
     names = {"embedding": "model.embed_tokens.weight", "head": "lm_head.weight"}
-    names |= PROJECTIONS | {"w1": "mlp.fc1.weight", "w3": "mlp.fc2.weight"}
+    names |= PROJECTIONS | {"mlp.w1": "mlp.fc1.weight", "mlp.w3": "mlp.fc2.weight"}
     config = {
         "model_type": "nanochat",
         "architectures": ["NanoChatForCausalLM"],
@@ -88,32 +88,31 @@ def native_nanochat(model: gpt.GPT) -> Form:
         "num_key_value_heads": cfg.n_head,
         "max_position_embeddings": cfg.seq_len,
         "hidden_act": "relu2",
-        "rms_norm_eps": gpt.NORM_EPSILON,
+        "rms_norm_eps": NORM_EPSILON,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
         "final_logit_softcapping": float(cfg.logit_cap),
     }
     return Form("transformers' own NanoChatForCausalLM", config, renamed(weights, names, "model.layers"))
 
 
-def slowrun(model: gpt.GPT) -> Form:
+def slowrun(model: GPT) -> Form:
     cfg, weights = shipped_twin(model)
     phase = model.phase
-    short, long = gpt.window_sizes(cfg, phase.stage)
-    speeds, gain = gpt.rotary_speeds(cfg, phase.stage)
+    short, long = window_sizes(cfg, phase.stage)
+    speeds, gain = rotary_speeds(cfg, phase.stage)
     layers = []
     for index in range(cfg.n_layer):
-        is_long = gpt.is_long(cfg, index)
-        parts = {
-            role: f"blocks.{index}.{role}" in weights for role in ("skip", "blend", "value_map", "xsa", "head_gate")
-        }
-        layers.append({"window": long if is_long else short, "key_shift": cfg.key_shift and is_long, **parts})
+        takes_long = is_long(cfg, index)
+        parts = {role: f"blocks.{index}.{role}" in weights for role in ("skip", "blend")}
+        parts |= {role: f"blocks.{index}.attn.{role}" in weights for role in ("value_map", "xsa", "head_gate")}
+        layers.append({"window": long if takes_long else short, "key_shift": cfg.key_shift and takes_long, **parts})
 
     names = {"embedding": "embed_tokens.weight", "head": "lm_head.weight"} | PROJECTIONS
-    names |= {"skip": "skip", "keep": "keep", "blend": "blend", "xsa": "self_attn.xsa"}
-    names |= {role: f"self_attn.{role}.weight" for role in ("value_map", "value_gate", "head_gate")}
-    names |= {"w1": "mlp.up_proj.weight", "w3": "mlp.down_proj.weight"}
+    names |= {"skip": "skip", "keep": "keep", "blend": "blend", "attn.xsa": "self_attn.xsa"}
+    names |= {f"attn.{role}": f"self_attn.{role}.weight" for role in ("value_map", "value_gate", "head_gate")}
+    names |= {"mlp.w1": "mlp.up_proj.weight", "mlp.w3": "mlp.down_proj.weight"}
     if cfg.mlp == "swiglu":
-        names |= {"w1": "mlp.gate_proj.weight", "w2": "mlp.up_proj.weight"}
+        names |= {"mlp.w1": "mlp.gate_proj.weight", "mlp.w2": "mlp.up_proj.weight"}
     if cfg.copy_pointer:
         weights["pointer.spare_row"] = weights["pointer.spare_row"][None]
         names |= {"pointer.wq": "pointer.q_proj.weight", "pointer.wk": "pointer.k_proj.weight"}
@@ -128,8 +127,8 @@ def slowrun(model: gpt.GPT) -> Form:
         "max_position_embeddings": cfg.seq_len,
         "mlp": cfg.mlp,
         "layers": layers,
-        "layer_order": gpt.layer_order(cfg, phase.reuse),
-        "passes": gpt.count_passes(cfg, phase.reuse),
+        "layer_order": layer_order(cfg, phase.reuse),
+        "passes": count_passes(cfg, phase.reuse),
         "rotary_speeds": speeds.tolist(),
         "attention_gain": gain,
         "logit_cap": cfg.logit_cap,
@@ -140,92 +139,44 @@ def slowrun(model: gpt.GPT) -> Form:
     return Form("SlowrunForCausalLM, in modeling_slowrun.py", config, renamed(weights, names, "layers"), code)
 
 
-# An edited model takes its own code along: the statements of its trainer that the model needs, and no others.
+def trainer_text(model: GPT) -> str:
+    """The one file that has all its code: its run's bundle, or a trainer from before the harness."""
+    if type(model) is GPT:
+        return source_of(GPT).decode()
+    return Path(type(model).__init__.__code__.co_filename).read_text("utf-8-sig")
 
 
-def names_used(node: ast.AST, with_annotations: bool) -> Iterator[str]:
-    if isinstance(node, ast.Name):
-        yield node.id
-    for name, value in ast.iter_fields(node):
-        if with_annotations or name not in ("annotation", "returns"):
-            for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, ast.AST):
-                    yield from names_used(child, with_annotations)
-
-
-def names_set(node: ast.AST) -> Iterator[str]:
-    """The globals that a statement at the top level defines, or changes a part of."""
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        yield node.name
-    elif isinstance(node, ast.Import | ast.ImportFrom):
-        yield from ((alias.asname or alias.name).partition(".")[0] for alias in node.names)
-    elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-        while isinstance(node, ast.Attribute | ast.Subscript):
-            node = node.value
-        if isinstance(node, ast.Name):
-            yield node.id
-    elif not isinstance(node, ast.expr) or isinstance(node, ast.Tuple):
-        for child in ast.iter_child_nodes(node):
-            yield from names_set(child)
-
-
-def needed_statements(tree: ast.Module) -> list[ast.stmt]:
-    statements = [node for node in tree.body if not (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test))]
-    futures = [node for node in statements if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
-    defines = {node: set(names_set(node)) for node in statements}
-    wanted = {"GPT", "Config", "Kernels", "Phase", "annotations"}
-    taken: set[ast.stmt] = set()
-    while more := [node for node in statements if node not in taken and defines[node] & wanted]:
-        for node in more:
-            taken.add(node)
-            wanted.update(names_used(node, with_annotations=not futures))
-    return [node for node in statements if node in taken]
-
-
-def refuse_local_imports(statements: list[ast.stmt], trainer: Path) -> None:
-    """The folder must load where neither the user's project nor this one is."""
-    for node in (node for statement in statements for node in ast.walk(statement)):
-        modules = []
-        if isinstance(node, ast.Import):
-            modules = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            modules = [node.module or "."]
-        for top in {module.partition(".")[0] for module in modules} - set(sys.stdlib_module_names):
-            spec = importlib.util.find_spec(top) if top else None
-            places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-            if not any({"site-packages", "dist-packages"} & set(Path(place).parts) for place in places if place):
-                raise Unfit(f"its code imports {top}, which is no installed package: move what it needs into {trainer}")
-
-
-def model_code(trainer: Path) -> str:
-    source = trainer.read_text("utf-8-sig")
-    lines = source.split("\n")
-    statements = needed_statements(ast.parse(source))
-    refuse_local_imports(statements, Path(trainer.name))
-    pieces = [
-        '"""The model of an edited train_gpt.py from slowrun-playbook: those parts of that file that it needs."""\n'
-    ]
-    for node in statements:
-        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-        text = "\n".join(lines[first - 1 : node.end_lineno])
-        pieces.append(text if isinstance(node, ast.Import | ast.ImportFrom) else f"\n\n{text}")
-    return "\n".join(pieces) + "\n"
-
-
-def edited(model: gpt.GPT) -> Form:
-    trainer = Path(trainer_globals(model)["load_model"].__code__.co_filename)
-    fixed = {name for name, setting in type(model.cfg).__dataclass_fields__.items() if not gpt.is_free(setting)}
+def edited(model: GPT, cache_config: dict[str, Any] | None = None) -> Form:
+    fixed = {name for name, setting in type(model.cfg).__dataclass_fields__.items() if not is_free(setting)}
     config = own_classes("modeling_edited", "Edited") | {
         "model_type": "slowrun_edited",
         "vocab_size": model.vocab,
         "settings": {name: value for name, value in asdict(model.cfg).items() if name in fixed},
-        "phase": {"stage": model.phase.stage, "reuse": model.phase.reuse},
-        "use_cache": False,
+        "phase": saved_phase(model.phase),
+        "use_cache": bool(cache_config),
+        **(cache_config or {}),
     }
     state = model.state_dict() | dict(model.named_buffers())
     tensors = {f"gpt.{name}": x.detach().clone() for name, x in state.items()}  # safetensors refuses tied ones
-    code = {"modeling_edited.py": (MODELING / "modeling_edited.py").read_text(), "own_model.py": model_code(trainer)}
-    return Form("the edited trainer's own code, in own_model.py, with no KV cache", config, tensors, code)
+    code = {
+        "modeling_edited.py": (MODELING / "modeling_edited.py").read_text(),
+        "own_model.py": model_code(trainer_text(model)),
+    }
+    cache = "a KV cache" if cache_config else "no KV cache"
+    return Form(f"the edited trainer's own code, in own_model.py, with {cache}", config, tensors, code)
 
 
-FORMS = (native_nanochat, slowrun, edited)  # the first that gives the model's logits is taken
+def edited_with_a_cache(model: GPT) -> Form:
+    if isinstance(model, OlderModel):
+        raise Unfit("its own code takes no cache")
+    runner = Runner(model, model.bos)
+    overlap = find_overlap(runner)
+    if overlap is None:
+        raise Unfit("its tokens meet outside `attend`")
+    cache = KVCache(runner, overlap)
+    cache.next_logits(runner.probe(overlap + 2)[None])
+    head_looks_back = not runner.head or bool(runner.correct)
+    return edited(model, {"overlap": overlap, "attention_calls": cache.calls, "head_looks_back": head_looks_back})
+
+
+FORMS = (native_nanochat, slowrun, edited_with_a_cache, edited)  # the first that gives the model's logits is taken

@@ -1,42 +1,50 @@
 """Turn a run's trainer into a script for Slowrun's repository: one file that repeats the run without flags.
 
-`submit.sh export RUN --slowrun DIR` sends a request on standard input, and writes the answer's script. Only the
-defaults of Config change, so what is submitted is the code that was run.
+`submit.sh export RUN --slowrun DIR` sends a request on standard input, and writes the answer's script. That is the
+run's own bundle, with the run's settings as its defaults and without the modules that it did not use. A trainer from
+before the harness keeps all its code.
 """
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import importlib.util
 import json
 import os
+import re
+import subprocess
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from with_trainer import import_file
+from export.slimming import slimmed
+from harness.bundling import HEADING, trainer_within
 
 DOCSTRING = '''"""Train a GPT for NanoGPT Slowrun. Run it without flags, from the folder that holds fineweb_data/:
 
     torchrun --standalone --nproc_per_node={ranks} {path}
 
 Each start has a new folder under runs/. Give that as --run-dir to resume. Exported by slowrun-playbook (MIT licence).
-"""'''
+{guide}"""'''
+GUIDE = """
+All that decides the numbers is in the trainer's own part, from line FIRST_LINE on: search for "==== trainer". Before
+it comes the harness, a library that runs a trainer on any hardware.
+"""
 # The settings that belonged to the place where the run was made.
 ELSEWHERE = {
     "input_bin": "fineweb_data",
     "input_val_bin": "",
     "mirror": False,
     "profile": False,
+    "self_check": False,
     **dict.fromkeys(("run_name", "wandb_group", "save_result", "output_json", "logit_avg_dir"), ""),
 }
 NEW_FOLDER = 'time.strftime("runs/%Y%m%d-%H%M%S")'  # in a fixed one, a second start would find its work done
 UNPACK = '''
 
-def unpack_beside() -> None:
+def unpack_beside() -> str:
     """As real files, which torch.compile and Triton need."""
     import pathlib
     import sys
@@ -48,9 +56,9 @@ def unpack_beside() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     sys.path.insert(0, folder)
+    return folder
 
 
-unpack_beside()
 '''
 # For a trainer of the first release, which did not print them.
 CLOSING_LINES = """class Trainer(Trainer):
@@ -62,6 +70,14 @@ CLOSING_LINES = """class Trainer(Trainer):
             print(f"Min val Loss: {metrics['best_val_loss']:.6f}", flush=True)
 
 
+"""
+# Run beside the script, in a process that has nothing of the playbook.
+PRINT_CONFIG = """
+import dataclasses, json, sys
+sys.path.insert(0, "")
+import train
+cfg, _ = train.parse_config([], train.Config)
+print("\\n" + json.dumps(dataclasses.asdict(cfg)))
 """
 
 
@@ -79,8 +95,8 @@ class Edit:
 class Source:
     """A file's text, and the edits to make to it."""
 
-    def __init__(self, path: Path) -> None:
-        self.content = read_source(path).encode()
+    def __init__(self, text: str) -> None:
+        self.content = text.encode()
         self.tree = ast.parse(self.content.decode())
         self.line_starts = [0]
         for line in self.content.splitlines(keepends=True):
@@ -114,7 +130,7 @@ def literal(value: Any) -> str:
 
 def default_of(value: ast.expr) -> ast.expr:
     """In `opt(default, help)` it is the first argument, and in a plain field the whole value."""
-    if not isinstance(value, ast.Call) or ast.unparse(value.func) != "opt":
+    if not isinstance(value, ast.Call) or ast.unparse(value.func).rstrip("_") != "opt":
         return value
     return next(iter([*value.args, *(keyword.value for keyword in value.keywords if keyword.arg == "default")]))
 
@@ -126,10 +142,20 @@ def already_is(node: ast.expr, value: Any) -> bool:
         return False
 
 
+def config_classes(tree: ast.Module) -> list[ast.ClassDef]:
+    """Config, and the classes that it extends."""
+    wanted = {"Config"}
+    found = []
+    for node in reversed(tree.body):
+        if isinstance(node, ast.ClassDef) and node.name in wanted:
+            found.append(node)
+            wanted.update(map(ast.unparse, node.bases))
+    return found
+
+
 def set_defaults(source: Source, settings: dict[str, Any]) -> None:
-    classes = [node for node in source.tree.body if isinstance(node, ast.ClassDef) and node.name == "Config"]
-    for node in (node for config in classes for node in config.body):
-        if isinstance(node, ast.Expr) and "tiny track's recipe" in ast.unparse(node):
+    for node in (node for config in config_classes(source.tree) for node in config.body):
+        if isinstance(node, ast.Expr) and "the tiny track's" in ast.unparse(node):
             source.replace(node, '"""Every setting and flag. The defaults are those of the submitted run."""')
         if not isinstance(node, ast.AnnAssign) or not node.value:
             continue
@@ -149,45 +175,64 @@ def quoted(text: str) -> str:
     return "'''\\\n" + text.replace("\\", "\\\\").replace("'''", r"\'\'\'") + "\n'''"
 
 
-def bundle(source: Source, helpers: dict[str, str]) -> None:
+def pack_helpers(source: Source, helpers: dict[str, str], is_bundle: bool) -> None:
     """Put the files that the trainer uses into it, before anything imports them."""
     lines = ["", "# The files that lay beside this one when it was run.", "BESIDE = {"]
     lines += [f"    {literal(name)}: {quoted(read_source(Path(path)))}," for name, path in helpers.items()]
     lines.append("}")
     futures = [node for node in source.tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     last = futures[-1].end_lineno if futures else 0
-    source.insert(last or 0, "\n".join(lines) + "\n" + UNPACK)
+    # The harness reads the modules beside __file__ too, to see which fast paths their code allows.
+    call = '__file__ = f"{unpack_beside()}/train.py"' if is_bundle else "unpack_beside()"
+    source.insert(last or 0, "\n".join(lines) + f"\n{UNPACK}{call}\n")
+
+
+def code_to_export(trainer: Path, settings: dict[str, Any]) -> str:
+    text = read_source(trainer)
+    kinds = {found[1] for found in HEADING.finditer(text)}
+    if not kinds:
+        return text
+    if "adapter" in kinds:  # the bundle of a self-contained copy adds only what the launcher asks
+        return trainer_within(text)
+    return re.sub(r"(?m)^__file__ = take_place_*\(.*\n", "", slimmed(text, settings))  # its project stays behind
 
 
 def write_script(request: dict[str, Any], settings: dict[str, Any]) -> str:
-    source = Source(Path(request["trainer"]))
+    code = code_to_export(Path(request["trainer"]), settings)
+    is_bundle = bool(HEADING.search(code))
+    source = Source(code)
     body = source.tree.body
-    docstring = DOCSTRING.format(ranks=request["ranks"], path=request["path"])
+    docstring = DOCSTRING.format(ranks=request["ranks"], path=request["path"], guide=GUIDE if is_bundle else "")
     if ast.get_docstring(source.tree) is not None:
         source.replace(body[0], docstring)
     set_defaults(source, settings)
     if request["helpers"]:
-        bundle(source, request["helpers"])
-    if b"Min val Loss" not in source.content:
+        pack_helpers(source, request["helpers"], is_bundle)
+    if not is_bundle and b"Min val Loss" not in source.content:
         source.insert(body[-1].lineno - 1, CLOSING_LINES)
-    return source.edited()
+    script = source.edited()
+    if is_bundle:
+        first_line = script.partition("\n# ==== trainer: ")[0].count("\n") + 2
+        script = script.replace("FIRST_LINE", str(first_line), 1)
+    return script
+
+
+def config_of(script: str) -> dict[str, Any]:
+    """Import the script, alone in a folder, and ask it what it would run."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SLOWRUN_")}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(script, encoding="utf-8")
+        env["TMPDIR"] = folder  # so that what the script unpacks goes too
+        command = [sys.executable, "-c", PRINT_CONFIG]
+        result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        why = "".join(result.stderr.strip().splitlines()[-1:]) or f"exit code {result.returncode}"
+        raise Unfit(f"it does not load on its own ({why})")
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def check(script: str, settings: dict[str, Any]) -> None:
-    """Import the script, alone in a folder, and ask it what it would run."""
-    for name in [name for name in os.environ if name.startswith("SLOWRUN_")]:
-        del os.environ[name]
-    here = Path(__file__).resolve().parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        tempfile.tempdir = folder  # so that what the script unpacks goes too
-        path = Path(folder, "train.py")
-        path.write_text(script, encoding="utf-8")
-        try:
-            cfg, _ = import_file(path, "exported").parse_config([])
-        except Exception as error:
-            raise Unfit(f"it does not load on its own ({type(error).__name__}: {error})") from None
-    found = json.loads(json.dumps(asdict(cfg)))
+    found = config_of(script)
     if unknown := sorted(settings.keys() - found.keys() - ELSEWHERE.keys()):
         raise Unfit(f"the run was made by another program, which has the setting {unknown[0]}")
     for name, value in found.items():
@@ -204,7 +249,3 @@ def main() -> None:
     except (Unfit, SyntaxError, UnicodeDecodeError) as error:
         sys.exit(f"error: the script would not repeat the run, so nothing is written: {error}")
     print("\n" + json.dumps({"script": script}))
-
-
-if __name__ == "__main__":
-    main()

@@ -25,7 +25,8 @@ def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x.numel() // max(1, x.size(-1))
     is_small = weight.numel() < LARGE_WEIGHT and rows * weight.numel() < LEAST_WORK
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.dim() == 2
-    if is_small or not is_plain or not USE_ONEDNN or torch.is_autocast_enabled("cpu"):
+    has_onednn = USE_ONEDNN and torch.backends.mkldnn.enabled
+    if is_small or not is_plain or not has_onednn or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
     if rows == 2 and bias is None:  # a token and its overlap: this way round, they cost no more than one
         return (weight @ x.reshape(2, -1).T).T.reshape(*x.shape[:-1], -1).contiguous()

@@ -1,6 +1,11 @@
 """A GPT from an edited trainer of slowrun-playbook, for transformers. own_model.py is that trainer's own model code.
 
-Such code may let tokens meet in any way, so no keys and values are kept: `generate` takes a whole pass for each token.
+Such code may let tokens meet in any way. The export has probed whether it can keep its keys and values, and how many
+tokens must then be run again before each new one, as a shift of the keys needs: the overlap. If it cannot, `generate`
+takes a whole pass for each token.
+
+Shapes are written with B rows, T new columns, S columns in all, D width and H heads of size E. A column may be padding.
+A token's position is its place among the real tokens of its row.
 """
 
 from __future__ import annotations
@@ -10,14 +15,26 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .own_model import GPT, Config, Kernels, Phase
 
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"  # it was renamed
+IDS_SLOT = 0  # of the cache
+STATES_SLOT = 1  # the final hidden states
+FIRST_ATTENTION_SLOT = 2
+
 
 class EditedConfig(PretrainedConfig):
-    """`settings` are the trainer's, and `phase` has the windows and the layer reuse that the weights ended with."""
+    """The export writes every field; the defaults only let transformers make an empty one.
+
+    settings         the trainer's
+    phase            the windows and the layer reuse that the weights ended with
+    overlap          None if no keys and values can be kept
+    attention_calls  in one forward pass. A layer that runs several times has other keys each time
+    head_looks_back  whether a prediction reads earlier hidden states, as a copy pointer does
+    """
 
     model_type = "slowrun_edited"
 
@@ -25,9 +42,60 @@ class EditedConfig(PretrainedConfig):
         self.settings = values.pop("settings", {})
         self.phase = values.pop("phase", {})
         self.vocab_size = values.pop("vocab_size", 257)
+        self.overlap = values.pop("overlap", None)
+        self.attention_calls = values.pop("attention_calls", 0)
+        self.head_looks_back = values.pop("head_looks_back", True)
+        self.use_cache = values.pop("use_cache", False)
         self.max_position_embeddings = self.settings.get("seq_len", 32)
-        self.num_hidden_layers = self.settings.get("n_layer", 1)
+        values.pop("num_hidden_layers", None)
+        self.num_hidden_layers = FIRST_ATTENTION_SLOT + self.attention_calls  # the cache's slots
         super().__init__(**{"tie_word_embeddings": False, **values})
+
+
+def pick(x: Tensor, places: Tensor) -> Tensor:
+    """[B, N, ...] to [B, M, ...], by each row's own places, [B, M]."""
+    return x[torch.arange(len(x), device=x.device)[:, None], places]
+
+
+def with_earlier(x: Tensor, cache: Any, slot: int) -> Tensor:
+    """[B, T, N] to [B, S, N]. It is kept as keys are, so that beam search reorders it with them."""
+    return cache.update(x[:, None], x[:, None], slot)[0][:, 0]
+
+
+class CachedPass:
+    """One forward pass over R tokens of each row: the overlap, and then the new ones."""
+
+    def __init__(self, ids: Tensor, real: Tensor, new: int, overlap: int, cache: Any) -> None:
+        self.cache = cache
+        self.slot = FIRST_ATTENTION_SLOT
+        self.ids = ids  # [B, S]
+        self.real = real
+        self.positions = (real.cumsum(1) - 1).clamp_min(0)  # [B, S]
+        self.columns = (~real).int().argsort(dim=1, stable=True)  # [B, S]: of each position
+
+        length = min(overlap + new, ids.size(1))  # R
+        first = (real[:, :-new].sum(1, keepdim=True) - overlap).clamp_min(0)  # [B, 1]
+        # A row with fewer tokens repeats its last one, which no real token then sees.
+        self.run = (first + torch.arange(length, device=ids.device)).minimum(self.positions[:, -1:])  # [B, R]
+        self.tokens = pick(ids, pick(self.columns, self.run))  # [B, R]
+        self.of_new = (self.positions[:, -new:] - first).clamp_min(0)  # [B, T]: each new column's place among the R
+
+    def mask(self, window: Tensor | None, bos: int | None) -> Tensor:
+        """[B, 1, R, S]: the columns that each token sees. With `bos`, only those of its own document."""
+        queries = self.run[:, :, None]
+        keys = self.positions[:, None, :]
+        visible = queries >= keys if window is None else window.flatten(0, -2)[queries, keys]
+        if bos is not None:
+            documents = ((self.ids == bos) & self.real).cumsum(1)  # [B, S]
+            visible = visible & (pick(documents, pick(self.columns, self.run))[:, :, None] == documents[:, None, :])
+        return (visible & self.real[:, None, :])[:, None]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        """On [B, R, H, E]. Keys and values may have fewer heads. The overlap's are kept already."""
+        k, v = (pick(x, self.of_new).transpose(1, 2) for x in (k, v))
+        keys, values = self.cache.update(k, v, self.slot)  # [B, key-value heads, S, E]
+        self.slot += 1
+        return F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, mask, enable_gqa=True).transpose(1, 2)
 
 
 class EditedForCausalLM(PreTrainedModel, GenerationMixin):
@@ -47,12 +115,8 @@ class EditedForCausalLM(PreTrainedModel, GenerationMixin):
     def _init_weights(self, module: Any) -> None:
         """The trainer's code has done that."""
 
-    def logits_of(self, tokens: Tensor) -> Tensor:
+    def logits_of(self, tokens: Tensor, phase: Any) -> Tensor:
         gpt = self.gpt
-        if gpt.device != tokens.device:
-            gpt.device = tokens.device
-            gpt.stages.clear()
-        phase = Phase(**self.config.phase)
         if hasattr(gpt, "logits_from"):
             return gpt.logits_from(gpt(tokens, phase), tokens)
         # The first release's trainer has no such method, and takes only rows of its full length.
@@ -61,26 +125,71 @@ class EditedForCausalLM(PreTrainedModel, GenerationMixin):
         z = F.linear(h, gpt.head.to(h.dtype))[..., : gpt.vocab]
         return gpt.cfg.logit_cap * torch.tanh(z / gpt.cfg.logit_cap)
 
+    def whole_logits(self, ids: Tensor, real: Tensor, phase: Any) -> Tensor:
+        """[B, S, V]. Each row's padding moves to its end, where no real token sees it."""
+        columns = (~real).int().argsort(dim=1, stable=True)
+        return pick(self.logits_of(pick(ids, columns), phase), columns.argsort(1))
+
+    def cached_logits(self, step: CachedPass, phase: Any) -> Tensor:
+        """[B, T, V]. The trainer's forward pass is given the rotary angles and the windows of the tokens at hand."""
+        gpt = self.gpt
+        one_document = step.ids.new_full((1, gpt.cfg.seq_len), int(gpt.bos == 0))
+        stage = gpt.stage_for(one_document, phase)
+        bos = gpt.bos if getattr(gpt.cfg, "doc_attention", False) else None
+        short, long = (gpt.window_calling(step.attend, step.mask(window, bos)) for window in (stage.short, stage.long))
+        stage = stage._replace(cos=stage.cos[step.run], sin=stage.sin[step.run], short=short, long=long)
+        h = pick(gpt(step.tokens, phase, stage=stage), step.of_new)  # [B, T, D]
+
+        new = h.size(1)
+        states = with_earlier(h, step.cache, STATES_SLOT)  # [B, S, D]
+        if not self.config.head_looks_back:
+            return gpt.logits_from(h, step.ids[:, -new:])
+        logits = gpt.logits_from(pick(states, step.columns), pick(step.ids, step.columns))
+        return pick(logits, step.positions[:, -new:])
+
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **unused: Any
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        past_key_values: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **unused: Any,
     ) -> CausalLMOutputWithPast:
-        context = self.config.max_position_embeddings
-        if input_ids.size(1) > context:
-            raise ValueError(f"this model takes at most {context} tokens, not {input_ids.size(1)}")
-        if attention_mask is None:
-            logits = self.logits_of(input_ids)
-        else:  # each row's padding moves to its end, where no real token sees it
-            order = (attention_mask == 0).int().argsort(dim=1, stable=True)
-            logits = self.logits_of(input_ids.gather(1, order)).take_along_dim(order.argsort(1)[..., None], dim=1)
+        config = self.config
+        if self.gpt.device != input_ids.device:
+            self.gpt.device = input_ids.device
+            self.gpt.stages.clear()
+        cache = past_key_values if cache is None else cache
+        if config.overlap is None and cache is not None:
+            raise ValueError("this model keeps no keys and values: give it the whole text, and no cache")
+        if config.overlap is not None and cache is None and use_cache:
+            cache = DynamicCache()
+
+        ids = input_ids if cache is None else with_earlier(input_ids[..., None], cache, IDS_SLOT)[..., 0]  # [B, S]
+        if ids.size(1) > config.max_position_embeddings:
+            raise ValueError(f"this model takes at most {config.max_position_embeddings} tokens, not {ids.size(1)}")
+        if attention_mask is not None and attention_mask.shape != ids.shape:
+            raise ValueError("this model takes a dynamic cache, and an attention_mask of [rows, all tokens so far]")
+        real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+
+        phase = Phase(**config.phase)
+        if cache is None:
+            logits = self.whole_logits(ids, real, phase)
+        else:
+            logits = self.cached_logits(CachedPass(ids, real, input_ids.size(1), config.overlap, cache), phase)
         loss = None
         if labels is not None:
             loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-        return CausalLMOutputWithPast(loss=loss, logits=logits)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache})
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **unused: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """Always the whole text, or as much of its end as the context holds."""
-        end = slice(-self.config.max_position_embeddings, None)
-        mask = None if attention_mask is None else attention_mask[:, end]
-        return {"input_ids": input_ids[:, end], "attention_mask": mask}
+        """Once the text is longer than the context, nothing that was kept is exact, and its end takes a whole pass."""
+        context = self.config.max_position_embeddings
+        if self.config.overlap is not None and input_ids.size(1) <= context:
+            return super().prepare_inputs_for_generation(input_ids, attention_mask=attention_mask, **kwargs)
+        mask = None if attention_mask is None else attention_mask[:, -context:]
+        return {"input_ids": input_ids[:, -context:], "attention_mask": mask}
