@@ -119,10 +119,9 @@ def known_verdict(trainer_class: Any, cfg: Any) -> Verdict:
     """As far as it is known without running the check."""
     if is_unedited(source_of(trainer_class)):
         return Verdict("shipped")
-    is_wanted = getattr(cfg, "self_check", os.environ.get("SLOWRUN_SELF_CHECK") != "0")
-    return remembered_verdict(trainer_class, shrunk(trainer_class, cfg)) or Verdict(
-        "needed" if is_wanted else "skipped"
-    )
+    if not getattr(cfg, "self_check", os.environ.get("SLOWRUN_SELF_CHECK") != "0"):
+        return Verdict("skipped")  # even after a pass, as the job then skips its check at the full size too
+    return remembered_verdict(trainer_class, shrunk(trainer_class, cfg)) or Verdict("needed")
 
 
 def self_check_standing(trainer_class: Any, cfg: Any) -> dict[str, Any]:
