@@ -7,11 +7,12 @@ as it was shipped. So a bundle of another version, or an edit that this file doe
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.bundling import HEADING, SEAL, SHIPPED_TRAINER, global_uses, names_bound, part, read_code
+from harness.bundling import HEADING, SEAL, SHIPPED_TRAINER, global_uses, in_one_scope, names_bound, part, read_code
 
 # Stubs. NAME stands for the name in the bundle, and WHAT for the feature.
 REFUSES = """def NAME(*args, **kwargs):
@@ -83,7 +84,7 @@ class Part:
 
 
 def names_used(statements: list[ast.stmt]) -> set[str]:
-    return {node.id for node in global_uses(statements, set(), set()) if isinstance(node, ast.Name)}
+    return {node.id for node in global_uses(in_one_scope(statements), set(), set()) if isinstance(node, ast.Name)}
 
 
 def members(statements: list[ast.stmt]) -> Iterator[ast.AST]:
@@ -106,7 +107,7 @@ def without(feature: Feature, parts: list[Part], shipped: list[ast.stmt]) -> lis
     """The same parts if it cannot go."""
     own = [each for each in parts if each.kind != "trainer" and each.name.startswith(f"train/{feature.path}")]
     rest = [each for each in parts if each not in own]
-    defined = {name for each in own for name in names_bound(each.statements, by_imports=False)}
+    defined = {name for each in own for name in names_bound(in_one_scope(each.statements), by_imports=False)}
     needed = defined & {name for each in rest for name in each.used}
     trainer = [node for each in rest if each.kind == "trainer" for node in each.statements]
     if not own or needed - feature.stubs.keys() or code_using(needed, trainer) - code_using(needed, shipped):
@@ -122,7 +123,7 @@ def without(feature: Feature, parts: list[Part], shipped: list[ast.stmt]) -> lis
 
 def slimmed(bundle: str, settings: dict[str, Any]) -> str:
     """It also loses its recipes, which would override the defaults, and the digests that vouch for its text."""
-    bundle = bundle.rpartition(SEAL)[0] or bundle
+    bundle = re.sub(rf"(?m)^{re.escape(SEAL)}.*\n", "", bundle)
     starts = [found.start() for found in HEADING.finditer(bundle)]
     parts = [Part(bundle[start:end]) for start, end in zip(starts, [*starts[1:], len(bundle)], strict=True)]
     parts = [each for each in parts if each.kind not in ("recipes", "digest")]

@@ -31,7 +31,12 @@ LARGEST_TRAINER = 2**24  # bytes
 FOR_TRAINERS = ("harness", "addons")  # the packages that a trainer may import
 FOR_PROGRAMS = (*FOR_TRAINERS, "programs", "evaluation", "inference", "export", "older", "train_gpt")
 # A copy from before the harness has all the rest itself. older/ gives it the few names that it lacks.
-PORTABLE = re.compile(r"harness\.(entry|program|describe|codec|recipes|saved_files|origins|self_check\..*)")
+PORTABLE = re.compile(r"harness\.(entry|program|describe|codec|recipes|files|saved_files|s3|origins|self_check\..*)")
+# How such a copy starts, by its format. An adapter starts it instead.
+OLDER_STARTS = {
+    1: ["launch(lambda cfg, world: Trainer(cfg, world).run())"],
+    2: ["Trainer(cfg, world).run()", "hand_over_fine_tuning()", "launch(main)"],
+}
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
 HEADING = re.compile(r"^# ==== (\w+): (.+), from line (\d+) ====\n", re.MULTILINE)  # as origins.py reads them
@@ -41,6 +46,7 @@ SEAL = "# The trainer is the shipped one. SHA-256 of all above: "
 SET_ASIDE = "#> "  # before each line of an import that the bundle has made needless
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -85,44 +91,60 @@ def inner_nodes(scope: Any) -> list[ast.AST]:
     return scope.body if isinstance(scope.body, list) else [scope.body]
 
 
-def in_one_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+def in_one_scope(roots: Sequence[ast.AST]) -> list[ast.AST]:
     """These nodes and all below them, without the insides of further scopes."""
-    for node in nodes:
-        yield node
-        children = list(ast.iter_child_nodes(node))
+    nodes = list(roots)
+    for node in nodes:  # it grows as it is read
+        if isinstance(node, ast.Name | ast.Constant):
+            continue
         if isinstance(node, COMPREHENSIONS):
-            children = [node.generators[0].iter]
+            nodes.append(node.generators[0].iter)
         elif isinstance(node, SCOPES):
-            children = [child for child in children if child not in inner_nodes(node)]
-        yield from in_one_scope(children)
+            inner = inner_nodes(node)
+            nodes += [child for child in ast.iter_child_nodes(node) if child not in inner]
+        else:
+            nodes += ast.iter_child_nodes(node)
+    return nodes
 
 
-def names_bound(nodes: Sequence[ast.AST], by_imports: bool = True) -> set[str]:
+def names_bound(scope: Sequence[ast.AST], by_imports: bool = True) -> set[str]:
+    """`scope` is all the nodes of one, as in_one_scope gives them."""
     names = set()
-    for node in in_one_scope(nodes):
+    for node in scope:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names.add(node.id)
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler) and node.name:
+        elif isinstance(node, DEFINITIONS) and node.name:
             names.add(node.name)
         elif isinstance(node, ast.alias) and by_imports:
             names.add(node.asname or node.name.partition(".")[0])
     return names
 
 
-def global_uses(nodes: Sequence[ast.AST], enclosing: set[str], own: set[str]) -> Iterator[ast.Name | ast.Global]:
-    """`enclosing` are the variables of the functions around these nodes, and `own` those of their class."""
-    for node in in_one_scope(nodes):
-        if isinstance(node, ast.Global) or (isinstance(node, ast.Name) and node.id not in enclosing | own):
+def global_uses(scope: Sequence[ast.AST], enclosing: set[str], own: set[str]) -> Iterator[ast.Name | ast.Global]:
+    """`enclosing` are the variables of the functions around this scope, and `own` those of its class."""
+    local = enclosing | own
+    for node in scope:
+        if isinstance(node, ast.Global) or (isinstance(node, ast.Name) and node.id not in local):
             yield node
         elif isinstance(node, ast.ClassDef):
-            yield from global_uses(node.body, enclosing, names_bound(node.body))
+            inner = in_one_scope(node.body)
+            yield from global_uses(inner, enclosing, names_bound(inner))
         elif isinstance(node, SCOPES + COMPREHENSIONS):
-            inner = inner_nodes(node)
+            inner = in_one_scope(inner_nodes(node))
             variables = enclosing | names_bound(inner)
             if hasattr(node, "args"):
                 variables |= {arg.arg for arg in ast.iter_child_nodes(node.args) if isinstance(arg, ast.arg)}
-            declared = {name for part in in_one_scope(inner) if isinstance(part, ast.Global) for name in part.names}
+            declared = {name for part in inner if isinstance(part, ast.Global) for name in part.names}
             yield from global_uses(inner, variables - declared, set())
+
+
+def imports_in(tree: ast.Module) -> list[ast.Import | ast.ImportFrom]:
+    """At any depth. An import is a statement, so expressions need no search."""
+    nodes: list[ast.AST] = [tree]
+    for node in nodes:
+        for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+            nodes += getattr(node, block, [])
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 class External(NamedTuple):
@@ -152,16 +174,16 @@ class Module:
             raise BundleError(f"{name}, line {error.lineno}: {type(error).__name__}: {error.msg}") from None
         except (ValueError, RecursionError, MemoryError) as error:
             raise BundleError(f"{name} is not Python ({error}): give a copy of train/train_gpt.py") from None
-        self.defined = names_bound(self.tree.body, by_imports=False)
+        self.top_level = in_one_scope(self.tree.body)
+        self.defined = names_bound(self.top_level, by_imports=False)
         self.internal: dict[str, tuple[str, str]] = {}  # by the name here: a module of ours, and the name there
         self.external: dict[str, External] = {}
         self.submodules: set[str] = set()  # as in `import importlib.util`
         self.needless: list[ast.ImportFrom] = []
 
-        at_top_level = set(in_one_scope(self.tree.body))
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                self.note_import(node, node in at_top_level)
+        at_top_level = set(self.top_level)
+        for node in imports_in(self.tree):
+            self.note_import(node, node in at_top_level)
 
     def note_import(self, node: ast.Import | ast.ImportFrom, at_top_level: bool) -> None:
         ours = FOR_TRAINERS if self.kind == "trainer" else FOR_PROGRAMS
@@ -189,6 +211,12 @@ class Module:
         body = self.tree.body
         return body[-1].lineno - 1 if body and is_main_guard(body[-1]) else len(self.lines)
 
+    def starting_statements(self) -> list[str]:
+        """Those of its function `main`, and of its `if __name__ == "__main__":` at the end."""
+        blocks: list[Any] = [node for node in self.tree.body if getattr(node, "name", "") == "main"]
+        blocks += filter(is_main_guard, self.tree.body[-1:])
+        return [ast.unparse(statement) for block in blocks for statement in block.body]
+
     def stored_format(self) -> int:
         """For a self-contained copy from before the harness, the format that it writes. Else 0."""
         for node in self.tree.body if not self.internal else ():
@@ -201,8 +229,9 @@ Target = tuple[Module, str] | External  # what a global name stands for
 
 
 class Bundler:
-    def __init__(self, trainer: Module, program: str) -> None:
+    def __init__(self, trainer: Module, program: str, recipe_folder: Path = TRAIN / "recipes") -> None:
         self.trainer = trainer
+        self.recipe_folder = recipe_folder
         self.modules: dict[str, Module] = {}
         # What stands in for the harness and the trainer, if that is an older copy. Each sees only those after it.
         self.stand_ins: list[Module] = []
@@ -291,10 +320,10 @@ class Bundler:
 
     def renamed_lines(self, module: Module) -> list[str]:
         places: list[tuple[int, int, str]] = []  # a line, the byte in it from which to look, and a name
-        for node in global_uses(module.tree.body, set(), set()):
+        for node in global_uses(module.top_level, set(), set()):
             names = node.names if isinstance(node, ast.Global) else [node.id]
             places += [(node.lineno, node.col_offset, name) for name in names]
-        for part in in_one_scope(module.tree.body):
+        for part in module.top_level:
             if isinstance(part, ast.FunctionDef | ast.ClassDef):
                 places.append((part.lineno, part.col_offset, part.name))
 
@@ -335,6 +364,11 @@ class Bundler:
             lines[first : last + 1] = [SET_ASIDE + line for line in lines[first : last + 1]]
             if statements:
                 lines[first] = f"{indent}{'; '.join(statements)}  {lines[first]}"
+
+        for number, line in enumerate(lines if self.stand_ins else ()):
+            if line.strip() == "import s3_files":  # that module lay beside an older trainer
+                reader = self.bundled_name(self.stand_ins[0], "S3_FILES")
+                lines[number] = f"{line.removesuffix(line.lstrip())}s3_files = {reader}  {SET_ASIDE}{line}"
         return lines
 
     def imports(self, from_standard_library: bool) -> list[str]:
@@ -359,7 +393,7 @@ class Bundler:
     def recipes(self) -> str:
         name = self.bundled_name(self.module("harness.recipes"), "BUNDLED_RECIPES")
         lines = []
-        for path in sorted(TRAIN.glob("recipes/*.toml")):
+        for path in sorted(self.recipe_folder.glob("*.toml")):
             try:
                 text = path.read_text("utf-8-sig")
             except UnicodeError:
@@ -444,6 +478,37 @@ def place_in(bundle: str) -> str:
     return ast.literal_eval(found[1]) if found else ""
 
 
+def place_of(trainer: Path) -> str:
+    """Where a trainer lay among the modules that it imports, as an absolute path; empty if a bundle has no place."""
+    text = read_code(trainer)
+    if not HEADING.search(text):
+        return str(trainer.absolute())
+    place = place_in(text)
+    candidates = [folder / place for folder in trainer.absolute().parents[:3]] if place else []  # as take_place looks
+    return next((str(path) for path in candidates if path.parent.is_dir()), "")
+
+
+def has_program(trainer: Path, program: str) -> bool:
+    return any(found[2] == f"train/programs/{program}.py" for found in HEADING.finditer(read_code(trainer)))
+
+
+def refuse_unseen_start(trainer: Module, program: str) -> None:
+    """A program, or an older copy's adapter, takes the class Trainer and never reaches the copy's last lines."""
+    version = trainer.stored_format()
+    statements = trainer.starting_statements()
+    if version == 1 and program == "benchmark":
+        raise BundleError(f"{trainer.name} is from the first release, which has no fast paths to try: use a new copy")
+    if version and not program and statements != OLDER_STARTS[version]:
+        raise BundleError(
+            f"{trainer.name} is edited where it starts, in its last lines, and a job would not see that: "
+            "make the edit in its class Trainer, or at the top of the file"
+        )
+    if program and not version and statements[-1:] != ["start(Trainer)"]:
+        raise BundleError(
+            f"{trainer.name} does not end with start(Trainer), and this job is built on that class: make the edit there"
+        )
+
+
 def refuse_edited_harness(bundle: str, path: Path) -> None:
     """A program is joined with a bundle's trainer and with today's harness, which would lose such an edit."""
     start = HEADING.search(bundle)
@@ -491,10 +556,13 @@ def make_bundle(trainer: Path, program: str = "", name: str = "", place: str = "
     module = Module("trainer", re.sub(r"[^\S ]", " ", name), text)
     if not module.internal and not module.stored_format():
         raise BundleError(f"{name} imports nothing from the harness: give a copy of train/train_gpt.py")
-    imported = [node for node in ast.walk(module.tree) if isinstance(node, ast.Import | ast.ImportFrom)]
-    packages = {ast.unparse(node).split()[1].partition(".")[0] for node in imported}
+    packages = {ast.unparse(node).split()[1].partition(".")[0] for node in imports_in(module.tree)}
     has_helpers = bool(packages - {*sys.stdlib_module_names, *FOR_TRAINERS, "torch", "numpy", "safetensors"})
-    bundle = Bundler(module, program).text(place, has_helpers)
+    refuse_unseen_start(module, program)
+    recipes = TRAIN / "recipes"
+    if module.stored_format() and trainer.with_name("recipes").joinpath("tiny.toml").exists():
+        recipes = trainer.with_name("recipes")  # an older copy takes those beside it
+    bundle = Bundler(module, program, recipes).text(place, has_helpers)
     return f"{bundle}{SEAL}{digest_of(bundle)}\n" if stamp_in(text) == version_of(text) else bundle
 
 
