@@ -18,21 +18,26 @@ FLAGS = ["--n-layer=4", "--n-embd=256"]
 
 
 def main() -> None:
-    import kv_cache
     import torch
-    import train_gpt as gpt
-    from inference import Runner
-    from saved_model import SavedModel
 
-    gpt.keep_freed_memory()
+    import train_gpt as gpt
+    from harness.flags import parse_config
+    from harness.kernels import Kernels
+    from harness.ranks import keep_freed_memory
+    from harness.trials import scramble
+    from inference import kv_cache
+    from inference.runner import Runner
+    from inference.saved_model import SavedModel
+
+    keep_freed_memory()
     torch.set_grad_enabled(False)
     cpu = torch.device("cpu")
     if sys.argv[1:]:
         saved = SavedModel.open(sys.argv[1])
         runner = Runner(saved.load(cpu, "fp32"), saved.about["bos"])
     else:
-        model = gpt.GPT(gpt.parse_config(FLAGS)[0], 50257, gpt.Kernels(), cpu).eval()
-        gpt.scramble(model)
+        model = gpt.GPT(parse_config(FLAGS, gpt.Config)[0], 50257, Kernels(), cpu).eval()
+        scramble(model)
         model.phase = gpt.Phase(reuse=True)
         runner = Runner(model, model.bos)
     context = runner.model.cfg.seq_len

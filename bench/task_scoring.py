@@ -11,21 +11,19 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Sequence
-from unittest import mock
 
 from measuring import verdict
 
 # isort: split
 # measuring has put train/ on the path.
-import core_tasks
-import cpu_products
-import eval_request
-import scoring
 import torch
 import torch.nn.functional as F
-import train_gpt as gpt
-from eval_model import CPU_BATCH_TOKENS
-from scoring import Prompt, Score
+
+from evaluation import core_tasks, request, scoring
+from evaluation.run import CPU_BATCH_TOKENS
+from evaluation.scoring import Prompt, Score
+from harness.origins import cache_folder
+from harness.ranks import keep_freed_memory
 
 
 def plain_scores(logits_of: Callable[[torch.Tensor], torch.Tensor], prompts: Sequence[Prompt]) -> list[Score]:
@@ -42,9 +40,9 @@ def plain_scores(logits_of: Callable[[torch.Tensor], torch.Tensor], prompts: Seq
 
 @torch.no_grad()
 def main() -> None:
-    gpt.keep_freed_memory()
-    args = eval_request.parse(sys.argv[1:])
-    subject = eval_request.Subject(args)
+    keep_freed_memory()
+    args = request.parse(sys.argv[1:])
+    subject = request.Subject(args)
     cpu = torch.device("cpu")
     scorer: scoring.Scorer
     if subject.hub:
@@ -60,11 +58,11 @@ def main() -> None:
             return run_scorer.runner.all_logits(rows)
 
     encode = subject.codec().encode
-    bundle = core_tasks.find_bundle(args.bundle, core_tasks.default_cache())
+    bundle = core_tasks.find_bundle(args.bundle, cache_folder())
     assert bundle
     totals = dict.fromkeys(("plain", "ours", "ours without oneDNN"), 0.0)
     differing = 0
-    for task, items in eval_request.choose_tasks(args, bundle).items():
+    for task, items in request.choose_tasks(args, bundle).items():
         questions = [
             task.question(items, index, lambda text: [subject.bos, *encode(text)], scorer.context)
             for index in range(len(items))
@@ -77,7 +75,7 @@ def main() -> None:
             if way == "plain":
                 scores = [plain_scores(logits_of, its_prompts) for its_prompts in prompts]
             else:
-                with mock.patch.object(cpu_products, "USE_ONEDNN", cpu_products.USE_ONEDNN and way == "ours"):
+                with torch.backends.mkldnn.flags(enabled=way == "ours"):
                     scores = scoring.score_items(scorer, prompts, CPU_BATCH_TOKENS)
             seconds[way] = time.process_time() - start
             totals[way] += seconds[way]

@@ -9,18 +9,21 @@ import shutil
 import statistics
 import threading
 
-import core_tasks
-import eval_model
 import pytest
 import torch
 import torch.nn.functional as F
-import train_gpt as gpt
 from bundles import ITEMS, write_bundle
+from evaluated import evaluate_here
 from saved_models import BOS, needs_package, save_run
 from support import metrics, train
-from trained import evaluate_here, train_here
+from trained import train_here
 from trainers import CPU, write_copy
 
+from evaluation import core_tasks
+from evaluation.run import Evaluation
+from harness.errors import UserError
+from harness.files import write_json
+from harness.loading import import_trainer
 from launch import record
 from launch.runs import evaluations
 
@@ -54,7 +57,7 @@ def test_the_launcher_finds_the_evaluations_of_a_model_as_it_is_now(mixed, data,
     ((folder, (own, text)),) = evaluations.by_model(runs).items()
     assert (folder, own.is_own_data, own.is_final, text.is_own_data) == (moved / "base", True, True, False)
     assert own.val_loss == pytest.approx(metrics(mixed)["val_loss"]) and text.data == str(tmp_path / "my.txt")
-    gpt.write_json(folder / "metrics.json", metrics(mixed) | {"steps_completed": 13})
+    write_json(folder / "metrics.json", metrics(mixed) | {"steps_completed": 13})
     assert evaluations.by_model(runs) == {}
 
 
@@ -62,7 +65,7 @@ def test_a_mixture_that_has_lost_a_member_is_refused(mixed, data, tmp_path):
     copy = shutil.copytree(mixed, tmp_path / "run")
     min(copy.glob("snapshots/step_*")).unlink()
     for name in ("recent", "fitted"):
-        with pytest.raises(gpt.UserError, match="are missing"):
+        with pytest.raises(UserError, match="are missing"):
             evaluate_here(copy, tmp_path / "eval", f"--input-bin={data}", f"--mixture={name}")
 
 
@@ -71,16 +74,28 @@ def test_a_run_of_an_edited_first_release_is_scored_by_its_own_model(release, da
         tmp_path / "run/code/train/train_gpt.py", ("F.silu(", "torch.cos("), original=release / "train/train_gpt.py"
     )
     (tmp_path / "run/run.json").write_text('{"settings": {}}')
-    run = train_here(data, tmp_path / "run", "--max-train-steps=3", module=gpt.import_trainer(trainer))
+    run = train_here(data, tmp_path / "run", "--max-train-steps=3", module=import_trainer(trainer))
     result = evaluate_here(run, tmp_path / "eval", f"--input-bin={data}")
     assert result["val_loss"] == pytest.approx(metrics(run)["val_loss"], 1e-6) and result["data"]["own"]
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("edits", [[], [("F.silu(", "torch.cos(")]], ids=["unedited", "edited"])
+def test_a_run_of_the_second_release_and_its_mixture_are_repeated(second_release, data, tmp_path, edits):
+    trainer = write_copy(tmp_path / "my.py", *edits, original=second_release / "train/train_gpt.py")
+    flags = ["--average=probabilities", "--average-epochs=45", "--max-train-steps=6", "--mg-every=0"]
+    run = train_here(data, tmp_path / "run", *flags, module=import_trainer(trainer))
+    result = evaluate_here(run, tmp_path / "plain", f"--input-bin={data}")
+    assert result["val_loss"] == pytest.approx(metrics(run)["val_loss"], 1e-6) and result["data"]["own"]
+    result = evaluate_here(run, tmp_path / "equal", f"--input-bin={data}", "--mixture=equal")
+    assert result["val_loss"] == pytest.approx(metrics(run)["scores"]["equal_mixture"], abs=1e-3)
+
+
+@pytest.mark.slow
 def test_an_ensembles_loss_is_its_mixtures(data, tmp_path):
     flags = ["--recipe=unlimited", "--num-epochs=6", "--max-train-steps=6"]
-    train(data, tmp_path / "run/chain_0", *flags, program="train/chain.py")
-    train(data, tmp_path / "run", *flags, program="train/ensemble.py")
+    train(data, tmp_path / "run/chain_0", *flags, program=["train", "chain"])
+    train(data, tmp_path / "run", *flags, program=["train", "ensemble"])
     own = metrics(tmp_path / "run")
     assert evaluate_here(tmp_path / "run", tmp_path / "a", f"--input-bin={data}")["val_loss"] == pytest.approx(
         own["val_loss"], 1e-5
@@ -105,7 +120,7 @@ def test_each_token_of_a_text_is_scored_once(saved, tmp_path, saved_as):
 
 def test_another_tokenizers_data_is_refused_or_scored_as_text(data, gpt2, tmp_path):
     model = save_run(tmp_path / "run", "--n-layer=1", tokenizer="gpt2", vocab=50257, bos=50256)
-    with pytest.raises(gpt.UserError, match="holds bytes tokens.*--retokenize"):
+    with pytest.raises(UserError, match="holds bytes tokens.*--retokenize"):
         evaluate_here(model.folder, tmp_path / "eval", f"--input-bin={data}")
     result = evaluate_here(model.folder, tmp_path / "eval", f"--input-bin={data}", "--retokenize", "--eval-tokens=400")
     assert result["data"]["kind"] == "retokenized" and 50 < result["tokens"] < 200
@@ -133,14 +148,14 @@ def test_another_tokenizers_data_is_refused_or_scored_as_text(data, gpt2, tmp_pa
 def test_refusals(saved, tmp_path, monkeypatch, flags, content, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my.txt").write_bytes(content)
-    with pytest.raises(gpt.UserError, match=message):
+    with pytest.raises(UserError, match=message):
         evaluate_here(saved("tiny").folder, tmp_path / "eval", "--bundle", write_bundle(tmp_path / "bundle"), *flags)
     assert not (tmp_path / "eval").exists()
 
 
 def test_a_training_runs_folder_is_never_written(mixed, data):
     before = metrics(mixed)
-    with pytest.raises(gpt.UserError, match="holds a model"):
+    with pytest.raises(UserError, match="holds a model"):
         evaluate_here(mixed, mixed, f"--input-bin={data}")
     assert metrics(mixed) == before
 
@@ -203,7 +218,7 @@ def test_core_takes_every_item_of_all_22_tasks_and_a_stop_keeps_what_is_done(sav
     assert "core" not in evaluate(tmp_path / "b", "--bundle", write_bundle(tmp_path / "few"), "--tasks=core")
 
     scored = []
-    score_task = eval_model.Evaluation.score_task
+    score_task = Evaluation.score_task
 
     def stop_after_five(self, task, *more):
         scored.append(task.label)
@@ -211,7 +226,7 @@ def test_core_takes_every_item_of_all_22_tasks_and_a_stop_keeps_what_is_done(sav
             (self.folder / "STOP").touch()
         return score_task(self, task, *more)
 
-    monkeypatch.setattr(eval_model.Evaluation, "score_task", stop_after_five)
+    monkeypatch.setattr(Evaluation, "score_task", stop_after_five)
     assert evaluate(tmp_path / "c", "--bundle", bundle, "--tasks=core") == {}
     assert (metrics(tmp_path / "c")["status"], metrics(tmp_path / "c")["steps_completed"]) == ("stopped", 500)
     result = evaluate(tmp_path / "c", "--bundle", bundle, "--tasks=core")
@@ -234,10 +249,10 @@ def test_a_missing_or_damaged_file_is_named(tmp_path):
     assert core_tasks.choose_tasks(bundle, "copa")[0].baseline == 0.125
     for line in ('{"query": "a", "choices": ["b"], "gold": 1}', '{"query": "a", "choices": "bc", "gold": 0}', "[", "3"):
         path.write_text(f"\n{line}\n")
-        with pytest.raises(gpt.UserError, match="copa.jsonl, line 2"):
+        with pytest.raises(UserError, match="copa.jsonl, line 2"):
             task.items()
     path.unlink()
-    with pytest.raises(gpt.UserError, match=r"lacks the files of copa \(eval_data/copa.jsonl\):"):
+    with pytest.raises(UserError, match=r"lacks the files of copa \(eval_data/copa.jsonl\):"):
         core_tasks.choose_tasks(bundle, "core")
 
 
@@ -251,7 +266,7 @@ def test_a_bundle_is_downloaded_once(tmp_path):
         assert core_tasks.find_bundle(f"{address}/bundle.zip", tmp_path / "cache", fetch=False) is None
         found = core_tasks.find_bundle(f"{address}/bundle.zip", tmp_path / "cache")
         for name, message in (("absent.zip", "cannot be downloaded"), ("eval_bundle/core.yaml", "no whole zip")):
-            with pytest.raises(gpt.UserError, match=message):
+            with pytest.raises(UserError, match=message):
                 core_tasks.find_bundle(f"{address}/{name}", tmp_path / "cache")
         server.shutdown()
     assert core_tasks.find_bundle(f"{address}/bundle.zip", tmp_path / "cache") == found
@@ -262,7 +277,8 @@ def test_a_bundle_is_downloaded_once(tmp_path):
 @pytest.fixture(scope="module")
 def gpt2s_counts(reference, tmp_path_factory):
     needs_package("transformers")
-    labels = "copa,winograd,openbook_qa,bigbench_operators,bigbench_repeat_copy_logic"
+    # Every type of task. bigbench_operators is left out, as its prompts alone would triple the time.
+    labels = "copa,winograd,openbook_qa,bigbench_repeat_copy_logic"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", f"{os.environ['SLOWRUN_TEST_CACHE']}/hub")
         flags = ["--bundle", reference / "core", "--tasks", labels]
@@ -280,7 +296,6 @@ NOT_IN_FP32 = pytest.mark.xfail(strict=True, reason="3 and 4 items off in fp32; 
         pytest.param("copa", 60, 100, marks=NOT_IN_FP32),
         pytest.param("winograd", 158, 273, marks=NOT_IN_FP32),
         ("openbook_qa", 139, 500),
-        ("bigbench_operators", 18, 210),
         ("bigbench_repeat_copy_logic", 1, 32),
     ],
 )

@@ -7,11 +7,14 @@ import shutil
 import sys
 import textwrap
 
-import export_slowrun
 import pytest
-from support import ROOT, free_port, losses, metrics, run
-from written_runs import TRAINER, write_point, write_record, write_run, write_sweep
+from support import ROOT, free_port, losses, metrics, refusal, run, train
+from trainers import after, write_copy
+from written_runs import OLD_TRAINER, TRAINER, write_point, write_record, write_run, write_sweep
 
+from export import slowrun as export_slowrun
+from export.slimming import FEATURES, slimmed
+from harness.bundling import HEADING, make_bundle, trainer_within
 from launch.environment import programs
 from launch.errors import UserError
 
@@ -57,12 +60,55 @@ def test_any_way_to_write_a_field_takes_the_runs_value(tmp_path):
     assert re.fullmatch(r"runs/\d+-\d+", found.pop("run_dir")) and found == settings and text == "\n\\"
 
 
-def test_only_the_defaults_of_the_stock_trainer_change():
-    def without_config(text):
-        return [ast.dump(node) for node in ast.parse(text).body[1:] if getattr(node, "name", "") != "Config"]
+@pytest.fixture(scope="module")
+def stock_bundle(tmp_path_factory):
+    path = tmp_path_factory.mktemp("bundle") / "trainer.py"
+    path.write_text(make_bundle(STOCK))
+    return path
 
-    script = script_for(STOCK, {"n_layer": 3})
-    assert "n_layer: int = opt(3, " in script and without_config(script) == without_config(STOCK.read_text())
+
+UNUSED = {name: False for feature in FEATURES for name in feature.settings}
+
+
+def modules_in(script):
+    return {name.removeprefix("train/") for kind, name, _ in HEADING.findall(script) if kind in ("harness", "addon")}
+
+
+def test_only_the_defaults_of_the_stock_trainer_change(stock_bundle):
+    def without_config(text):
+        return [ast.dump(node) for node in ast.parse(text).body if getattr(node, "name", "") != "Config"]
+
+    script = script_for(stock_bundle, {"n_layer": 3, "tune": "off"})
+    assert "n_layer: int = opt(3, " in script and 'tune: str = opt("off", ' in script
+    assert without_config(trainer_within(script)) == without_config(STOCK.read_text())
+    first_line = int(re.search(r"from line (\d+) on", script)[1])
+    assert script.split("\n")[first_line - 1] == "# ==== trainer: train/train_gpt.py, from line 1 ===="
+
+
+@pytest.mark.slow
+def test_a_helper_module_is_packed_and_gets_the_scripts_own_harness(data, tmp_path):
+    (tmp_path / "my_bend.py").write_text("from harness import norm\n\ndef bend(x):\n    return norm(x).sin()\n")
+    edits = [after("import numpy as np", "import my_bend"), ("F.silu(", "my_bend.bend(")]
+    trainer = write_copy(tmp_path / "my.py", *edits)
+    train(data, tmp_path / "run", "--max-train-steps=3", "--eval-tokens=256", "--no-self-check", program=trainer)
+    settings = json.loads((tmp_path / "run/config.json").read_text())["config"] | export_slowrun.ELSEWHERE
+    script = script_for(tmp_path / "run/trainer.py", settings, {"my_bend.py": tmp_path / "my_bend.py"})
+    (tmp_path / "train.py").write_text(script)
+    _, again = start_alone(tmp_path / "train.py", data, tmp_path / "alone")
+    assert losses(again) == losses(tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_module_is_left_out_only_if_the_run_did_not_use_it(stock_bundle):
+    bundle = stock_bundle.read_text()
+    optional = {name for name in modules_in(bundle) if name.startswith(tuple(feature.path for feature in FEATURES))}
+    assert len(optional) > len(FEATURES) and modules_in(slimmed(bundle, UNUSED)) == modules_in(bundle) - optional
+
+    used = slimmed(bundle, UNUSED | {"copy_pointer": True, "fp8_head": True})
+    assert modules_in(used) & optional == {"addons/copy_pointer.py", "harness/fp8.py"}
+    edited = bundle.replace("            if cfg.copy_pointer:\n", "            if cfg.n_layer > 1:\n")
+    edited = edited.replace("def refuse_replaced(", "CLIENT = s3_client\ndef refuse_replaced(")
+    assert modules_in(slimmed(edited, UNUSED)) & optional == {"addons/copy_pointer.py", "harness/s3.py"}
 
 
 @pytest.fixture
@@ -85,7 +131,11 @@ def test_a_sweep_gives_its_first_seed_its_own_log_and_the_packages_that_it_needs
     (folder / "train_7.out").write_text("".join(logs))
 
     said = command("export", "a`b", "--slowrun", box.folder / "entry")
-    assert "exporting a`b/seed=1" in said and "pip install einops flash-attn-4\n" in said and "missed the rules" in said
+    assert (
+        "exporting a`b/seed=1" in said
+        and "pip install einops flash-attn-4 safetensors\n" in said
+        and "missed the rules" in said
+    )
     assert (box.folder / "entry/train.log").read_text() == logs[0]
     draft = (box.folder / "entry/pull_request.md").read_text()
     assert "Min val Loss: 3.300000" in draft and "mean 3.2500" in draft and "two_hour/train.py" in draft
@@ -105,7 +155,7 @@ def test_a_sweep_gives_its_first_seed_its_own_log_and_the_packages_that_it_needs
         ({"metrics": {"trainers": ["0" * 64, "1" * 64]}}, "resumed with an edited trainer"),
         ({"metrics": {"trainers": ["0" * 64]}}, "no longer holds the trainer"),
         ({"beside": {"helper.py": f"key = 'hf_{'a' * 34}'"}}, "holds an access token"),
-        ({"trainer": TRAINER + "import is_not_installed"}, "does not load on its own"),
+        ({"trainer": TRAINER + "import is_not_installed\n"}, "does not load on its own"),
     ],
 )
 def test_what_one_script_cannot_repeat_is_refused(command, real, box, options, message):
@@ -116,8 +166,8 @@ def test_what_one_script_cannot_repeat_is_refused(command, real, box, options, m
 
 
 def test_a_program_around_the_trainer_is_refused(command, real, box):
-    write_point(real, box.runs / "run", 3.3)
-    write_record(box.runs / "run", [""], "import train_gpt", {"train_gpt.py": TRAINER})
+    write_point(real, box.runs / "run", 3.3, OLD_TRAINER)
+    write_record(box.runs / "run", [""], "import train_gpt", {"train_gpt.py": OLD_TRAINER})
     with pytest.raises(UserError, match="imports the trainer"):
         command("export", "run", "--slowrun", box.folder / "entry")
 
@@ -134,9 +184,15 @@ def start_alone(script, data, folder):
 
 
 @pytest.mark.slow
-def test_a_run_of_the_first_release_is_exported_from_its_snapshot(box, release, data):
+@pytest.mark.parametrize("made_by", ["release", "second_release", "its_copy"])
+def test_a_run_of_an_older_trainer_is_exported_from_its_own_file(box, data, made_by, request):
     flags = ["--n-layer=2", "--n-embd=32", "--seq-len=32", "--total-batch-size=512", "--max-train-steps=4"]
-    box("train_slow", "--", *flags, "--eval-tokens=1000", root=release, RUN_NAME="old")
+    if made_by == "its_copy":
+        copy = shutil.copy(request.getfixturevalue("second_release") / "train/train_gpt.py", box.folder / "my.py")
+        how = {"TRAINER": copy}
+    else:
+        how = {"root": request.getfixturevalue(made_by)}
+    box("train_slow", "--", *flags, "--eval-tokens=1000", RUN_NAME="old", **how)
     box("export", "old", "--slowrun", "entry")
     (time, loss), again = start_alone(box.folder / "entry/train.py", data, box.folder / "alone")
     assert time.startswith("Total training time: ") and losses(again) == losses(box.runs / "old")
@@ -151,6 +207,10 @@ def test_tiny_next_is_exported_as_a_script_that_repeats_its_run(box, data):
     assert "copy_pointer: bool = opt(True, " in (box.folder / "entry/train.py").read_text()
     assert losses(again) == losses(box.runs / "next")
     assert loss == f"Min val Loss: {metrics(box.runs / 'next')['best_val_loss']:.6f}"
+    script = [sys.executable, "-I", box.folder / "entry/train.py"]
+    said = run(*script, "--input-bin=s3://bucket/data", f"--run-dir={box.folder}/s3", ok=False)
+    assert "exported without reading from S3" in refusal(said)
+    assert run(sys.executable, ROOT / "train", "sample", again, "--tokens=2").stdout
 
 
 @pytest.mark.slow
@@ -163,7 +223,7 @@ def test_the_page_goes_from_an_edited_copy_to_a_script_that_repeats_its_run(box,
     shutil.copy(STOCK, home / "train")
     (home / "submit.sh").write_text(f'exec bash "{ROOT}/submit.sh" "$@"\n')
     run("bash", "-c", copy, cwd=home)
-    (home / "my_gpt.py").write_text(STOCK.read_text().replace(old, new))
+    write_copy(home / "my_gpt.py", (old, new))
     said = run("bash", "-ec", "\n".join(commands), cwd=home, **box.env | SHRINK).stdout
 
     best = {name: [metrics(box.runs / f"{name}/seed={seed}") for seed in (1, 2, 3)] for name in ("base", "gelu")}

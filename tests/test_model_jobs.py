@@ -9,10 +9,11 @@ import sys
 import pytest
 import torch
 from bundles import write_bundle
+from evaluated import evaluate_here
 from saved_models import needs_package
 from services.slurm import Slurm
 from support import BRIEF, ROOT, SMALL, Box, history, metrics, prepare, run
-from trained import evaluate_here, train_here
+from trained import train_here
 from trainers import after, write_copy
 
 pytestmark = pytest.mark.slow
@@ -69,7 +70,7 @@ def test_from_a_tokenizer_to_transformers(tmp_path, text):
 def test_an_edited_copy_is_fine_tuned_by_itself_and_outlives_its_source(box, data):
     (box.folder / "project").mkdir()
     (box.folder / "project/my_bend.py").write_text("def bend(x):\n    return x.sin()\n")
-    write_copy(box.folder / "project/my.py", after("import uuid", "import my_bend"), ("F.silu(", "my_bend.bend("))
+    write_copy(box.folder / "project/my.py", after("import time", "import my_bend"), ("F.silu(", "my_bend.bend("))
     box("train", "--", *BRIEF, "--mg-every=0", TRAINER="project/my.py", RUN_NAME="base")
     before = metrics(box.runs / "base")["val_loss"]
     shutil.rmtree(box.folder / "project")
@@ -77,7 +78,7 @@ def test_an_edited_copy_is_fine_tuned_by_itself_and_outlives_its_source(box, dat
     assert "base has --n-embd 32, not 64" in box.refuses("train_tiny", "--", "--n-embd=64", INIT_FROM="base")
     flags = ["--init-from", "base", "--max-train-steps=12", "--eval-every=4", "--target-loss=9", "--iha"]
     summary = box("train", "--", *flags, RUN_NAME="tuned").stdout
-    assert "a trainer of its own" in summary and "blocks.1.mix_v" in summary.partition("submitted")[0]
+    assert "a trainer of its own" in summary and "blocks.1.attn.mix_v" in summary.partition("submitted")[0]
     tuned = metrics(box.runs / "tuned")
     assert (tuned["initial_val_loss"], tuned["steps_completed"]) == (pytest.approx(before), 4)
 
@@ -130,11 +131,12 @@ def test_under_slurm_two_ranks_wait_for_the_run_that_they_score(tmp_path, data):
 
 def test_ids_over_65535_are_trained_sampled_scored_and_exported(tmp_path):
     needs_package("transformers")
-    import export_hf
-    import sample
     import tokenizers
     import transformers
-    from saved_model import SavedModel
+
+    from export import hf as export_hf
+    from inference import sample
+    from inference.saved_model import SavedModel
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(70_000)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
