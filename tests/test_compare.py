@@ -8,10 +8,21 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-import train_gpt as gpt
 from support import history, metrics, run
-from written_runs import TRAINER, edit, write_point, write_record, write_run, write_sweep
+from written_runs import (
+    OLD_TRAINER,
+    TRAINER,
+    bundled,
+    digest_of,
+    edit,
+    write_point,
+    write_record,
+    write_run,
+    write_sweep,
+)
 
+import train_gpt as gpt
+from harness.config import is_free
 from launch.errors import UserError
 from launch.plan import Project
 from launch.runs import arms, provenance
@@ -41,6 +52,7 @@ def test_compare_gives_the_paired_difference_the_verdict_and_a_page(box, real, r
     assert f"{name} better than the baseline, by 0.0100" in rows and f"{name} dropout 0.1 0.2" in rows
     assert '+activation = "gelu"' in rows and "fp32, mask attention" in said
     page = (runs / "compare.html").read_text()
+    assert "harness" not in said and "self-check" not in said and "#>" not in said
     assert page.count("<svg") == 6 and "<b>" not in page and page.count("</pre>") == 1 and secret not in page + said
 
 
@@ -70,14 +82,105 @@ def test_an_arm_is_known_by_its_code_and_not_by_its_name(command, real, runs):
     assert arms_of(command) == [[1, 2, 3, 4], [5], [6], [7], [8], [9]]
 
 
-def test_a_helper_counts_wherever_it_lies_and_an_edit_before_a_resume_is_noted(command, real, box):
+@pytest.mark.parametrize("trainer", [TRAINER, OLD_TRAINER], ids=["bundle", "older"])
+def test_a_helper_counts_wherever_it_lies_and_an_edit_before_a_resume_is_noted(command, real, box, trainer):
     for seed, helper in enumerate(["x = 1", "x = 1", "x = 2"]):
-        folder = write_run(real, box.runs / f"run{seed}", 3.3, beside={"lib/helper.py": helper}, seed=seed)
+        folder = write_run(real, box.runs / f"run{seed}", 3.3, trainer, {"lib/helper.py": helper}, seed=seed)
     assert arms_of(command) == [[0, 1], [2]]
     edit(folder / "run.json", submission=2, originals={"/home/mine/lib/helper.py": "0" * 64})
     attempts = folder / "attempts.jsonl"
     attempts.write_text(attempts.read_text().replace('"submission": 1', '"submission": 2'))
-    assert "run2 was resumed with an edited trainer" in box("compare", "run0", "run2").stdout
+    assert "run2 was resumed with an edited trainer" in command("compare", "run0", "run2")
+
+
+def test_a_bundle_is_the_same_code_wherever_its_copy_lay_and_whatever_recipes_it_holds(command, real, runs):
+    write_run(real, runs / "elsewhere", 3.3, bundled(TRAINER, "ideas/other.py", "project/ideas/other.py"), seed=4)
+    write_run(real, runs / "recipes", 3.3, bundled(TRAINER).replace("['cpu']", "['mine']"), seed=5)
+    write_run(
+        real, runs / "remark", 3.3, bundled(TRAINER).replace("\nclass UserError", "\n# ok\nclass UserError"), seed=6
+    )
+    assert arms_of(command) == [[1, 2, 3, 4, 5, 6]]
+
+
+def test_another_harness_or_version_is_other_code_and_is_named(command, real, runs):
+    fixed = bundled(TRAINER).replace("class UserError(Exception)", "class UserError(ValueError)")
+    write_run(real, runs / "fixed", 3.3, fixed, seed=4)
+    write_run(real, runs / "stale", 3.3, GELU.replace("0123456789ab", "ba9876543210"), seed=5)
+    write_run(real, runs / "older", 3.3, OLD_TRAINER, seed=6)
+    write_run(real, runs / "namesake", 3.3, TRAINER + "def cache_folder(): ...\n", seed=7)  # the harness has one too
+    assert arms_of(command) == [[1, 2, 3], [4], [5], [6], [7]]
+    harness, version, release = command("report", "--all", "--json")["notes"]
+    assert harness.startswith("The harness of fixed is not that of base: they differ in train/harness/errors.py.")
+    assert "stale and base come from different versions" in version and "base and older" in release
+    said = command("compare", "base", "fixed", "namesake")
+    assert harness in said and "ValueError" not in said and "cache_folder_" not in said and "+def cache_folder" in said
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome"),
+    [
+        ({"verdict": {"outcome": "skipped"}}, "skipped"),
+        ({"verdict": {"outcome": "failed"}}, "failed"),
+        ({"verdict": {}}, "absent"),
+        ({"metrics": {"trainers": ["0" * 64, digest_of(GELU)]}}, "lost"),
+    ],
+)
+def test_a_run_that_has_not_passed_the_self_check_never_wins(command, real, runs, options, outcome):
+    write_sweep(real, runs / "leak", BETTER, GELU, **options)
+    (arm,) = command("compare", "base", "leak", "--json")["arms"]
+    assert (arm["outcome"], arm["self_check"]) == ("unverified", outcome)
+    assert arm["verdict"].startswith("not verified") and "better" not in arm["verdict"]
+    (arm,) = command("compare", "leak", "base", "--json")["arms"]
+    assert (arm["outcome"], arm["self_check"]) == ("unverified", "passed") and "baseline is not verified" in arm[
+        "verdict"
+    ]
+    checks = command("verify", "leak/seed=1", "--json", code=1)["checks"]
+    assert [check["ok"] for check in checks if check["check"] == "self_check"] == [False]
+    with pytest.raises(UserError, match="is not verified|was resumed with an edited trainer"):
+        command("export", "leak", "--slowrun", runs / "entry")
+
+
+def test_the_mark_is_in_every_form_and_one_seed_marks_its_arm(command, real, runs):
+    track = {"track": {"name": "tiny", "met": True, "rules": {"official_data": True}}}
+    whole = {"eval_tokens": 10_000_000, "seq_len": 2048, "metrics": track}
+    write_sweep(real, runs / "leak", BETTER, GELU, **whole)
+    write_point(real, runs / "leak/seed=2", 0.08, GELU, seed=2, verdict={"outcome": "skipped"}, **whole)
+    for name, marks in (("compare", 1), ("report", 2)):
+        for text in (command(name, "base", "leak"), (runs / f"{name}.html").read_text()):
+            assert text.count("not verified (skipped)") == marks and "leak/seed=2: not verified, as" in text
+        assert "+activation = " in text
+    answer = command("report", "leak", "--json")
+    assert [each["self_check"] for each in answer["runs"] + answer["arms"]] == [
+        "passed",
+        "skipped",
+        "passed",
+        "skipped",
+    ]
+    assert [each["from_record"] is None for each in answer["runs"]] == [False, True, False]
+    assert list(csv.DictReader(io.StringIO(command("report", "leak", "--csv"))))[1]["self_check"] == "skipped"
+
+
+def test_only_a_whole_seal_or_an_older_release_needs_no_self_check(command, real, box):
+    sealed = (real / "trainer.py").read_text()
+    adapted = "# ==== adapter: older, from line 1 ====\n# ==== trainer: my_gpt.py, from line 1 ====\n" + OLD_TRAINER
+    trainers = {"sealed": sealed, "opened": sealed.replace("F.silu", "F.gelu"), "old": OLD_TRAINER, "adapted": adapted}
+    for seed, (name, trainer) in enumerate(trainers.items()):
+        write_run(real, box.runs / name, 3.3, trainer, seed=seed, verdict={})
+    edit(box.runs / "adapted/config.json", schema_version=2)
+    outcomes = [each["self_check"] for each in command("report", "--all", "--json")["runs"]]
+    assert outcomes == ["shipped", "absent", None, "absent"] and arms_of(command) == [[0], [1], [2, 3]]
+
+
+def test_code_that_depends_on_the_micro_batch_is_separated_by_it_and_by_the_ranks(command, real, box):
+    for seed, (rows, ranks) in enumerate([([4], 1), ([4], 1), ([2], 1), ([4], 2), ([4, 2], 1)]):
+        division = {"micro_batches": rows, "hardware": [["cpu", ranks]]}
+        dependent = {"depends_on_micro_batch": True}
+        write_run(real, box.runs / f"moe{seed}", 3.3, GELU, seed=seed, metrics=division, verdict=dependent)
+        write_run(real, box.runs / f"plain{seed}", 3.3, seed=seed, metrics=division)
+    assert arms_of(command) == [[0, 1], [0, 1, 2, 3, 4], [2], [3], [4]]
+    answer = command("compare", "moe0", "moe2", "moe3", "moe4", "--json")
+    changes = [{"micro_batch": [4, 2]}, {"ranks": [1, 2]}, {"micro_batch": [4, "4 then 2"]}]
+    assert [arm["changes"] for arm in answer["arms"]] == changes and "depends on the micro-batch" in answer["notes"][0]
 
 
 def test_seeds_without_an_effect_give_no_claim(command, real, box):
@@ -101,7 +204,7 @@ def test_a_program_that_imports_the_trainer_is_code_too(command, real, box):
 
 
 def test_runs_of_the_first_release_are_known_by_their_snapshots(command, real, box):
-    for seed, trainer in enumerate([TRAINER, TRAINER, GELU]):
+    for seed, trainer in enumerate([OLD_TRAINER, OLD_TRAINER, OLD_TRAINER.replace("silu", "gelu")]):
         folder = write_run(real, box.runs / f"old{seed}", 3.3, trainer, seed=seed)
         (folder / "trainer.py").unlink()
         for name in ("config.json", "metrics.json"):
@@ -140,6 +243,10 @@ def test_an_ensemble_stands_for_its_chains(command, real, box):
     with pytest.raises(UserError, match="is an ensemble"):
         command("export", "a", "--slowrun", box.folder / "entry")
 
+    (box.runs / "c/self_check.json").unlink()  # its chains' verdicts count for it
+    (box.runs / "b/chain_1/self_check.json").unlink()
+    assert [command("report", name, "--json")["runs"][-1]["self_check"] for name in "bc"] == ["absent", "passed"]
+
 
 def test_numerics_separate_arms_and_a_choice_of_kernel_is_only_noted(command, real, runs):
     (plain,) = metrics(real)["paths"]
@@ -156,7 +263,7 @@ def test_numerics_separate_arms_and_a_choice_of_kernel_is_only_noted(command, re
 
 
 def test_every_setting_that_a_resume_may_change_has_been_judged():
-    free = {setting.name for setting in dataclasses.fields(gpt.Config) if gpt.is_free(setting)}
+    free = {setting.name for setting in dataclasses.fields(gpt.Config) if is_free(setting)}
     bear_on_the_result = {"target_loss", "time_budget", "patience", "eval_logit_avg"}
     assert free - set(arms.NOT_COMPARED) == bear_on_the_result | {"precision", "fp8_head", "fp8_layers"}
 
@@ -304,8 +411,10 @@ def test_provenance_names_uncommitted_files_and_holds_none_of_their_text(tmp_pat
     for name in ("my gpt.py", "secrets.yaml", "new/layer.py"):
         (tmp_path / name).write_text("x = 1\n")
 
-    project = Project(tmp_path, copied=["my gpt.py", "same.py", "new/layer.py"])
-    plan = SimpleNamespace(submission=1, snapshot={}, project=project, container="docker", python="python3")
+    project = Project(tmp_path, copied=["same.py", "new/layer.py"], bundled=["my gpt.py"])
+    plan = SimpleNamespace(
+        submission=1, snapshot={}, originals={}, project=project, container="docker", python="python3"
+    )
     (text,) = provenance.files(plan).values()
     changed = ["gone.py", "my gpt.py", "new/layer.py"]
     assert json.loads(text)["project"] == {"commit": git("rev-parse", "HEAD"), "uncommitted": changed}

@@ -14,20 +14,19 @@ from ..config.settings import Settings
 from ..environment import programs
 from ..errors import UserError
 from ..files import Json
-from ..formatting import MINUTE, plural, shortlist, table
+from ..formatting import MINUTE, table
 from ..paths import COMMAND
-from ..runs import arms, charts, comparison, evaluations, lookup, provenance, sources, speed_paths, state, sweeps
+from ..runs import arms, charts, comparison, diffs, evaluations, lookup, provenance, speed_paths, state, sweeps
 from ..runs.accounting import gpu_hours
 from ..runs.arms import Arm, Result
 from ..runs.comparison import Comparison
 from ..runs.history import finite, history_of
 from ..runs.state import PointState
 from . import pages
-from .pages import Evaluations, Rows, score
+from .pages import DIFF_LINES_ON_THE_PAGE, Evaluations, Rows, mark, score
 from .parser import Parser
 
 DIFF_LINES_PRINTED = 20
-DIFF_LINES_ON_THE_PAGE = 400
 
 # Choosing the runs
 
@@ -162,13 +161,15 @@ def arms_table(baseline: Arm, comparisons: list[Comparison]) -> Rows:
         seconds = train_seconds(arm)
         minutes = "" if seconds is None else f"{seconds / MINUTE:.2f} min"  # a track's limit leaves little to spare
         cost = [minutes, f"{total_gpu_hours(arm):.2f}"]
-        return [arm.name, str(len(arm.losses)), score(arm.mean), *against_baseline, *cost]
+        return [arm.name, str(len(arm.losses)), score(arm.mean), *against_baseline, *cost, mark(arm.self_check)]
 
-    return [
-        ["arm", "seeds", "val loss", "pairs", "difference", "95% interval", "p", "training", "GPU-hours"],
+    rows = [
+        ["arm", "seeds", "val loss", "pairs", "difference", "95% interval", "p", "training", "GPU-hours", "self-check"],
         row(baseline, ["", "baseline", "", ""]),
         *(row(each.arm, difference_cells(each)) for each in comparisons),
     ]
+    is_marked = any(cells[-1] for cells in rows[1:])
+    return rows if is_marked else [cells[:-1] for cells in rows]
 
 
 def changes_table(comparisons: list[Comparison]) -> Rows:
@@ -196,26 +197,11 @@ def evaluation_table(every: list[Arm], found: Evaluations) -> Rows:
     return [["evaluation", "arm", "seeds", "mean"], *rows] if rows else []
 
 
-def code_changes(comparisons: list[Comparison], most_lines: int) -> list[tuple[str, str]]:
-    """A heading and a diff for each other code. Several arms often share one."""
-    by_code: dict[str, list[Comparison]] = {}
-    for each in comparisons:
-        if "code" in each.changes:
-            by_code.setdefault(each.arm.settings["code"], []).append(each)
-    listings = []
-    for sharing in by_code.values():
-        lines = sources.diff(sharing[0].baseline.results[0].code, sharing[0].arm.results[0].code)
-        if len(lines) > most_lines:
-            lines = [*lines[:most_lines], f"... and {plural(len(lines) - most_lines, 'more line')}"]
-        if lines:
-            listings.append((f"The code of {shortlist([each.arm.name for each in sharing])}", "\n".join(lines)))
-    return listings
-
-
 def notes_on(results: list[Result], every: list[Arm], comparisons: list[Comparison]) -> list[str]:
     notes = [f"{result.name} is left out: {result.why_left_out}." for result in results if result.why_left_out]
     notes += [note for arm in every for note in arms.caveats(arm)]
     notes += [note for each in comparisons for note in each.notes]
+    notes += diffs.notes(every)
     described = [circumstances(arm) for arm in every]
     for key, words in (("hardware", "hardware"), ("paths", "speed paths"), ("torch", "versions of torch")):
         if len({value for about in described for value in about[key]}) > 1:
@@ -250,6 +236,7 @@ def arm_json(arm: Arm, found: Evaluations) -> Json:
         "standard_deviation": arm.deviation,
         "train_seconds": train_seconds(arm),
         "gpu_hours": total_gpu_hours(arm),
+        "self_check": arm.self_check.outcome,
         **circumstances(arm),
         "evaluations": {label: statistics.fmean(seeds.values()) for label, seeds in measures(arm, found).items()},
     }
@@ -313,11 +300,11 @@ def main(argv: list[str]) -> int:
         }
         print(json.dumps(answer, indent=1))
     else:
-        diffs = [f"{heading}:\n{text}" for heading, text in code_changes(comparisons, DIFF_LINES_PRINTED)]
-        print("\n\n".join(filter(None, [*map(table, tables.values()), *diffs, "\n".join(notes)])))
+        edits = [f"{heading}:\n{text}" for heading, text in diffs.listings(every, DIFF_LINES_PRINTED)]
+        print("\n\n".join(filter(None, [*map(table, tables.values()), *edits, "\n".join(notes)])))
     if args.html or not args.json:
         page = args.html or pages.page_folder(settings, points) / "compare.html"
-        listings = code_changes(comparisons, DIFF_LINES_ON_THE_PAGE)
+        listings = diffs.listings(every, DIFF_LINES_ON_THE_PAGE)
         pages.write_page(page, f"Compared with {baseline.name}", tables, notes, draw(every, comparisons), listings)
         print(f"\ncurves: {page}", file=sys.stderr if args.json else sys.stdout)
     return 0

@@ -10,18 +10,17 @@ from pathlib import Path
 
 from ..config.secrets import KNOWN_FORMS
 from ..config.settings import Settings
-from ..config.trainers import is_copy
 from ..environment import programs
 from ..errors import UserError
 from ..files import can_write_in, write_text
 from ..formatting import MINUTE
 from ..paths import COMMAND
 from ..render import render
-from ..runs import arms, comparison, leaderboard, lookup, provenance, sources, speed_paths
+from ..runs import arms, bundles, comparison, diffs, leaderboard, lookup, provenance, self_checks, sources, speed_paths
 from ..runs.arms import Arm, Result
 from ..runs.comparison import Comparison
 from ..runs.state import PointState
-from . import compare, pages
+from . import compare, late_self_check, pages
 
 SCRIPT = "train.py"
 LOG = "train.log"
@@ -32,6 +31,7 @@ PLACES = {"tiny": "tiny/train.py", "two_hour": "two_hour/train.py"}  # upstream;
 UPSTREAM_PACKAGES = {"datasets", "numpy", "tiktoken", "torch", "wandb", "tqdm", "triton"}
 KERNEL_PACKAGES = {"cudnn": "nvidia-cudnn-frontend", "fa3": "kernels", "fa4": "flash-attn-4"}  # by attention path
 ONLY_FOR_A_PATH = {"cudnn", "kernels", "flash_attn"}  # their modules, which the stock trainer can do without
+DIFF_LINES_IN_THE_DRAFT = 200
 START_OF_A_POINT = r"(?m)^(?=[0-9-]{10} [0-9:]{8} .+: start [0-9]+ on )"
 
 
@@ -41,7 +41,7 @@ def choose(settings: Settings, word: str | None) -> tuple[Result, Arm]:
     run = chosen[0][0]
     if any(stage.name == "chains" for stage in run.record.stages):
         raise UserError(
-            f"{run.name} is an ensemble, which train/chain.py and train/ensemble.py make in several jobs: "
+            f"{run.name} is an ensemble, which several jobs make: "
             "only a run of one trainer can be exported as one script"
         )
     results = arms.results_of(pages.training_points([(run, None)]))
@@ -67,9 +67,10 @@ def refuse_unrepeatable(result: Result) -> None:
         raise UserError(f"{name} was resumed with an edited trainer, so no one file repeats it: run it again")
     if not code.trainer:
         raise UserError(f"{name} no longer holds the trainer that it ran: put it back as trainer.py, or run it again")
-    submitted = sources.submitted_script(result.point)
-    if submitted and not is_copy(str(submitted)):
-        raise UserError(f"{name} ran {submitted.name}, which imports the trainer: make the change in a copy of that")
+    if program := sources.program_around(result.point):
+        raise UserError(f"{name} ran {program.name}, which imports the trainer: make the change in a copy of that")
+    if problem := result.self_check.problem:
+        raise UserError(f"{name} is {self_checks.MARK}, as {problem}: train it again with the self-check")
     for path in code.files.values():
         if re.search(KNOWN_FORMS, path.read_text(encoding="utf-8", errors="replace")):
             raise UserError(f"{path} holds an access token, which a pull request would publish: remove it")
@@ -99,13 +100,15 @@ def missing_packages(result: Result) -> list[str]:
     for name, path in code.files.items():
         modules = {module.partition(".")[0] for module in sources.parse(path).imports}
         imported |= modules - ONLY_FOR_A_PATH if name == sources.TRAINER else modules
+    if code.trainer and bundles.is_bundle(bundles.text_of(code.trainer)):
+        imported.add("safetensors")  # all that the harness needs, beside torch and numpy
     own = {part.removesuffix(".py") for name in code.helpers for part in Path(name).parts}
     lacking = imported - own - sources.PLUMBING - UPSTREAM_PACKAGES - sys.stdlib_module_names - {""}
     kernels = {path["windows"] for path in result.point.metrics.get("paths", [])}
     return sorted(lacking | {KERNEL_PACKAGES[kernel] for kernel in kernels & KERNEL_PACKAGES.keys()})
 
 
-def warnings_on(result: Result, log: str) -> list[str]:
+def warnings_on(result: Result, arm: Arm, log: str) -> list[str]:
     track = result.point.metrics.get("track")
     warnings = []
     if not track:
@@ -116,6 +119,8 @@ def warnings_on(result: Result, log: str) -> list[str]:
         warnings.append("It was scored on fewer tokens than the records, or with a longer context.")
     if result.saved["config"].get("time_budget"):
         warnings.append("It has a --time-budget, so another start may take another number of steps.")
+    if arm.self_check.problem:
+        warnings.append(f"Some of the other seeds are {self_checks.MARK}, as they have not passed the self-check.")
     if not log:
         warnings.append("Its log was not found.")
     if files := [name for name in result.code.helpers if not name.endswith(".py")]:
@@ -138,6 +143,23 @@ def as_code(text: object) -> str:
     return "`" + re.sub(r"[`\s]+", " ", str(text)).strip() + "`"
 
 
+def as_diff(text: str) -> str:
+    """A block of Markdown, whose fence is longer than any in the text."""
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}diff\n{text}\n{fence}"
+
+
+def edit_in_words(compared: Comparison | None, result: Result) -> list[str]:
+    """The paragraphs that show how the code differs from the baseline's."""
+    if not compared or "code" not in compared.changes:
+        return []
+    baseline = compared.baseline.results[0].code
+    paragraphs = diffs.notes_on("this run", result.code, "the baseline", baseline)
+    if text := diffs.diff(baseline, result.code, DIFF_LINES_IN_THE_DRAFT):
+        paragraphs.append(as_diff(text))
+    return paragraphs
+
+
 def export(settings: Settings, word: str | None, given: str, baseline: str | None, force: bool) -> int:
     if not given:
         raise UserError("--slowrun is empty: give a folder to write")
@@ -150,6 +172,7 @@ def export(settings: Settings, word: str | None, given: str, baseline: str | Non
     refuse_unrepeatable(result)
     compared = None if baseline is None else against(settings, baseline, result)
     print(f"exporting {result.name}", flush=True)
+    late_self_check.require(settings, result)
 
     metrics = result.point.metrics
     config = result.saved["config"]
@@ -163,11 +186,11 @@ def export(settings: Settings, word: str | None, given: str, baseline: str | Non
         "path": place,
         "ranks": min(8, metrics["world_size"]),
     }
-    script = programs.ask(settings, ["train/export_slowrun.py"], request)["script"]
+    script = programs.ask(settings, ["train", "export-slowrun"], request)["script"]
 
     log = log_of(result.point)
     packages = missing_packages(result)
-    warnings = warnings_on(result, log)
+    warnings = warnings_on(result, arm, log)
     draft = render(
         "pull_request.md.j2",
         result=result,
@@ -180,6 +203,7 @@ def export(settings: Settings, word: str | None, given: str, baseline: str | Non
         origin=provenance.read(result.point, result.saved),
         paths=speed_paths.describe(metrics),
         compared=compared,
+        edit=edit_in_words(compared, result),
         packages=packages,
         warnings=warnings,
         code=as_code,

@@ -10,7 +10,7 @@ from ..config.settings import Settings
 from ..errors import UserError
 from ..files import write_text
 from ..render import render
-from ..runs import charts, evaluations, lookup, state
+from ..runs import charts, evaluations, lookup, self_checks, state
 from ..runs.evaluations import Evaluation
 from ..runs.history import finite
 from ..runs.state import PointState
@@ -18,9 +18,16 @@ from ..runs.state import PointState
 Rows = list[list[str]]  # the first is the heading
 Evaluations = dict[str, list[Evaluation]]  # by the name of the run or point that was scored
 
+DIFF_LINES_ON_THE_PAGE = 400
+
 
 def score(value: object) -> str:
     return f"{value:.4f}" if finite(value) else ""
+
+
+def mark(standing: self_checks.Standing) -> str:
+    """A cell of the column "self-check", which is left out if all are empty."""
+    return f"{self_checks.MARK} ({standing.outcome})" if standing.problem else ""
 
 
 def without_empty_columns(rows: Rows) -> Rows:

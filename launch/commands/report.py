@@ -13,14 +13,14 @@ from ..config import sites
 from ..environment import programs
 from ..files import Json
 from ..formatting import duration, table
-from ..runs import arms, charts, evaluations, leaderboard, lookup, provenance, speed_paths, sweeps
+from ..runs import arms, charts, diffs, evaluations, leaderboard, lookup, provenance, self_checks, speed_paths, sweeps
 from ..runs.accounting import gpu_hours, training_flops
 from ..runs.arms import NOT_COMPARED, Result, config_of
 from ..runs.history import finite, history_of
 from ..runs.leaderboard import RECORDS, gap
 from ..runs.state import PointState
 from . import pages
-from .pages import Evaluations, Rows, score
+from .pages import DIFF_LINES_ON_THE_PAGE, Evaluations, Rows, mark, score
 from .parser import Parser
 
 __all__ = ["NOT_COMPARED", "RECORDS", "config_of", "gap", "gpu_hours", "main", "over_seeds", "side_by_side"]
@@ -47,14 +47,16 @@ def columns_for(varied: list[str]) -> list[str]:
 
 
 def side_by_side(points: list[PointState], configs: list[Json], varied: list[str]) -> Rows:
-    rows = [["run", "state", *varied, "val loss", "bits/byte", "training", "GPU-hours", "from the record"]]
+    rows = [
+        ["run", "state", *varied, "val loss", "bits/byte", "training", "GPU-hours", "from the record", "self-check"]
+    ]
     for point, config in zip(points, configs, strict=True):
         metrics = point.metrics
         row = [point.name, arms.standing(point)]
         row += [str(config.get(key, "")) for key in varied]
         row += [score(metrics.get("best_val_loss")), score(metrics.get("bits_per_byte"))]
         row.append(duration(metrics["train_seconds"]) if "train_seconds" in metrics else "")
-        row += [f"{gpu_hours(point):.2f}", gap(point)]
+        row += [f"{gpu_hours(point):.2f}", gap(point), mark(self_checks.standing(point))]
         rows.append(row)
     return pages.without_empty_columns(rows)
 
@@ -66,10 +68,11 @@ def over_seeds(points: list[PointState], configs: list[Json], varied: list[str])
     if "seed" not in varied or not finished:
         return []
     others = [key for key in varied if key != "seed"]
-    rows = [["arm", *others, "seeds", "mean val loss", "standard deviation", "diverged"]]
+    rows = [["arm", *others, "seeds", "mean val loss", "standard deviation", "diverged", "self-check"]]
     for arm in sorted(finished, key=lambda arm: (arm.settings["validation"], arm.mean)):
         row = [arm.name, *(str(arm.settings.get(key, "")) for key in others)]
         row += [str(len(arm.losses)), score(arm.mean), score(arm.deviation), str(len(arm.diverged) or "")]
+        row.append(mark(arm.self_check))
         rows.append(row)
     return pages.without_empty_columns(rows)
 
@@ -106,6 +109,7 @@ def figures(result: Result) -> Json:
         "train_seconds": number(metrics.get("train_seconds")),
         "gpu_hours": gpu_hours(point),
         "from_record": leaderboard.distance(point),
+        "self_check": result.self_check.outcome,
     }
 
 
@@ -124,7 +128,13 @@ def print_json(results: list[Result], found: Evaluations, notes: list[str]) -> N
         run["evaluations"] = [asdict(evaluation) for evaluation in found[result.name]]
         runs.append(run)
     summaries = [
-        {"name": arm.name, "seeds": list(arm.losses), "mean": arm.mean, "standard_deviation": arm.deviation}
+        {
+            "name": arm.name,
+            "seeds": list(arm.losses),
+            "mean": arm.mean,
+            "standard_deviation": arm.deviation,
+            "self_check": arm.self_check.outcome,
+        }
         for arm in arms.group(results)
     ]
     print(json.dumps({"schema_version": 1, "runs": runs, "arms": summaries, "notes": notes}, indent=1))
@@ -180,7 +190,8 @@ def scaling_charts(results: list[Result]) -> list[tuple[str, str]]:
 
 
 def notes_on(results: list[Result], varied: list[str], scaling: bool) -> list[str]:
-    notes = [note for arm in arms.group(results) for note in arms.caveats(arm)]
+    every = arms.group(results)
+    notes = [note for arm in every for note in arms.caveats(arm)] + diffs.notes(every)
     if len(varied) > MOST_COLUMNS:
         notes.append(f"The runs differ in {len(varied)} settings. --csv, --json and `compare` show them all.")
     if "validation" in varied:
@@ -200,7 +211,8 @@ def write_page(path: Path, results: list[Result], tables: dict[str, Rows], notes
         notes = [*notes, f"Not recorded for these runs: {', '.join(absent)}."]
     names = {result.point.run.name for result in results}
     title = names.pop() if len(names) == 1 else f"{len(results)} runs"
-    pages.write_page(path, title, tables, notes, drawn)
+    listings = diffs.listings(arms.group(results), DIFF_LINES_ON_THE_PAGE)
+    pages.write_page(path, title, tables, notes, drawn, listings)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -1,4 +1,4 @@
-"""Exit non-zero unless a run finished, its losses are finite and fell, its files agree and its weights load."""
+"""Exit non-zero unless a run finished, its loss fell, its files agree, its weights load and any edit was checked."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..environment import programs
 from ..errors import UserError
 from ..files import Json, read_json
 from ..paths import ROOT
-from ..runs import diagnose, lookup, results, speed_paths, state
+from ..runs import diagnose, lookup, results, self_checks, speed_paths, state
 from ..runs.history import finite, history_of
 from ..runs.state import PointState
 from .parser import Parser
@@ -88,9 +88,11 @@ def check_weights(point: PointState, settings: Settings) -> Check:
         return failed_with_advice("weights", "there are no weights", point)
     if not results.is_whole(path):
         return failed_with_advice("weights", "the weights do not load", point)
-    code = ROOT if point.stage.foreign else point.run.code  # the first release's sampler knows only its own model
+    # An older snapshot has a sampler of its own. The first release's knows only its own model.
+    has_own_sampler = (point.run.code / "train/sample.py").exists() and not point.stage.foreign
+    code, sampler = (point.run.code, ["train/sample.py"]) if has_own_sampler else (ROOT, ["train", "sample"])
     try:
-        count = programs.ask(settings, ["train/sample.py", str(path), "--check"], code=code)
+        count = programs.ask(settings, [*sampler, str(path), "--check"], code=code)
     except UserError as error:
         if point.stage.foreign and "ModuleNotFoundError" in str(error):  # only its job had that package
             return Check("weights", True, "the weights' file is whole; its trainer cannot be imported here to load it")
@@ -105,6 +107,18 @@ def check_data(point: PointState) -> Iterator[Check]:
     surveys = read_json(point.folder / "config.json").get("data", {}).get("surveys")
     if submitted and surveys and submitted != hashlib.sha256(json.dumps(surveys).encode()).hexdigest():
         yield Check("data", False, "it trained on other data than it was submitted with")
+
+
+def check_code(point: PointState) -> Iterator[Check]:
+    """The shipped trainer needs no self-check, and the runs of older releases had none."""
+    standing = self_checks.standing(point)
+    if standing.problem:
+        advice = "train it again without SELF_CHECK=0, --no-self-check or CHECK_TRAINER=0"
+        if standing.outcome == "lost":
+            advice = f"put that back as {point.folder / 'trainer.py'}"
+        yield Check("self_check", False, f"{standing.problem}. Next: {advice}")
+    elif standing.outcome == "passed":
+        yield Check("self_check", True, "its edited trainer passed the self-check")
 
 
 def check_cuda(metrics: Json) -> Check:
@@ -179,6 +193,7 @@ def checks(point: PointState, args: argparse.Namespace, settings: Settings) -> I
         yield from check_losses(metrics, rows)
         yield check_history(metrics, rows, damage)
         yield from check_data(point)
+        yield from check_code(point)
         if not point.stage.foreign or ran_a_copy(point):  # another trainer's weights are its own affair
             yield check_weights(point, settings)
     yield from check_demands(point, args)

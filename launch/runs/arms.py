@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from ..files import Json, read_json
 from ..formatting import shortlist
-from . import sources, speed_paths
+from . import self_checks, sources, speed_paths
 from .history import finite
 from .state import PointState
 
@@ -21,14 +21,15 @@ NOT_COMPARED = (
     # Places, names and records. The data is compared by its digests, and so are the weights that a run starts from.
     *("run_dir", "input_bin", "input_val_bin", "init_from", "mirror", "logit_avg_dir", "save_result", "output_json"),
     *("run_name", "wandb_project", "wandb_group", "track", "flop_count", "peak_tflops", "profile"),
-    *("checkpoint_every", "checkpoint_minutes", "hang_timeout"),
+    *("checkpoint_every", "checkpoint_minutes", "hang_timeout", "self_check"),
     # Ways to compute the same thing.
     *("device", "device_batch_size", "activation_checkpointing", "compile", "tune", "trial_timeout", "attention"),
     *("fused_sums", "fused_norms", "joined_products", "weight_copies", "compiler_tuning"),
     # These count by what they led to: the seed, the shape and the precision.
     *("chain", "depth", "cpu_bf16"),
 )
-OUR_KEYS = ("code", "data", "validation", "hardware")  # a field that an edit adds may have one of these names
+# A field that an edit adds may have one of these names.
+OUR_KEYS = ("code", "data", "validation", "hardware", "micro_batch", "ranks")
 SEED_IN_A_NAME = r"(?:^|_)seed=([^_]+)"
 
 Seed = int | str | None  # None: another program's, which was given no --seed
@@ -50,6 +51,20 @@ def data_of(saved: Json) -> Json:
     return {"data": digest_of(train), "validation": validation}
 
 
+def in_turn(values: Iterable[object]) -> object:
+    """The one value that a run had, or those that it had one after another."""
+    distinct = list(dict.fromkeys(values))
+    if len(distinct) > 1:
+        return " then ".join(map(str, distinct))
+    return distinct[0] if distinct else None
+
+
+def division_of(metrics: Json) -> Json:
+    """How a step's rows were divided. The ranks decide which rows share a micro-batch, and how it is padded."""
+    ranks = [count for _, count in metrics.get("hardware", [])] or [metrics.get("world_size")]
+    return {"micro_batch": in_turn(metrics.get("micro_batches", [])), "ranks": in_turn(ranks)}
+
+
 def our_trainers_config(point: PointState, saved: Json) -> Json:
     metrics = point.metrics
     given = saved["config"]
@@ -62,6 +77,8 @@ def our_trainers_config(point: PointState, saved: Json) -> Json:
         config["hardware"] = speed_paths.hardware(metrics)
     if "ensemble_members" in metrics:
         config["ensemble_members"] = metrics["ensemble_members"]
+    if self_checks.standing(point).depends_on_micro_batch:
+        config |= division_of(metrics)
     return config | speed_paths.numerics(metrics, given) | data_of(saved)
 
 
@@ -156,6 +173,10 @@ class Result:
     def code(self) -> sources.Code:
         return sources.code_of(self.point, self.saved)
 
+    @functools.cached_property
+    def self_check(self) -> self_checks.Standing:
+        return self_checks.standing(self.point)
+
 
 def results_of(points: Iterable[PointState]) -> list[Result]:
     return [Result(point, config_of(point)) for point in points]
@@ -182,6 +203,11 @@ class Arm:
     @property
     def diverged(self) -> list[Result]:
         return [result for result in self.results if result.why_left_out == "diverged"]
+
+    @property
+    def self_check(self) -> self_checks.Standing:
+        """The worst of the runs that its figures rest on."""
+        return self_checks.combined([result.self_check for result in self.counted or self.results])
 
     @functools.cached_property
     def losses(self) -> dict[Seed, float]:
@@ -224,6 +250,14 @@ def share_chains(ensembles: Arm) -> bool:
 def caveats(arm: Arm) -> list[str]:
     """What a reader of the arm's mean should know."""
     notes = []
+    for problem in self_checks.PROBLEMS.values():
+        if names := [result.name for result in arm.results if result.self_check.problem == problem]:
+            notes.append(f"{shortlist(names)}: {self_checks.MARK}, as {problem}. Do not trust its loss.")
+    if arm.self_check.depends_on_micro_batch:
+        notes.append(
+            f"The self-check found that the gradient of {arm.name} depends on the micro-batch, "
+            "so its runs are one arm only if they have the same micro-batch size and number of ranks."
+        )
     for seed in arm.losses:
         repeats = [result.name for result in arm.counted if result.seed == seed]
         if len(repeats) > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..files import Json
 from ..formatting import plural, shortlist
-from . import significance
+from . import self_checks, significance
 from .arms import Arm
 from .significance import ALPHA, MOST_SEEDS, Difference
 
@@ -35,7 +35,24 @@ class Comparison:
 
     @property
     def outcome(self) -> str:
-        """One word for programs. Leaving out the seeds that diverged flatters a side, so it then cannot win."""
+        """One word for programs. A side that has not passed its self-check cannot win: it may have seen the answers."""
+        winner = {"better": self.arm, "worse": self.baseline}.get(self.measured)
+        return "unverified" if winner and winner.self_check.problem else self.measured
+
+    @property
+    def verdict(self) -> str:
+        words = self.measured_in_words
+        if self.outcome == "unverified" and self.found:
+            words = f"its loss is {'lower' if self.found.mean < 0 else 'higher'}, by {abs(self.found.mean):.4f}"
+        if self.arm.self_check.problem:
+            return f"{self_checks.MARK}, as it has not passed the self-check; {words}"
+        if self.baseline.self_check.problem:
+            return f"the baseline is {self_checks.MARK}, as it has not passed the self-check; {words}"
+        return words
+
+    @property
+    def measured(self) -> str:
+        """By the losses alone. Leaving out the seeds that diverged flatters a side, so it then cannot win."""
         if not is_comparable(self.baseline, self.arm):
             return "incomparable"
         if self.arm.diverged:
@@ -49,10 +66,10 @@ class Comparison:
         return "unclear" if self.baseline.diverged else "worse"
 
     @property
-    def verdict(self) -> str:
-        if self.outcome == "incomparable":
+    def measured_in_words(self) -> str:
+        if self.measured == "incomparable":
             return "not comparable: it was scored on other validation tokens. Score both on the same with `eval`"
-        if self.outcome == "diverged":
+        if self.measured == "diverged":
             words = f"diverged in {len(self.arm.diverged)} of {plural(len(self.arm.results), 'run')}"
             return f"{words}; the figures leave that out, and so flatter it" if self.found else words
         if not self.found:
@@ -61,8 +78,8 @@ class Comparison:
             return "cannot tell: every seed of a side gave the same loss. Check that the seed takes effect"
         if self.found.method == "single":
             return f"cannot tell from a single seed: run both with the same {FEWEST_SEEDS} seeds"
-        if self.outcome in ("better", "worse"):
-            return f"{self.outcome} than the baseline, by {abs(self.found.mean):.4f}"
+        if self.measured in ("better", "worse"):
+            return f"{self.measured} than the baseline, by {abs(self.found.mean):.4f}"
         if self.is_significant:
             return "cannot tell: the baseline diverged on some seeds, and its figures leave that out"
         if self.found.interval == (0, 0):

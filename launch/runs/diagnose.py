@@ -203,7 +203,7 @@ def why_failed(point: PointState) -> Explanation:
     bundle = point.run.bundle_of(point.leaf)
     if bundle and point.run.record.bundles[bundle.name].original:  # the user's copy, of which the job runs a bundle
         return Explanation(errors[0][:300], "fix that and submit again; or fix it in {bundle}, then {resume}")
-    if point.run.record.cwd:  # the user's own trainer, in a bundle or a snapshot
+    if point.run.record.cwd:  # the user's own trainer, in a snapshot
         return Explanation(errors[0][:300], "fix that and submit again; or fix it in {project}, then {resume}")
     return Explanation(errors[0][:300], "fix that, then {resume}")
 
@@ -241,7 +241,7 @@ def explain(point: PointState) -> Explanation:
         command=COMMAND,
         name=point.name,
         job=point.job,
-        project=run.bundle_of(point.leaf) or run.folder / "project",
+        project=run.folder / "project",
         bundle=run.bundle_of(point.leaf),
         log_dir=shlex.quote(run.record.log_dir),
     )

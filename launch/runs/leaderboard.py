@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..files import read_json
+from . import self_checks
 from .arms import standing
 from .history import finite
 from .state import PointState
@@ -25,6 +26,8 @@ def distance(point: PointState) -> float | None:
     """The run's loss less its track's record; None where that would mean nothing."""
     loss = point.metrics.get("best_val_loss")
     if standing(point) != "completed" or not finite(loss) or not is_scored_as_the_records(point):
+        return None
+    if self_checks.standing(point).problem:
         return None
     return loss - RECORDS[point.metrics["track"]["name"]]
 
