@@ -1,15 +1,19 @@
-"""status, verify, report, sample and doctor, on copies of one real run."""
+"""status, verify, report, sample, doctor and `export --standalone`, on copies of one real run."""
 
 import json
 import os
 import shutil
+import sys
 import tomllib
 
 import pytest
-from support import BRIEF, ROOT, Box, train
+from support import BRIEF, ROOT, SMALL, TWO_GROUPS, Box, losses, metrics, run, train
+from trainers import write_copy
+from written_runs import TRAINER, write_point, write_record, write_run
 
 from launch import record
-from launch.runs import diagnose, state
+from launch.errors import UserError
+from launch.runs import bundles, diagnose, state
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +90,60 @@ def test_commands_take_a_folder_that_the_trainer_wrote_by_itself(box, data):
     train(data, box.folder / "by-hand", *BRIEF)
     assert failed_checks(box, "by-hand") == []
     assert box("sample", "by-hand", "--prompt", "The", "--tokens", "9").stdout.startswith("The")
+
+
+def test_a_standalone_file_trains_alone_to_the_same_loss(box, folder, data):
+    alone = box.folder / "alone"
+    box("export", "--standalone", alone / "train.py")
+    assert os.listdir(alone) == ["train.py"]
+    flags = [*BRIEF, f"--input-bin={data}", "--run-dir=again"]
+    run(sys.executable, "-I", "train.py", *flags, cwd=alone, **TWO_GROUPS)
+    assert losses(alone / "again") == losses(folder)
+    assert metrics(alone / "again")["best_val_loss"] == metrics(folder)["best_val_loss"]
+
+
+def test_a_standalone_file_is_the_runs_own_or_the_copys_and_replaces_nothing_unasked(command, real, box, monkeypatch):
+    target = box.folder / "out.py"
+    folder = write_run(real, box.runs / "run", 3.3, beside={"helper.py": ""})
+    for _ in range(2):  # the same file again loses nothing
+        assert "also needs helper.py" in command("export", "run", "--standalone", target)
+    assert target.read_bytes() == (folder / "trainer.py").read_bytes()
+
+    copy = write_copy(box.folder / "my_gpt.py", ("\nimport math\n", "\nimport math  # mine\n"))
+    monkeypatch.setenv("TRAINER", str(copy))
+    command("export", "--standalone", target, "--force")
+    assert bundles.trainer_within(target.read_text()) == copy.read_text()
+
+    write_point(real, box.runs / "arms/a", 3.3)
+    write_point(real, box.runs / "arms/b", 3.3, TRAINER + "x = 1\n")
+    write_record(box.runs / "arms", ["a", "b"])
+    refusals = {
+        "out.py exists": ["run", "--standalone", target],
+        "own source": ["run", "--standalone", folder / "trainer.py", "--force"],
+        "is a folder": ["run", "--standalone", box.folder],
+        "is empty": ["--standalone", ""],
+        "name one, such as arms/b": ["arms", "--standalone", target, "--force"],
+    }
+    for message, words in refusals.items():
+        with pytest.raises(UserError, match=message):
+            command("export", *words)
+    assert bundles.trainer_within(target.read_text()) == copy.read_text()
+
+
+@pytest.mark.slow
+def test_an_edited_run_of_an_older_release_keeps_its_verdict_and_is_checked_before_it_is_an_entry(box, second_release):
+    line = "            hidden = F.silu(gate) * up\n"
+    edits = {"sound": line.replace("silu", "gelu"), "leak": line + "            hidden = hidden + hidden.roll(-1, 1)\n"}
+    for name, new in edits.items():
+        original = second_release / "train/train_gpt.py"
+        copy = write_copy(box.folder / f"{name}/my_gpt.py", (line, new), original=original)
+        flags = [*SMALL, "--max-train-steps=6", "--eval-tokens=1000"]
+        box("train_tiny", "--", *flags, root=second_release, RUN_NAME=name, TRAINER=copy)
+    assert failed_checks(box, "leak") == []
+    message = box.refuses("export", "leak", "--slowrun", "entry", SLOWRUN_SELF_CHECK=0)
+    assert "fails the self-check" in message and not (box.folder / "entry").exists()
+    assert "self-check: passed" in box("export", "sound", "--slowrun", "entry", "--baseline", "leak").stdout
+    assert f"\n+{edits['sound']}" in (box.folder / "entry/pull_request.md").read_text()
 
 
 def test_report_compares_runs_and_keeps_names_as_text(box, folder):
