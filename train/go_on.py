@@ -7,6 +7,7 @@ A later trainer does this by itself. `resume` copies this file into the run fold
 
 from __future__ import annotations
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Any
 
 def main() -> None:
     path = Path(sys.argv.pop(1))
+    if b"\n# ==== trainer: " in path.read_bytes():  # a bundle goes on by itself
+        os.execv(sys.executable, [sys.executable, str(path), *sys.argv[1:]])
     sys.path.insert(0, str(path.parent))
     trainer = runpy.run_path(str(path), run_name="train_gpt")
 

@@ -43,19 +43,30 @@ def worker(job: dict[str, Any]) -> None:
         raise RuntimeError(f"rank {env['RANK']} on {socket.gethostname()} exited with code {rank.returncode}")
 
 
-def copy_code(target: Path) -> None:
-    """Tau may send the workers this file alone, so they run a copy of the code in the shared folder."""
-    here = Path(__file__).parent
-    for source in [*here.glob("*.py"), *here.glob("recipes/*.toml")]:
-        copy = target / source.relative_to(here)
-        if not copy.exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(source.read_bytes())
+def copy_code(folder: Path) -> Path:
+    """Tau may send the workers this file alone, so they run the trainer's bundle in the run folder, which they share.
+
+    A run that has begun goes on with the code that it has. One from before bundles has a copy of train/.
+    """
+    from harness.files import atomic
+    from harness.source import source_of
+    from train_gpt import Trainer
+
+    if (folder / "code/train/train_gpt.py").exists():
+        return folder / "code/train/train_gpt.py"
+    if not (folder / "trainer.py").exists():
+        bundle = source_of(Trainer)
+        with atomic(folder / "trainer.py") as handle:
+            handle.write(bundle)
+    return folder / "trainer.py"
 
 
 def tau_program() -> list[str]:
     """Point the trainer at Tau's folders, and check its settings before any worker is started."""
-    from train_gpt import Data, UserError, parse_config
+    from harness.data import Data
+    from harness.errors import UserError
+    from harness.flags import parse_config
+    from train_gpt import Config
 
     env = os.environ
     name = env.setdefault("SLOWRUN_RUN_NAME", env.get("TAU_RUN_NAME", "default"))
@@ -66,13 +77,12 @@ def tau_program() -> list[str]:
         data = data / "datasets/fineweb"
     env.setdefault("SLOWRUN_INPUT_BIN", str(data))
     try:
-        cfg, _ = parse_config([])
+        cfg, _ = parse_config([], Config)
         Data(cfg)
+        (folder / "stellar").mkdir(parents=True, exist_ok=True)
+        return [str(copy_code(folder.absolute()))]
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
-    (folder / "stellar").mkdir(parents=True, exist_ok=True)
-    copy_code(folder / "code/train")
-    return [str(folder / "code/train/train_gpt.py")]
 
 
 def publish_history(folder: Path) -> None:

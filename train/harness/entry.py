@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -43,22 +44,35 @@ def hand_over_fine_tuning(trainer: Any) -> None:
     os.execv(sys.executable, [sys.executable, str(folder), "finetune", *named, *sys.argv[1:]])
 
 
+def refuse_other_classes(program: Program) -> None:
+    """A program extends the classes Config, Schedule and Engine, so it would pass over others that a Trainer names."""
+    for role in ("config_class", "schedule_class", "engine_class"):
+        named = getattr(program.trainer, role)
+        if not issubclass(getattr(program, role), named):
+            own = role.removesuffix("_class").capitalize()
+            leave(1, f"error: this job is built on {own}, and would not see {named.__name__}: make the edit in {own}")
+
+
 def start(trainer: Any, program_class: type[Program] = Program) -> NoReturn:
     """Be one rank of a run of this Trainer class, or answer the launcher's question about one."""
     program = program_class(trainer)
+    refuse_other_classes(program)
     answer_if_asked(program)
     if not program.takes_init_from:
         hand_over_fine_tuning(trainer)
 
+    until_parsed = contextlib.ExitStack()  # `launch` never returns, and the flags may name a temporary file
+
     def run(cfg: Any, world: World) -> None:
+        until_parsed.close()
         cfg = program.settle(cfg)
         if program.is_checked:
             require_self_check(trainer, cfg, world, source_digest(program.config_class))
         program.run(cfg, world)
 
     try:
-        with program.flags(sys.argv[1:]) as flags:
-            sys.argv[1:] = flags
+        with until_parsed:
+            sys.argv[1:] = until_parsed.enter_context(program.flags(sys.argv[1:]))
             launch(run, program.config_class)
     except (UserError, OSError) as error:
         leave(1, f"error: {error}")

@@ -1,40 +1,36 @@
 """Fit a mixture of the chains' snapshots on held-out training documents, and score it on validation.
 
-    python train/ensemble.py --recipe unlimited --input-bin DATA --run-dir RUN      # reads RUN/chain_*/
+    python train ensemble --recipe unlimited --input-bin DATA --run-dir RUN      # reads RUN/chain_*/
 
 It takes the chains' flags. Like them it stops when asked, and resumes with any number of processes.
 """
 
 from __future__ import annotations
 
+import shutil
 import time
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from chain import ChainConfig, hold_out
 from torch import Tensor
-from train_gpt import (
-    FORMAT_VERSION,
-    GPT,
-    Loader,
-    Phase,
-    Record,
-    Resumable,
-    UserError,
-    World,
-    count_parameters,
-    evaluate,
-    launch,
-    named_state,
-    read_json,
-    read_tensors,
-    track_result,
-    validation_rows,
-    write_json,
-    write_tensors,
-)
+
+from harness.batches import Loader, validation_rows
+from harness.engine import evaluate
+from harness.errors import UserError
+from harness.files import FORMAT_VERSION, read_json, read_tensors, write_json, write_tensors
+from harness.kernel_choice import kernels_for_all
+from harness.model import build_model, restored_phase
+from harness.older_formats import with_present_names
+from harness.parameters import count_parameters, named_state
+from harness.program import Program
+from harness.ranks import World
+from harness.records import track_result
+from harness.resumable import Resumable
+from harness.saved_files import trainer_of
+from programs.chain_config import ChainConfig, hold_out
+from train_gpt import Phase
 
 SIZES = (8, 16, 32, 64, 128, 256)  # of the mixtures that are scored
 HELD_OUT_ROWS = 64
@@ -96,7 +92,9 @@ class Ensemble(Resumable):
             for step, loss in metrics["validations"]:
                 members.append((f"{folder.name}/snapshots/step_{step:09d}.safetensors", loss))
         if not members:
-            raise UserError(f"there are no chains in {self.folder}: train them with chain.py, into chain_0 and so on")
+            raise UserError(
+                f"there are no chains in {self.folder}: train them with `python train chain`, into chain_0 and so on"
+            )
         return {"members": members, "chains": chains}
 
     def probabilities(self, member: int, rows: Tensor, total: int) -> Tensor:
@@ -104,11 +102,13 @@ class Ensemble(Resumable):
         world = self.world
         name, _ = self.members[member]
         tensors, about = read_tensors(self.folder / name) if world.rank == 0 else ({}, {})
+        if tensors:
+            tensors = with_present_names(tensors, about)
         for key, x in named_state(self.model).items():
             if tensors:
                 x.copy_(tensors[key])
             world.share(x)
-        phase = Phase(**world.tell(about.get("phase")))
+        phase = restored_phase(Phase(), world.tell(about.get("phase")))
         losses = evaluate(self.model, world, rows, total, phase, self.cfg.device_batch_size)
         return (-losses).exp().flatten().cpu()
 
@@ -119,7 +119,7 @@ class Ensemble(Resumable):
         self.members = found["members"]
         self.chains = found["chains"]
         self.steps = len(self.members) + min(len(self.members), SIZES[-1])
-        self.model = GPT(cfg, self.data.vocab, world.kernels(cfg), world.device).requires_grad_(False)
+        self.model = build_model(cfg, self.data.vocab, kernels_for_all(cfg, world), world.device).requires_grad_(False)
         self.model.bos = self.data.bos
 
         held = hold_out(cfg, self.data)
@@ -173,7 +173,7 @@ class Ensemble(Resumable):
     def work(self) -> None:
         self.set_up()
         self.resume()
-        self.record = Record(self.cfg, self.data, self.world, self.state.step)
+        self.open_record(self.state.step)
         self.report("running")
         while self.state.step < self.steps:
             self.take_step()
@@ -187,6 +187,15 @@ class Ensemble(Resumable):
                 return
         self.finish()
 
+    def keep_member(self, path: Path) -> None:
+        """Make it the run's weights. If the code has changed since its chain, the trainer that wrote it comes along."""
+        tensors, about = read_tensors(path)
+        weights = self.folder / "model.safetensors"
+        write_tensors(weights, tensors, about)
+        digest = about.get("trainer_sha256")
+        if digest and not trainer_of(weights, digest) and (its_trainer := trainer_of(path, digest)):
+            shutil.copyfile(its_trainer, self.folder / f"trainer.{digest[:8]}.py")
+
     def finish(self) -> None:
         best, best_loss = min(self.members, key=lambda member: member[1])
         loss = list(self.state.scores.values())[-1]  # the largest mixture's, not the one that validation would pick
@@ -194,7 +203,7 @@ class Ensemble(Resumable):
             names = [name for name, _ in self.members]
             weights = dict(zip(names, self.state.weights, strict=True))
             write_json(self.folder / "ensemble.json", {"schema_version": FORMAT_VERSION, "weights": weights})
-            write_tensors(self.folder / "model.safetensors", *read_tensors(self.folder / best))
+            self.keep_member(self.folder / best)
 
         # The rules take the chains to have run side by side.
         seconds = max(chain["train_seconds"] for chain in self.chains)
@@ -226,11 +235,14 @@ class Ensemble(Resumable):
         )
 
 
-def main(cfg: ChainConfig, world: World) -> None:
-    if not Path(cfg.run_dir).is_dir():
-        raise UserError(f"{cfg.run_dir} does not exist: give --run-dir the folder that holds chain_0 and the others")
-    Ensemble(cfg, world).run()
+class EnsembleProgram(Program):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self.config_class = ChainConfig
 
-
-if __name__ == "__main__":
-    launch(main, ChainConfig)
+    def run(self, cfg: ChainConfig, world: World) -> None:
+        if not Path(cfg.run_dir).is_dir():
+            raise UserError(
+                f"{cfg.run_dir} does not exist: give --run-dir the folder that holds chain_0 and the others"
+            )
+        Ensemble(cfg, world).run()

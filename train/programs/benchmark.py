@@ -1,6 +1,6 @@
 """Measure what an allocation is worth, after checking each fast path against the plain one.
 
-    torchrun --standalone --nproc-per-node 8 train/benchmark.py --recipe tiny --run-dir runs/benchmark
+    torchrun --standalone --nproc-per-node 8 train benchmark --recipe tiny --run-dir runs/benchmark
 
 It takes the trainer's flags, trains on random tokens, and writes benchmark.json and a report, benchmark.md.
 """
@@ -13,13 +13,29 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import train_gpt as gpt
 from torch import Tensor
+
+from harness.batches import epoch_rows
+from harness.config import opt, overridden
+from harness.data import TOKENIZERS
+from harness.entry import start
+from harness.errors import UserError
+from harness.files import FORMAT_VERSION, atomic, write_json, write_tensors
+from harness.kernel_choice import kernels_for_all
+from harness.kernels import DTYPES, Kernels, describe_path
+from harness.model import build_model
+from harness.parameters import count_parameters
+from harness.program import Program
+from harness.ranks import World, device_name
+from harness.records import matrix_rate, telemetry, versions
+from harness.trials import Trial, allowed_error, checked_gradients, scramble, worst_error
+from harness.tuner import make_tuner, tunes
+from train_gpt import Config, Engine, Phase, Schedule, Trainer
 
 NCCL_LOG = Path(tempfile.gettempdir(), f"slowrun-nccl-{os.getpid()}.log")
 
@@ -39,57 +55,60 @@ KERNEL_KINDS = {
 
 
 @dataclass
-class BenchmarkConfig(gpt.Config):
-    seconds: float = gpt.opt(20.0, "how long each phase of the recipe is timed")
+class BenchmarkConfig(Config):
+    """Check each fast path against the plain one, and measure what an allocation is worth."""
+
+    IS_PROGRAM = True
+
+    seconds: float = opt(20.0, "how long each phase of the recipe is timed")
 
 
-def gradients(cfg: gpt.Config, kernels: gpt.Kernels, device: torch.device) -> tuple[float, list[Tensor]]:
+def gradients(cfg: Config, kernels: Kernels, device: torch.device) -> tuple[float, list[Tensor]]:
     """The loss of a small model with scrambled weights, and its gradients."""
-    model = gpt.GPT(cfg, 1000, kernels, device)
-    gpt.scramble(model)
+    model = build_model(cfg, 1000, kernels, device)
+    scramble(model)
     rows = torch.randint(1000, (2, cfg.seq_len + 1), generator=torch.Generator().manual_seed(0)).to(device)
-    phase = gpt.Phase(offsets=tuple(weight for weight, _, _ in cfg.mtp_offsets))
+    phase = Phase(offsets=tuple(weight for weight, _, _ in cfg.mtp_offsets))
     with model.autocast():
         loss, _ = model.loss(model(rows[:, :-1], phase), rows, torch.ones(2, device=device), phase)
     loss.backward()
-    return loss.item(), gpt.checked_gradients(model)
+    return loss.item(), checked_gradients(model)
 
 
-def check_fast_paths(cfg: gpt.Config, kernels: gpt.Kernels, device: torch.device) -> Iterator[tuple[str, float, bool]]:
+def check_fast_paths(cfg: Config, kernels: Kernels, device: torch.device) -> Iterator[tuple[str, float, bool]]:
     """Switch the usual paths on one after the other: each one's name, its worst gradient's error, and the verdict."""
-    small = replace(
-        cfg, n_layer=2, n_embd=256, n_head=2, mlp_hidden=0, seq_len=256, dropout=0.0, windows=[[0, 0.5, 1.0]]
-    )
-    plain_loss, plain = gradients(small, gpt.Kernels(), device)
+    shape = {"n_layer": 2, "n_embd": 256, "n_head": 2, "mlp_hidden": 0, "seq_len": 256}
+    small = overridden(cfg, shape | {"dropout": 0.0, "windows": [[0, 0.5, 1.0]]})
+    plain_loss, plain = gradients(small, Kernels(), device)
     steps = {
-        kernels.precision: gpt.Kernels(kernels.precision),
-        "compile": gpt.Kernels(kernels.precision, compile=kernels.compile),
-        f"{kernels.windows} windows": gpt.Kernels(kernels.precision, kernels.windows, kernels.compile),
-        "fp8 head": gpt.Kernels(kernels.precision, kernels.windows, kernels.compile, kernels.fp8),
+        kernels.precision: Kernels(kernels.precision),
+        "compile": Kernels(kernels.precision, compile=kernels.compile),
+        f"{kernels.windows} windows": Kernels(kernels.precision, kernels.windows, kernels.compile),
+        "fp8 head": Kernels(kernels.precision, kernels.windows, kernels.compile, kernels.fp8),
     }
-    before = gpt.Kernels()
+    before = Kernels()
     for name, path in steps.items():
         if path != before:
             loss, grads = gradients(small, path, device)
-            error = gpt.worst_error(grads, plain)
-            yield name, error, error < gpt.allowed_error(path) and abs(loss / plain_loss - 1) < 0.01
+            error = worst_error(grads, plain)
+            yield name, error, error < allowed_error(path) and abs(loss / plain_loss - 1) < 0.01
         before = path
 
 
-def all_reduce_rate(world: gpt.World) -> float | None:
+def all_reduce_rate(world: World) -> float | None:
     """Bus bandwidth in bytes/s, as nccl-tests counts it."""
     if world.size == 1:
         return None
     x = torch.zeros(2**26 if world.device.type == "cuda" else 2**22, device=world.device)
     world.sum(x)[0].item()
-    start = time.perf_counter()
+    began = time.perf_counter()
     for _ in range(5):
         world.sum(x)
     x[0].item()
-    return 5 * x.nbytes * 2 * (world.size - 1) / world.size / (time.perf_counter() - start)
+    return 5 * x.nbytes * 2 * (world.size - 1) / world.size / (time.perf_counter() - began)
 
 
-def transport(world: gpt.World) -> str:
+def transport(world: World) -> str:
     if world.device.type != "cuda":
         return "gloo over TCP"
     log = NCCL_LOG.read_text() if NCCL_LOG.exists() else ""
@@ -99,9 +118,9 @@ def transport(world: gpt.World) -> str:
 
 def write_rate(folder: Path) -> float:
     x = torch.rand(2**26)
-    start = time.perf_counter()
-    gpt.write_tensors(folder / "probe.safetensors", {"x": x}, {})
-    seconds = time.perf_counter() - start
+    began = time.perf_counter()
+    write_tensors(folder / "probe.safetensors", {"x": x}, {})
+    seconds = time.perf_counter() - began
     (folder / "probe.safetensors").unlink()
     return x.nbytes / seconds
 
@@ -121,24 +140,24 @@ def time_by_kind(step: Callable[[], Any], device: torch.device) -> dict[str, flo
     return {kind: time / total for kind, time in times.items() if time}
 
 
-def seconds_per_step(step: Callable[[], Any], seconds: float, world: gpt.World) -> float:
+def seconds_per_step(step: Callable[[], Any], seconds: float, world: World) -> float:
     step()  # the first one compiles
     times: list[float] = []
     while not times or not world.agree(sum(times) >= seconds)[0]:
-        start = time.perf_counter()
+        began = time.perf_counter()
         step()
-        times.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - began)
     return sum(times) / len(times)
 
 
-def vocabulary(cfg: gpt.Config) -> int:
-    return cfg.vocab_size or gpt.TOKENIZERS["gpt2"][0]
+def vocabulary(cfg: Config) -> int:
+    return cfg.vocab_size or TOKENIZERS["gpt2"][0]
 
 
-def time_recipe(cfg: BenchmarkConfig, kernels: gpt.Kernels, world: gpt.World) -> dict[str, Any]:
+def time_recipe(cfg: BenchmarkConfig, kernels: Kernels, world: World) -> dict[str, Any]:
     """Tokens/s and FLOP/s over a whole run, from timing each of its phases."""
-    engine = gpt.Engine(replace(cfg), vocabulary(cfg), kernels, world)
-    schedule = gpt.Schedule(cfg, gpt.epoch_rows(cfg, 10**8), gpt.count_parameters(engine.model))
+    engine = Engine(replace(cfg), vocabulary(cfg), kernels, world)
+    schedule = Schedule(cfg, epoch_rows(cfg, 10**8), count_parameters(engine.model))
     total = cfg.batch_rows
     if not kernels.compile and total > 2 * engine.micro * world.size:
         # A slow device gets a part of the batch. That overstates the optimizer's share, which is small there.
@@ -164,25 +183,25 @@ def time_recipe(cfg: BenchmarkConfig, kernels: gpt.Kernels, world: gpt.World) ->
         seconds += len(steps) * pace
         flops += len(steps) * schedule.flops(engine.model, steps[0])[1]
 
-    memory = gpt.telemetry(world.device)
+    memory = telemetry(world.device)
     return {
         "tokens_per_second": 100 * tokens / seconds,
         "flops_per_device": flops * tokens / seconds / world.size,
         "peak_memory_gb": memory.get("system/gpu_memory_gb", memory["system/host_memory_gb"]),
         "micro_batch": engine.micro_size(total, schedule.at(0)),
-        "parameters": gpt.count_parameters(engine.model),
+        "parameters": count_parameters(engine.model),
         "profile": time_by_kind(functools.partial(take_step, 0), world.device),
     }
 
 
-def check_usual_paths(cfg: gpt.Config, kernels: gpt.Kernels, world: gpt.World) -> dict[str, float]:
+def check_usual_paths(cfg: Config, kernels: Kernels, world: World) -> dict[str, float]:
     errors = {}
     for name, error, passed in check_fast_paths(cfg, kernels, world.device):
         world.say(f"check        {name}: gradients differ from the plain path's by at most {error:.2%}")
         errors[name] = error
         if not passed:
-            raise gpt.UserError(
-                f"{name} gives wrong results on {gpt.device_name(world.device)}. Train without it "
+            raise UserError(
+                f"{name} gives wrong results on {device_name(world.device)}. Train without it "
                 "(--no-fp8-head, --attention mask, --compile off or --precision fp32), and please report this"
             )
     if not errors:
@@ -190,17 +209,16 @@ def check_usual_paths(cfg: gpt.Config, kernels: gpt.Kernels, world: gpt.World) -
     return errors
 
 
-def try_candidates(cfg: gpt.Config, usual: gpt.Kernels, world: gpt.World) -> tuple[gpt.Kernels, list[dict[str, Any]]]:
+def try_candidates(cfg: Config, usual: Kernels, world: World) -> tuple[Kernels, list[dict[str, Any]]]:
     """The chosen path, and every trial. They are all run afresh, and later runs take their results."""
-    if not gpt.tunes(cfg, world.device.type == "cuda"):
+    if not tunes(cfg, world.device.type == "cuda"):
         return usual, []
-    tuner = gpt.Tuner(replace(cfg, tune="again"), vocabulary(cfg), usual, world)
-    chosen = tuner.choose()
-    return chosen, [{"path": gpt.describe_path(path), **asdict(trial)} for path, trial in tuner.results.items()]
+    tuner = make_tuner(Engine, replace(cfg, tune="again"), vocabulary(cfg), usual, world)
+    return tuner.choose(), tuner.records()
 
 
-def measure_machine(kernels: gpt.Kernels, folder: Path, world: gpt.World) -> dict[str, Any]:
-    result: dict[str, Any] = {"matrix_flops": gpt.matrix_rate(world.device, gpt.DTYPES[kernels.precision])}
+def measure_machine(kernels: Kernels, folder: Path, world: World) -> dict[str, Any]:
+    result: dict[str, Any] = {"matrix_flops": matrix_rate(world.device, DTYPES[kernels.precision])}
     world.say(f"matrix       {result['matrix_flops'] / 1e12:.3g} TFLOP/s in {kernels.precision}")
     if bandwidth := all_reduce_rate(world):
         result |= {"all_reduce_bytes_per_second": bandwidth, "transport": transport(world)}
@@ -211,13 +229,13 @@ def measure_machine(kernels: gpt.Kernels, folder: Path, world: gpt.World) -> dic
     return result
 
 
-def record_rate(cfg: gpt.Config, parameters: int) -> int | None:
+def record_rate(cfg: Config, parameters: int) -> int | None:
     """None if no record has this model."""
     its_parameters, rate = RECORD_RATES.get(cfg.track, (0, 0))
     return rate if parameters == its_parameters and cfg.seq_len == 2048 else None
 
 
-def beside_the_record(cfg: gpt.Config, result: dict[str, Any]) -> str:
+def beside_the_record(cfg: Config, result: dict[str, Any]) -> str:
     rate = result["tokens_per_second"] / result["world_size"]
     record = record_rate(cfg, result["parameters"])
     if not record:
@@ -225,7 +243,7 @@ def beside_the_record(cfg: gpt.Config, result: dict[str, Any]) -> str:
     return f"{rate:,.0f}, which is {rate / record:.0%} of the record's {record:,} on an H100"
 
 
-def report(cfg: gpt.Config, result: dict[str, Any]) -> str:
+def report(cfg: Config, result: dict[str, Any]) -> str:
     """Markdown, to paste into an issue or a message."""
     software = ", ".join(f"{name} {version}" for name, version in result["versions"].items() if version)
     profile = ", ".join(f"{kind} {share:.0%}" for kind, share in result["profile"].items())
@@ -243,25 +261,25 @@ def report(cfg: gpt.Config, result: dict[str, Any]) -> str:
     if result["trials"]:
         lines += ["", "| Candidate, on two layers | Result |", "|---|---|"]
     for trial in result["trials"]:
-        summary = gpt.Trial(trial["error"], trial["seconds"], trial["problem"]).summary()
+        summary = Trial(trial["error"], trial["seconds"], trial["problem"]).summary()
         lines.append(f"| {trial['path']} | {summary.replace('|', '/')} |")
     return "\n".join(lines) + "\n"
 
 
-def main(cfg: BenchmarkConfig, world: gpt.World) -> None:
+def run_benchmark(cfg: BenchmarkConfig, world: World) -> None:
     folder = Path(cfg.run_dir)
     folder.mkdir(parents=True, exist_ok=True)
-    usual = world.kernels(cfg)
+    usual = kernels_for_all(cfg, world)
     kernels, trials = try_candidates(cfg, usual, world)
     for note in kernels.notes:
         world.say(f"note: {note}")
     result: dict[str, Any] = {
-        "schema_version": gpt.FORMAT_VERSION,
-        "device": gpt.device_name(world.device),
+        "schema_version": FORMAT_VERSION,
+        "device": device_name(world.device),
         "world_size": world.size,
         "precision": kernels.precision,
-        "versions": gpt.versions(),
-        "path": gpt.describe_path(kernels),
+        "versions": versions(),
+        "path": describe_path(kernels),
         "trials": trials,
         "checks": check_usual_paths(cfg, kernels, world),
     }
@@ -275,13 +293,24 @@ def main(cfg: BenchmarkConfig, world: gpt.World) -> None:
     text = report(cfg, result)
     world.say(f"\n{text}")
     if world.writes:
-        gpt.write_json(folder / "benchmark.json", result)
-        with gpt.atomic(folder / "benchmark.md") as handle:
+        write_json(folder / "benchmark.json", result)
+        with atomic(folder / "benchmark.md") as handle:
             handle.write(text.encode())
     NCCL_LOG.unlink(missing_ok=True)
+
+
+class BenchmarkProgram(Program):
+    is_checked = False  # it reports speeds, and no loss
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self.config_class = BenchmarkConfig
+
+    def run(self, cfg: BenchmarkConfig, world: World) -> None:
+        run_benchmark(cfg, world)
 
 
 if __name__ == "__main__":
     if "NCCL_DEBUG" not in os.environ:  # NCCL names its routes only in its log
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(NCCL_LOG))
-    gpt.launch(main, BenchmarkConfig)
+    start(Trainer, BenchmarkProgram)

@@ -12,7 +12,13 @@ import urllib.request
 from collections.abc import Iterator
 
 import torch
-import train_gpt as gpt
+
+from harness.errors import UserError
+from harness.kernel_choice import obstacle_to
+from harness.kernels import Kernels
+from harness.launching import launch
+from harness.ranks import World, device_name, node_name
+from train_gpt import Config
 
 
 def driver_version() -> str:
@@ -33,9 +39,9 @@ def reaches_hub() -> bool:
     return True
 
 
-def findings(world: gpt.World) -> Iterator[tuple[str, str]]:
+def findings(world: World) -> Iterator[tuple[str, str]]:
     """Each check's verdict (ok, warn or FAIL), and what it found."""
-    build = f"torch {torch.__version__} on {gpt.device_name(world.device)}, driver {driver_version()}"
+    build = f"torch {torch.__version__} on {device_name(world.device)}, driver {driver_version()}"
     try:
         x = torch.ones(8, 8, device=world.device)
         (x @ x).sum().item()
@@ -44,7 +50,7 @@ def findings(world: gpt.World) -> Iterator[tuple[str, str]]:
         return
     yield "ok", build
 
-    if obstacle := gpt.obstacle_to(gpt.Kernels(compile=True), gpt.Config(), world.device):
+    if obstacle := obstacle_to(Kernels(compile=True), Config(), world.device):
         yield "warn", f"torch.compile: {obstacle}; training will be slower"
     else:
         yield "ok", "torch.compile works"
@@ -62,13 +68,13 @@ def findings(world: gpt.World) -> Iterator[tuple[str, str]]:
         yield "FAIL", "all-reduce gave a wrong sum. Fix: tell the administrators, and try NCCL_P2P_DISABLE=1"
 
 
-def main(cfg: gpt.Config, world: gpt.World) -> None:
+def check_node(cfg: Config, world: World) -> None:
     for verdict, text in findings(world):
         if verdict == "FAIL":
-            raise gpt.UserError(f"{gpt.node_name()}: {text}")
+            raise UserError(f"{node_name()}: {text}")
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"{verdict:<5} {gpt.node_name()}: {text}", flush=True)
+            print(f"{verdict:<5} {node_name()}: {text}", flush=True)
 
 
-if __name__ == "__main__":
-    gpt.launch(main)
+def main() -> None:
+    launch(check_node, Config)

@@ -1,53 +1,35 @@
 """Train one chain of Slowrun's unlimited track: cycles that each end in a snapshot, which teaches the next.
 
-    torchrun --standalone --nproc-per-node 8 train/chain.py --recipe unlimited --input-bin DATA --run-dir RUN/chain_0
+    torchrun --standalone --nproc-per-node 8 train chain --recipe unlimited --input-bin DATA --run-dir RUN/chain_0
 
-ensemble.py then mixes the snapshots of all chains.
+ensemble.py then mixes the snapshots of all chains. This file's bundle runs that if its first word is `ensemble`.
 """
 
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
 import math
-from dataclasses import dataclass, replace
-from typing import ClassVar
+import sys
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from train_gpt import GPT, Config, Corpus, Data, Engine, Kernels, Loader, Phase, Schedule, Trainer, World, launch, opt
 
-
-@dataclass
-class ChainConfig(Config):
-    # Flags that a chain's schedule would ignore, and what to use instead.
-    IDLE_FLAGS: ClassVar[dict[str, str]] = {
-        "warmup_ratio|swa_last_epochs": "--cycle-lr-fall",
-        "wd_(phase.*|mid|end)": "--cycle-wd-start",
-        "logit_avg.*|eval_logit_avg|mixture_rows": "the ensemble, which mixes every snapshot",
-    }
-
-    chain: int = opt(0, "which chain this is; it is added to the seed")
-    cycle_epochs: int = opt(2, "epochs per cycle", low=1)
-    cycle_lr_fall: float = opt(0.92, "how far the learning rate falls within a cycle", high=1)
-    cycle_wd_start: float = opt(0.7, "weight decay factor at a cycle's start; it rises to 1")
-    small_batch: float = opt(0.75, "the batch of the first and last quarter of the cycles, as a part", 0.01, 1)
-    distill_after: float = opt(8 / 96, "part of the cycles before distillation starts", high=1)
-    distill_weight: float = opt(0.45, "the teacher's share of the loss", high=1)
-    distill_temperature: float = opt(1.2, "both models' logits are divided by this", low=0.1)
-    noise: float = opt(0.25, "noise after the first snapshot, relative to a tensor's spread; it falls to a fifth")
-    heldout_tokens: int = opt(132_000, "training tokens kept back to fit the mixture; at most a twentieth", low=1)
-
-
-def hold_out(cfg: ChainConfig, data: Data) -> Corpus:
-    """Take the first whole documents out of the training data, and return them."""
-    whole = data.train
-    size = max(cfg.seq_len + 1, min(cfg.heldout_tokens, whole.length // 20))
-    cut = whole.next_document(size, data.bos, whole.length // 4)
-    data.train = whole.part(cut, whole.length)
-    return whole.part(0, cut)
+from harness.batches import Loader
+from harness.data import Data
+from harness.entry import start
+from harness.kernels import Kernels
+from harness.ledger import LEDGER
+from harness.model import build_model
+from harness.program import Program
+from harness.ranks import World
+from programs.chain_config import ChainConfig, hold_out
+from programs.ensemble import EnsembleProgram
+from train_gpt import GPT, Engine, Phase, Schedule, Trainer
 
 
 class ChainSchedule(Schedule):
@@ -120,14 +102,14 @@ class ChainEngine(Engine):
 
     def __init__(self, cfg: ChainConfig, vocab: int, kernels: Kernels, world: World) -> None:
         # The teacher comes first, so that the engine sees how much memory is left.
-        self.teacher = GPT(cfg, vocab, kernels, world.device).to(torch.bfloat16).eval().requires_grad_(False)
+        self.teacher = build_model(cfg, vocab, kernels, world.device).to(torch.bfloat16).eval().requires_grad_(False)
         for p in self.teacher.parameters():
             p.zero_()
         super().__init__(cfg, vocab, kernels, world)
         self.divergence = self.model.compiled(divergence)
 
     def gap_to_teacher(self, h: Tensor, rows: Tensor, real: Tensor, phase: Phase) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), LEDGER.opened(False):  # what the teacher logs is not the student's
             their_h = self.teacher(rows[:, :-1], phase)
         tau = self.cfg.distill_temperature
 
@@ -156,9 +138,6 @@ class Chain(Trainer):
     cfg: ChainConfig
     schedule: ChainSchedule
     engine: ChainEngine
-
-    def __init__(self, cfg: ChainConfig, world: World) -> None:
-        super().__init__(replace(cfg, seed=cfg.seed + cfg.chain), world)
 
     def make_loader(self) -> Loader:
         hold_out(self.cfg, self.data)
@@ -192,9 +171,33 @@ class Chain(Trainer):
         self.optimizer.broadcast_weights()
 
 
-def main(cfg: ChainConfig, world: World) -> None:
-    Chain(cfg, world).run()
+class ChainProgram(Program):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self.config_class = ChainConfig
+        self.schedule_class = ChainSchedule
+        self.engine_class = ChainEngine
+
+    def settle(self, cfg: ChainConfig) -> ChainConfig:
+        cfg = copy.copy(cfg)
+        cfg.seed += cfg.chain
+        return cfg
+
+    def open_data(self, cfg: ChainConfig) -> Data:
+        data = super().open_data(cfg)
+        hold_out(cfg, data)
+        return data
+
+    def extra_bytes(self, parameters: int) -> int:
+        return 2 * parameters  # the teacher, in bf16
+
+    def run(self, cfg: ChainConfig, world: World) -> None:
+        Chain(cfg, world).run()
 
 
 if __name__ == "__main__":
-    launch(main, ChainConfig)
+    if sys.argv[1:2] == ["ensemble"]:
+        del sys.argv[1]
+        start(Trainer, EnsembleProgram)
+    else:
+        start(Trainer, ChainProgram)

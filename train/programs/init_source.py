@@ -1,0 +1,100 @@
+"""The model that a run is fine-tuned from."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.errors import UserError
+from harness.files import read_json, sha256_of, write_json
+from harness.saved_files import has_saved, newest_weights, read_header, run_folder_of
+
+INIT_RECORD = "init.json"  # in the fine-tuned run's folder
+ORIGIN_RECORD = "origin.json"  # beside a copy of the source's weights: where they are from
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that is needed of it but the weights themselves, so that a run outlives it."""
+
+    given: str  # --init-from, as an absolute path
+    weights: str
+    about: dict[str, Any]
+    shapes: dict[str, list[int]]  # by the names in its file
+    lineage: list[dict[str, Any]]  # the source, then its own source, and so on
+
+    @staticmethod
+    def read(given: str) -> Source:
+        path = newest_weights(Path(given))
+        about, shapes = read_header(path)
+        digest = sha256_of(path)
+        origin = read_json(path.with_name(ORIGIN_RECORD))
+        if origin.get("sha256") != digest:
+            folder = run_folder_of(path)
+            steps = about.get("progress", {}).get("step")
+            if path.name == "model.safetensors":
+                steps = read_json(folder / "metrics.json").get("steps_completed")
+            origin = {
+                "run": folder.name,
+                "folder": str(folder),
+                "weights": os.path.relpath(path, folder),
+                "sha256": digest,
+                "steps": steps,
+            }
+        return Source(given, str(path), about, shapes, [origin, *about.get("lineage", [])])
+
+    @property
+    def name(self) -> str:
+        return self.lineage[0]["run"]
+
+    def record_in(self, folder: Path) -> None:
+        write_json(folder / INIT_RECORD, {"schema_version": 1, "source": asdict(self)})
+
+
+class FoundSource(NamedTuple):
+    source: Source
+    folder: Path  # of the fine-tuned run
+    is_resumed: bool
+    flags: list[str]  # without --init-from
+
+
+def recorded_source(folder: Path, given: str) -> Source | None:
+    """A run with a checkpoint of its own goes by its record, as the source may have gone, or been trained further."""
+    record = read_json(folder / INIT_RECORD)
+    if not record or not has_saved(folder):
+        return None
+    source = Source(**record["source"])
+    is_another = given and given != source.given and os.path.exists(given)
+    return None if is_another else source
+
+
+def parse_some(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    try:
+        return parser.parse_known_args(argv)
+    except argparse.ArgumentError as error:
+        raise UserError(f"{error} (see --help)") from None
+
+
+def find_source(argv: Sequence[str]) -> FoundSource:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--init-from", "--init_from", default=os.environ.get("SLOWRUN_INIT_FROM", ""))
+    parser.add_argument("--run-dir", "--run_dir", default=os.environ.get("SLOWRUN_RUN_DIR", ""))
+    parser.add_argument("--run-name", "--run_name", "--run", default="")
+    args, flags = parse_some(parser, argv)
+    folder = Path(args.run_dir or f"runs/{args.run_name or 'default'}")
+    flags.append(f"--run-dir={folder}")
+    if args.run_name:
+        flags.append(f"--run-name={args.run_name}")
+
+    given = os.path.abspath(os.path.expanduser(args.init_from)) if args.init_from else ""
+    if given and run_folder_of(Path(given, "any") if os.path.isdir(given) else Path(given)) == folder.absolute():
+        raise UserError(f"{folder} cannot start from itself: give another --run-dir")
+    if source := recorded_source(folder, given):
+        return FoundSource(source, folder, True, flags)
+    if not given:
+        raise UserError("give --init-from a run folder, or a file of weights")
+    return FoundSource(Source.read(given), folder, False, flags)
