@@ -1,17 +1,30 @@
 """Starting from another run's weights."""
 
+import dataclasses
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
-import train_gpt as gpt
-from saved_model import SavedModel
+from evaluated import evaluate_here
+from fine_tuned import config_for, fine_tune_here
 from saved_models import save_run
-from support import history, losses, metrics, train
-from trained import evaluate_here, fine_tune_here, fine_tuning_of, train_here
+from support import ROOT, history, losses, metrics, refusal, train
+from trained import train_here
 from trainers import after, write_copy
 
-IN_BLOCK = "        self.init_mlp(cfg)"
+import train_gpt as gpt
+from harness.bundling import make_bundle, trainer_within
+from harness.config import is_free
+from harness.errors import UserError
+from harness.files import sha256_of
+from harness.saved_files import has_saved
+from inference.saved_model import SavedModel
+from programs.finetune_config import ADDITIONS, FINE_TUNING_DEFAULTS, SHAPE, TRAINING
+
+IN_BLOCK = "        self.mlp = MLP(cfg, kernels)"
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +32,8 @@ def source(data, tmp_path_factory):
     return train_here(data, tmp_path_factory.mktemp("source") / "base", "--recipe=two_hour", "--mlp-hidden=32")
 
 
-def config_for(source, *flags):
-    with fine_tuning_of(f"--init-from={source}", *flags) as (_, cfg, _):
-        return cfg
+def own_text(trainer):
+    return trainer_within(trainer.read_text()) or trainer.read_text()
 
 
 def test_it_starts_where_the_source_ended_and_resumes_without_it(source, data, tmp_path):
@@ -29,14 +41,15 @@ def test_it_starts_where_the_source_ended_and_resumes_without_it(source, data, t
     found, copy = metrics(whole), shutil.copytree(source, tmp_path / "base")
     assert found["initial_val_loss"] == pytest.approx(metrics(source)["val_loss"], 1e-6)
     assert found["val_loss"] < found["initial_val_loss"] and found["track"] is None
-    assert SavedModel.open(whole).about["phase"] == {"stage": 2, "reuse": True}
+    phase = SavedModel.open(whole).about["phase"]
+    assert (phase["stage"], phase["reuse"]) == (2, True)
     peak = history(source)[0]["train/lr"]
     assert [row["train/lr"] / peak for row in history(whole)[:5]] == pytest.approx([0.125, 0.25, 0.375, 0.5, 0.5])
     assert (found["init_from"]["run"], found["init_from"]["steps"]) == ("base", 12)
-    assert found["init_from"]["sha256"] == gpt.sha256_of(source / "model.safetensors")
+    assert found["init_from"]["sha256"] == sha256_of(source / "model.safetensors")
 
     fine_tune_here(copy, data, tmp_path / "cut", "--warmup-ratio=0.4", stop_at=4)
-    with pytest.raises(gpt.UserError, match="holds another run: --init-sha256"):
+    with pytest.raises(UserError, match="holds another run: --init-sha256"):
         fine_tune_here(whole, data, tmp_path / "cut", "--warmup-ratio=0.4")
     shutil.rmtree(copy)
     assert losses(fine_tune_here(copy, data, tmp_path / "cut", "--warmup-ratio=0.4")) == losses(whole)
@@ -63,6 +76,12 @@ def test_the_shape_is_the_sources_and_the_rest_is_the_recipes(source, tmp_path):
     assert config_for(source, "--lr_multiplier", "0.1").init_lr_factor == 1
 
 
+def test_every_shipped_setting_has_its_origin_named():
+    """Any other counts as an edit's, and keeps the source's value under --recipe."""
+    fixed = {setting.name for setting in dataclasses.fields(gpt.Config) if not is_free(setting)}
+    assert fixed | {"cpu_bf16", "fp8_head"} == {*SHAPE, *ADDITIONS, *FINE_TUNING_DEFAULTS, *TRAINING}
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -72,23 +91,23 @@ def test_the_shape_is_the_sources_and_the_rest_is_the_recipes(source, tmp_path):
         ("--reuse=none", "base has --reuse replay"),
         ("--windows=[[0,1,1]]", "base has --windows"),
         ("--track=tiny", "in no track"),
-        ("--no-iha", "base has blocks.0.mix_k, and this model has no place"),
+        ("--no-iha", "base has blocks.0.attn.mix_k, and this model has no place"),
         ("--trainer=absent.py", "is no file"),
     ],
 )
 def test_a_misfit_is_refused(source, data, tmp_path, flag, message):
-    with pytest.raises(gpt.UserError, match=message):
+    with pytest.raises(UserError, match=message):
         fine_tune_here(source, data, tmp_path / "run", flag)
-    assert not gpt.has_saved(tmp_path / "run")
+    assert not has_saved(tmp_path / "run")
 
 
 def test_other_tokens_a_lone_edited_model_and_itself_are_refused(source, data, tmp_path):
     other = save_run(tmp_path / "other", tokenizer="bpe-257-abc")
-    with pytest.raises(gpt.UserError, match=f"TOKENIZER={tmp_path}/other/tokenizer.json"):
+    with pytest.raises(UserError, match=f"TOKENIZER={tmp_path}/other/tokenizer.json"):
         fine_tune_here(other.folder, data, tmp_path / "run")
-    with pytest.raises(gpt.UserError, match="written by another trainer"):
+    with pytest.raises(UserError, match="written by another trainer"):
         config_for(save_run(tmp_path / "lone", trainer_sha256="0" * 64).folder)
-    with pytest.raises(gpt.UserError, match="cannot start from itself"):
+    with pytest.raises(UserError, match="cannot start from itself"):
         config_for(source, f"--run-dir={source}")
 
 
@@ -96,26 +115,75 @@ def test_parameters_that_the_source_lacks_are_named(source, data, tmp_path, caps
     trainer = write_copy(tmp_path / "my.py", after(IN_BLOCK, "self.adapter = constant(0.25, 4)"))
     flags = [f"--trainer={trainer}", "--xsa", "--mtp-block=0", "--max-train-steps=1"]
     run = fine_tune_here(source, data, tmp_path / "run", *flags)
-    names = "blocks.0.xsa, blocks.0.adapter, blocks.1.xsa, blocks.1.adapter"
+    names = "blocks.0.adapter, blocks.0.attn.xsa, blocks.1.adapter, blocks.1.attn.xsa"
     assert f"base lacks these, which start as in a new model: {names}\n" in capsys.readouterr().out
     assert metrics(run)["initial_val_loss"] == pytest.approx(metrics(source)["val_loss"], 1e-6)
     assert (gpt.load_model(run)[0].blocks[1].adapter == 0.25).all()
 
 
-@pytest.mark.parametrize("name", ["cosine", "release", "edited_release"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cosine",
+        "release",
+        "edited_release",
+        "second_release",
+        pytest.param("edited_second_release", marks=pytest.mark.slow),
+    ],
+)
 def test_a_source_goes_on_with_its_own_model(saved, data, tmp_path, name):
     base = shutil.copytree(saved(name).folder, tmp_path / "base")
-    flags = ["--max-train-steps=4", "--warmup-ratio=0.5", "--mg-every=0"][: 2 if "release" in name else 3]
+    flags = ["--max-train-steps=4", "--warmup-ratio=0.5", "--mg-every=0"][: 2 if name == "edited_release" else 3]
     before = evaluate_here(base, tmp_path / "before", f"--input-bin={data}")["val_loss"]
     fine_tune_here(base, data, tmp_path / "run", *flags, stop_at=2)
-    own = (base / "trainer.py").read_bytes()
+    own = own_text(base / "trainer.py")
     shutil.rmtree(base)
     run = fine_tune_here(base, data, tmp_path / "run", *flags)
-    assert ((run / "trainer.py").read_bytes() == own) == (name != "release")
+    assert (own_text(run / "trainer.py") == own) == (name not in ("release", "second_release"))
     assert metrics(run)["initial_val_loss"] == pytest.approx(before, 1e-6)
     assert history(run)[1]["train/lr"] == pytest.approx(2 * history(run)[0]["train/lr"])
     after_it = evaluate_here(run, tmp_path / "after", f"--input-bin={data}")["val_loss"]
     assert after_it == pytest.approx(metrics(run)["val_loss"], 1e-6) and after_it < before
+
+
+@pytest.mark.slow
+def test_a_source_that_imports_a_module_is_found_described_and_resumed_as_its_folder_has_it(data, tmp_path):
+    def ask(*words, **request):
+        output = subprocess.check_output([sys.executable, *words], input=json.dumps(request), cwd=ROOT, text=True)
+        return json.loads(output.splitlines()[-1])
+
+    base = tmp_path / "base"
+    edits = [after("import numpy as np", "from mine import activation"), ("F.silu(", "activation(")]
+    copy = write_copy(base / "project/my.py", *edits)
+    copy.with_name("mine.py").write_text("from torch import cos as activation")
+    (base / "trainer.py").write_text(make_bundle(copy, place="project/my.py"))
+    train(data, base, "--max-train-steps=2", "--no-self-check", program=base / "trainer.py")
+
+    flags = [f"--init-from={base}", "--max-train-steps=2", "--no-self-check"]
+    start = ask("train", "find-start", flags=flags)
+    assert (start["trainer"], start["place"], start["flags"]) == (str(base / "trainer.py"), str(copy), flags)
+    run = tmp_path / "run"
+    run.mkdir()
+    (run / "STOP").touch()
+    assert "base has a trainer of its own" in train(data, run, *flags, program=["train", "finetune"]).stdout
+    assert metrics(run)["initial_val_loss"] == pytest.approx(metrics(base)["val_loss"], 1e-6)
+    (described,) = ask(run / "trainer.py", "--describe", variants=[flags])["runs"]
+    assert (described["init"]["origin"], described["vocab"]) == (start["origin"], 257)
+
+    write_copy(run / "trainer.py", ('"resumed from step', '"went on from step'), original=run / "trainer.py")
+    assert "went on from step 1" in train(data, run, *flags, program=["train", "finetune"]).stdout
+
+
+@pytest.mark.slow
+def test_a_class_that_the_program_would_pass_over_is_refused(source, data, tmp_path):
+    added = ("class Trainer(BaseTrainer):", "class Mine(Schedule):\n    pass\n\n\nclass Trainer(BaseTrainer):")
+    edits = {
+        "would not see Mine": [added, ("schedule_class = Schedule", "schedule_class = Mine")],
+        "does not end with start(Trainer)": [("    start(Trainer)", "    start(type('Mine', (Trainer,), {}))")],
+    }
+    for message, edit in edits.items():
+        flags = [f"--init-from={source}", f"--trainer={write_copy(tmp_path / 'my.py', *edit)}"]
+        assert message in refusal(train(data, tmp_path / "run", *flags, program=["train", "finetune"], ok=False))
 
 
 @pytest.mark.slow

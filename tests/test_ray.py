@@ -10,6 +10,8 @@ import pytest
 import yaml
 from support import ROOT, SMALL, Box, history, losses, metrics, missing, need, processes_naming, run, train
 
+from harness.origins import is_unedited
+
 pytestmark = pytest.mark.slow
 ALONE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 FLAGS = [*SMALL, "--num-epochs=2", "--device=cpu", "--checkpoint-every=5"]
@@ -29,7 +31,7 @@ def test_two_workers_match_torchrun_though_one_is_killed(tmp_path, data, ray_env
     box.slowly()
     run(*ALONE, "bash", ROOT / "submit.sh", "train_tiny", "--", *FLAGS, **box.env)
     box.reaches("run", 12)
-    ranks = [p for p in processes_naming(box.runs / "run/code/train/train_gpt.py") if p.environ().get("RANK") == "1"]
+    ranks = [p for p in processes_naming(box.runs / "run/trainer.py") if p.environ().get("RANK") == "1"]
     ranks[0].parent().kill()  # Ray's worker
     box.brake.unlink()
     box.completes("run")
@@ -71,6 +73,7 @@ def test_the_entry_file_serves_tau(tmp_path, data, ray_env):
     }
     env = example["runtime"]["env"] | tau | {f"SLOWRUN_{name}": value for name, value in fields.items()} | ray_env
     run(*ALONE, sys.executable, ROOT / "examples" / example["entrypoint"], cwd=tmp_path, **env)
+    assert is_unedited((tmp_path / "out/trainer.py").read_bytes())
     assert (
         metrics(tmp_path / "out")["run"] == "from-tau"
         and history(tmp_path / "out/stellar") == history(tmp_path / "out") != []

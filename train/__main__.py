@@ -1,6 +1,6 @@
 """The programs beside the trainer. Each takes --help, and those that train or evaluate also run under torchrun.
 
-    python train COMMAND [FLAGS]
+Usage: python train COMMAND [FLAGS]
 """
 
 from __future__ import annotations

@@ -188,6 +188,9 @@ class ChainProgram(Program):
         hold_out(cfg, data)
         return data
 
+    def held_out_tokens(self, cfg: ChainConfig) -> int:
+        return cfg.heldout_tokens
+
     def extra_bytes(self, parameters: int) -> int:
         return 2 * parameters  # the teacher, in bf16
 

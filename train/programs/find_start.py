@@ -22,7 +22,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.bundling import SHIPPED_TRAINER, BundleError, digest_of, make_bundle, place_of, read_code, trainer_within
+from harness.bundling import (
+    SHIPPED_TRAINER,
+    BundleError,
+    digest_of,
+    make_bundle,
+    place_of,
+    read_code,
+    standing_of,
+    trainer_within,
+)
 from harness.errors import UserError
 from harness.files import sha256_of
 from harness.older_formats import RELEASED_TRAINERS
@@ -56,7 +65,7 @@ def split_off_trainer(argv: Sequence[str]) -> tuple[Path | None, list[str]]:
 def is_as_shipped(trainer: Path) -> bool:
     """Whether the shipped trainer computes what this one does. It has all that an unedited release had, and more."""
     if sha256_of(trainer) in RELEASED_TRAINERS.values():
-        return is_unedited(make_bundle(SHIPPED_TRAINER).encode())
+        return not standing_of(SHIPPED_TRAINER)["is_edited"]
     return is_unedited(trainer.read_bytes()) and trainer_within(read_code(trainer)) == read_code(SHIPPED_TRAINER)
 
 
