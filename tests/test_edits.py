@@ -199,7 +199,7 @@ def test_the_fused_loss_equals_the_plain_one_and_stands_in_only_for_that(tmp_pat
     model = enliven(gpt.GPT(config(), 257, Kernels(), CPU))
     h, targets, weights = torch.randn(40, 32, requires_grad=True), some_rows(40, 3), torch.rand(40, 3)
     assert has_fused_loss(model)
-    results = [loss_in_chunks(model, h, targets, weights), model.chunk_loss(h, targets, weights)]
+    results = [loss_in_chunks(model, h[None], targets[None], weights[None]), model.chunk_loss(h, targets, weights)]
     fused, plain = ((*result, *torch.autograd.grad(result[0], (h, model.head))) for result in results)
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
 

@@ -150,7 +150,7 @@ FAULTS = {
             )
         ],
         "two ranks train otherwise than one",
-        "most in",
+        "most in head",
     ),
     "an error": ([in_the_mlp("u = u + undefined")], "my.py, line ", "NameError"),
 }

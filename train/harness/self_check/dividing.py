@@ -29,8 +29,11 @@ from harness.self_check.small_runs import (
     stopping_at,
 )
 
+Tensors = dict[str, Tensor]
+
 COMPARED_STEPS = 2
 RANKS_ALLOWED = 0.02  # of what those steps change; rounding explains about a ten-thousandth
+PARAMETER_ALLOWED = 0.1  # likewise for one parameter, which may learn too slowly to show in the losses
 MICRO_BATCHES_ALLOWED = 1e-4  # of a gradient
 
 
@@ -74,11 +77,26 @@ def take_steps(trainer_class: Any, cfg: Any, seed: int, place: tuple[int, int] |
     now = dict(trainer.model.named_parameters()) | {"losses/": trainer.score()[0]}
     world.agree(True)  # neither leaves while the other may still need it
     write_tensors(folder / "changes.safetensors", {name: x.detach() - before[name] for name, x in now.items()}, {})
+    if not place:
+        write_tensors(folder / "gradients.safetensors", gradients_in(trainer, 6, step=0), {})
     return history_in(folder) if world.writes else None
 
 
 def distance(one: Tensor, other: Tensor) -> float:
     return ((one - other).norm() / one.norm().clamp_min(1e-30)).item()
+
+
+def distances_that_matter(one: Tensors, other: Tensors, gradients: Tensors) -> dict[str, float]:
+    """Between two changes of each parameter, with each value weighted by its gradient.
+
+    Where the true gradient is 0, as for a bias before a softmax, Adam makes full steps of the rounding error.
+    """
+    typical = torch.stack([grad.norm() for grad in gradients.values()]).median()
+    distances = {}
+    for name, grad in gradients.items():
+        if grad.norm() > 1e-3 * typical:
+            distances[name] = distance(grad * one[name], grad * other[name])
+    return distances
 
 
 def free_port() -> int:
@@ -95,9 +113,12 @@ def compare_ranks(trainer_class: Any, cfg: Any, folder: Path, seed: int) -> tupl
     alone, together, _ = side_by_side(folder, dict(works))
     one, two = (read_tensors(folder / name / "changes.safetensors")[0] for name in list(places)[:2])
     error = distance(one.pop("losses/"), two.pop("losses/"))
-    if error > RANKS_ALLOWED:
-        worst = max(one, key=lambda name: distance(one[name], two[name]) * math.log1p(one[name].numel()))
-        return f"their steps are {error:.0%} apart, most in {in_any_layer(worst)}", []
+    gradients, _ = read_tensors(folder / f"alone_{seed}" / "gradients.safetensors")
+    errors = distances_that_matter(one, two, gradients)
+    large = [name for name in errors if one[name].numel() > 16]  # a few values may all be near a change of sign
+    worst = max(large, key=errors.__getitem__)
+    if error > RANKS_ALLOWED or errors[worst] > PARAMETER_ALLOWED:
+        return f"their steps are {max(error, errors[worst]):.0%} apart, most in {in_any_layer(worst)}", []
 
     def is_close(a: Any, b: Any) -> bool:
         return a == b or (a is not None and b is not None and math.isclose(a, b, rel_tol=1e-2, abs_tol=1e-6))
@@ -120,7 +141,7 @@ def check_ranks(trainer_class: Any, cfg: Any, folder: Path) -> list[str]:
     return [f"the logged {name} depends on the number of ranks" for name in figures]
 
 
-def gradients_in(trainer: Any, micro: int, step: int, seed: int = 0) -> dict[str, Tensor]:
+def gradients_in(trainer: Any, micro: int, step: int, seed: int = 0) -> Tensors:
     """Of six rows. In two groups, each half has one or two, so micro-batches of two are padded."""
     engine = trainer.engine
     engine.micro = micro
@@ -130,7 +151,7 @@ def gradients_in(trainer: Any, micro: int, step: int, seed: int = 0) -> dict[str
     return {name: p.grad.clone() for name, p in trainer.model.named_parameters() if p.grad is not None}
 
 
-def furthest_apart(one: dict[str, Tensor], other: dict[str, Tensor]) -> str:
+def furthest_apart(one: Tensors, other: Tensors) -> str:
     """The parameter whose gradients differ most; empty if rounding explains all. A small one mostly cancels."""
     typical = torch.stack([grad.norm() for grad in one.values()]).median()
     errors = {}
