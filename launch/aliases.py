@@ -12,6 +12,7 @@ from types import ModuleType
 #     "module: a b"         only these
 #     "module: old=new"     a name that has changed
 MOVED = {
+    "backends.manifests": ["backends.manifests: LARGEST_BUNDLE=LARGEST_ARCHIVE bundle=code_archive"],
     "backends.slurm": [
         "backends.slurm.client: sbatch",
         "backends.slurm.directives: array_indices script_name",

@@ -5,10 +5,14 @@ import re
 import shutil
 
 import pytest
-from support import BRIEF, ROOT, SMALL, TRAINER, history, losses, metrics, train
+from support import BRIEF, PROGRAMS, ROOT, SMALL, TRAINER, history, losses, metrics, train
 from trainers import after, write_copy
 
+from launch.config.trainers import is_copy
+
 COSINE = ("F.silu(", "torch.cos(")
+ACTIVATION = "            hidden = F.silu(gate) * up"
+LOOKS_AHEAD = "hidden = hidden + hidden.roll(-1, dims=1)"
 GREEDY = ["--temperature=0", "--tokens=30", "--prompt=The "]
 
 
@@ -32,14 +36,16 @@ def test_the_documented_edits_are_stopped_resumed_on_two_ranks_verified_and_samp
     box.reaches("idea", 3)
     box("cancel", "idea")
     summary = process.communicate()[0]
-    assert "a copy of train_gpt.py" in summary and "estimate" in summary
+    assert "a copy of train_gpt.py" in summary and "estimate" in summary and "has passed its self-check" in summary
+    assert "so it is checked on the CPU" not in box.log()  # the job remembers that
     folder = box.runs / "idea"
     assert 3 <= metrics(folder)["steps_completed"] < 40
 
     box.brake.unlink()
-    train(data, box.folder / "straight", *flags, program=copy)
+    train(data, box.folder / "straight", *flags, "--no-self-check", program=copy)
     copy.write_text("raise SystemExit('edited since')")
-    assert "keeps its own copy" in box("resume", "idea", NUM_GPUS=2).stdout
+    said = box("resume", "idea", NUM_GPUS=2).stdout
+    assert f"has changed since it was submitted: {copy}. Edit {folder}/trainer.py" in said
     assert losses(folder) == pytest.approx(losses(box.folder / "straight"), abs=2e-3)
     assert all(row["train/objective"] != row["train/loss"] for row in history(folder))
     assert json.loads((folder / "config.json").read_text())["config"]["rope_base"] == 500
@@ -53,11 +59,66 @@ def test_the_documented_edits_are_stopped_resumed_on_two_ranks_verified_and_samp
 def test_a_copy_checks_its_own_flags_and_takes_every_recipe(box):
     flag = after('    seq_len: int = opt(2048, "context length", low=4)', 'gain: float = opt(1.0, "mine", low=0)')
     write_copy(box.folder / "idea/my_gpt.py", flag, after("import numpy as np", "from codec import MINE"))
-    (box.folder / "idea/codec.py").write_text("MINE = 1")  # train/ has a file of that name too
-    box.env |= {"TRAINER": "idea/my_gpt.py", "RUN_NAME": "idea"}
+    (box.folder / "idea/codec.py").write_text("MINE = 1")  # the harness has a file of that name too
+    box.env |= {"TRAINER": "idea/my_gpt.py", "RUN_NAME": "idea", "SELF_CHECK": 0}
     assert "--gain" in box.refuses("train_tiny", "--", *BRIEF, SWEEP="gain=1,-1")
-    job = box("train_slow", "--", *BRIEF, SWEEP="recipe=tiny,slow", DRY_RUN=1).stdout
-    assert "/project/my_gpt.py" in job and "recipe.slow.toml" in job and "--foreign" not in job
+    dry = box("train_slow", "--", *BRIEF, SWEEP="recipe=tiny,slow", DRY_RUN=1)
+    assert '"$JOB_DIR"/trainer.py' in dry.stdout and "--recipe=tiny" in dry.stdout and "--foreign" not in dry.stdout
+    assert "export SLOWRUN_SELF_CHECK=0" in dry.stdout and "this run will not be verified" in dry.stderr
+
+
+def test_a_copy_is_told_from_other_programs(tmp_path, release, second_release):
+    assert all(is_copy(str(root / "train/train_gpt.py")) for root in (ROOT, release, second_release))
+    assert not any(is_copy(str(path)) for path in PROGRAMS.glob("*.py"))
+    (tmp_path / "bare.py").write_text(re.sub(r"# Version: .*", "", TRAINER.read_text()).replace("Trainer", "Loop"))
+    assert is_copy(str(tmp_path / "bare.py"))
+    for text in ("from harness import run\nrun()", "FORMAT_VERSION = 1\nclass Trainer: ..."):
+        (tmp_path / "theirs.py").write_text(text)
+        assert not is_copy(str(tmp_path / "theirs.py"))
+
+
+def test_submission_says_what_a_copy_lacks(box, second_release):
+    def warnings(copy):
+        said = box("train_tiny", TRAINER=copy, CHECK_TRAINER=0, DRY_RUN=1).stderr
+        assert "the job runs it before it trains" in said
+        return re.findall(r"^warning +(.*)", said, re.MULTILINE)
+
+    copy = write_copy(box.folder / "idea/my_gpt.py", COSINE)
+    assert warnings(copy) == []
+    copy.write_text(re.sub(r"# Version: \w+", "# Version: 0123456789ab", copy.read_text()))
+    (line,) = warnings(copy)
+    assert "is behind" in line and "bash submit.sh merge idea/my_gpt.py" in line
+    (line,) = warnings(write_copy(copy, original=second_release / "train/train_gpt.py"))
+    assert "gets no fixes" in line and "CHANGELOG.md" in line
+
+
+@pytest.mark.slow
+def test_a_failed_self_check_stops_a_submission_and_a_resume_until_the_bundle_is_fixed(box):
+    crash = "assert not os.environ.get('SLOWRUN_RUN_DIR'), 'only in a job'"
+    copy = write_copy(box.folder / "idea/my_gpt.py", after(ACTIVATION, LOOKS_AHEAD, crash))
+    words = ["train_tiny", "--", *BRIEF, "--max-train-steps=4"]
+    box.env |= {"TRAINER": "idea/my_gpt.py", "RUN_NAME": "run", "TORCHRUN": 0}
+    message = box.refuses(*words, SWEEP="seed=1,2", DRY_RUN=1)
+    assert f"{copy} fails its self-check with the flags of seed=1" in message and "SELF_CHECK=0" in message
+
+    said = box(*words, SELF_CHECK=0, ok=False).text
+    line = [text.strip() for text in copy.read_text().splitlines()].index(crash) + 1
+    assert "will not be verified" in said and f'File "my_gpt.py", line {line}' in said
+    folder = box.runs / "run"
+    assert [path.name for path in (folder / "code/train").iterdir()] == ["ray_entry.py"]
+    assert not (folder / "project/my_gpt.py").exists()
+
+    bundle = folder / "trainer.py"
+    write_copy(bundle, (crash, "pass"), original=bundle)
+    assert f"{bundle} fails its self-check" in box.refuses("resume", SELF_CHECK=1)
+    assert json.loads((folder / "run.json").read_text())["submission"] == 1
+
+    write_copy(bundle, (LOOKS_AHEAD, "pass"), original=bundle)
+    shutil.copy(copy, folder / "project")
+    said = box("resume", SELF_CHECK=1).stdout
+    assert f"{bundle} was edited, and the run goes on with that edit" in said and "has passed its self-check" in said
+    assert f"project/my_gpt.py was edited, but the job does not run it. The copy that counts is {bundle}" in said
+    assert metrics(folder)["status"] == "completed"
 
 
 def test_a_copy_that_cannot_be_imported_is_refused_with_its_line(box):
@@ -78,6 +139,7 @@ def test_an_unchecked_copy_has_the_recipes_and_is_verified_where_it_cannot_be_im
         copy = write_copy(box.folder / name / "my_gpt.py", needs_it, original=original)
         settings = {"TRAINER": copy, "CHECK_TRAINER": 0, "TORCHRUN": 0, "PYTHONPATH": box.folder / "nodes"}
         box("train_slow", "--", *BRIEF, "--max-train-steps=6", RUN_NAME=name, **settings)
+        assert "self-check: passed" in box("logs", name).stdout
         config = json.loads((box.runs / name / "config.json").read_text())["config"]
         assert (config["track"], config.get("mg_every")) == ("slow", mg_every)
     assert "cannot be imported here" in box("verify", "old").stdout
@@ -109,7 +171,7 @@ def test_a_copy_of_the_first_release_trains_the_recipe_that_it_had(box, data, re
 def test_chains_and_their_ensemble_run_on_a_copy(box):
     write_copy(box.folder / "idea/my_gpt.py", COSINE)
     flags = [*SMALL, "--device=cpu", "--num-epochs=2", "--mg-every=0", "--total-batch-size=4096"]
-    box("train_unlimited", "--", *flags, TRAINER="idea/my_gpt.py", CHAINS=1, RUN_NAME="chains")
+    box("train_unlimited", "--", *flags, TRAINER="idea/my_gpt.py", CHAINS=1, RUN_NAME="chains", SELF_CHECK=0)
     for folder in (box.runs / "chains/chain_0", box.runs / "chains"):
         assert metrics(folder)["status"] == "completed" and "torch.cos(" in (folder / "trainer.py").read_text()
 

@@ -12,6 +12,7 @@ from bundles import write_bundle
 from services.kube import Kube
 from support import BRIEF, PLAIN, ROOT, SMALL, Box, environ, history, metrics, run, until
 from test_render import rendered  # noqa: F401
+from trainers import write_copy
 
 from launch.config import jobs
 
@@ -79,7 +80,8 @@ def start_pods(box, kube, name):
     files, mount = json.loads(kube("get", "configmap", name, "-o", "json")), box.folder / name
     mount.mkdir(exist_ok=True)
     (mount / "job.sh").write_text(files["data"]["job.sh"])
-    (mount / "code.tar.gz").write_bytes(base64.b64decode(files["binaryData"]["code.tar.gz"]))
+    for archive, content in files["binaryData"].items():
+        (mount / archive).write_bytes(base64.b64decode(content))
     (container,) = job["template"]["spec"]["containers"]
     env = {entry["name"]: entry["value"] for entry in container["env"]}
     assert env["SLOWRUN_HEAD"] == (f"{name}-node-0-0.{name}" if job["completions"] > 1 else "127.0.0.1")
@@ -107,11 +109,19 @@ def test_the_pods_train_through_an_eviction_and_a_resume(box, kube):
         pod.send_signal(signal.SIGTERM)
     assert all(pod.wait(120) for pod in pods) and metrics(folder)["status"] == "stopped"
     box("cancel")
+    bundle = box.runs / "Run_1/trainer.py"
+    write_copy(bundle, ("resumed from step", "with the fix, resumed from step"), original=bundle)
+    with open(folder / "trainer.py", "a") as on_the_volume:
+        on_the_volume.write("# mine\n")
+    box("sample", "--tokens=1", ok=None)  # it fetches the volume's files, which must not undo the fix
     box("resume")
     box.brake.unlink()
     name = box.status("Run_1")[0]["job_id"]
     assert [pod.wait(300) for pod in start_pods(box, kube, name)] == [0, 0]
-    assert metrics(folder)["world_size"] == 2 and "resumed from step" in box("logs").stdout
+    log = box("logs").stdout
+    assert metrics(folder)["world_size"] == 2 and "with the fix, resumed from step" in log
+    assert (folder / "trainer.py.edited").read_text().endswith("# mine\n")
+    assert "trainer.py was edited on the volume" in "".join(path.read_text() for path in folder.glob("pod_*.out"))
     box("verify")
     run("kubectl", "delete", "jobset", name, **kube.env)
 

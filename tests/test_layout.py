@@ -10,7 +10,7 @@ from support import ROOT, run
 
 from launch.config.settings import BACKENDS
 
-LEAVES = {"errors", "files", "formatting", "paths", "plan", "record", "render", "traits", "runtime"}
+LEAVES = {"errors", "files", "formatting", "older_runs", "paths", "plan", "record", "render", "traits", "runtime"}
 MAY_IMPORT = {
     "config": LEAVES,
     "planning": {*LEAVES, "config"},
@@ -67,7 +67,7 @@ def test_the_runtime_takes_only_the_standard_library_and_the_syntax_of_python_3_
 
 def test_the_launcher_never_imports_torch_or_its_siblings():
     assert {name[0] for path in SOURCES for name in imports(path)}.isdisjoint(
-        {"torch", "numpy", "data_prep", "train_gpt"}
+        {"torch", "numpy", "data_prep", "train_gpt", "harness", "addons", "programs"}
     )
 
 
@@ -76,7 +76,7 @@ def test_every_imported_package_is_declared():
     declared = str([project["dependencies"], project["optional-dependencies"]]).replace("-", "_")
     files = [path for folder in ("launch", "data_prep", "train") for path in (ROOT / folder).rglob("*.py")]
     standard = {*sys.stdlib_module_names, "compression"}  # from Python 3.14
-    own = {"launch", "data_prep", *(path.stem for path in files)}
+    own = {"launch", "data_prep", *(path.stem for path in files), *(path.parent.name for path in files)}
     imported = {name[0] for path in files for name in imports(path)} - own - standard
     comes_with = {"botocore": "boto3", "tiktoken_ext": "tiktoken", "triton": "torch", "yaml": "pyyaml"}
     assert sorted(name for name in imported if comes_with.get(name, name) not in declared) == []

@@ -1,48 +1,65 @@
 """Rendered jobs: golden files, and shellcheck on every job of every profile."""
 
+import base64
 import io
 import json
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-import describe
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from support import PROGRAMS, ROOT, need, run
 
+from harness.loading import import_trainer
 from launch import render
 from launch.backends import backend
 from launch.backends.slurm import cluster
 from launch.commands import submit
 from launch.config import jobs, sites
-from launch.environment import programs
+from launch.environment import bundles, programs
 from launch.errors import UserError
 
 GOLDEN = ROOT / "tests/golden"
+BUNDLED, IMPORTED = {}, {}  # each takes a second, so all the tests share them
 
 
 @pytest.fixture
-def rendered(monkeypatch, capsys):
-    """The real planner and the real describe.py, in one process to spare a start of torch for each job."""
-    ask, answers = programs.ask, {}
+def rendered(monkeypatch, capsys, tmp_path_factory):
+    """The real planner and the real bundles, in one process to spare a start of torch for each job."""
+    ask, make, answers = programs.ask, bundles.make, {}
+
+    def quick_make(settings, *arguments):
+        if arguments not in BUNDLED:
+            BUNDLED[arguments] = make(settings, *arguments)
+        return BUNDLED[arguments]
+
+    def quick_describe(settings, bundle, question, request):
+        assert question == "--describe"
+        if bundle.text not in IMPORTED:
+            path = tmp_path_factory.mktemp("bundle") / "trainer.py"
+            path.write_text(bundle.text)
+            IMPORTED[bundle.text] = import_trainer(path)
+        module = IMPORTED[bundle.text]
+        program = [module.Program, *module.Program.__subclasses__()][-1]
+        monkeypatch.setattr(sys, "stdin", io.StringIO(json.dumps(request)))
+        module.serve_description(program(module.Trainer))
+        answer = json.loads(capsys.readouterr().out.splitlines()[-1])
+        if "error" in answer:
+            raise UserError(answer["error"])
+        return answer
 
     def quick_ask(settings, arguments, request=None, code=ROOT):
         key = json.dumps([arguments, request])
-        if key not in answers and arguments == ["train/describe.py"]:
-            monkeypatch.setattr(sys, "stdin", io.StringIO(json.dumps(request)))
-            describe.main()
-            answers[key] = json.loads(capsys.readouterr().out)
-        elif key not in answers:
+        if key not in answers:
             answers[key] = ask(settings, arguments, request, code)
-        if "error" in answers[key]:
-            raise UserError(answers[key]["error"])
         return json.loads(json.dumps(answers[key]))
 
-    def files(job, *flags, **settings):
+    def files(job, *flags, as_a_plan=False, **settings):
         places = {
             "RUNS_DIR": "/nowhere/runs",
             "LOG_DIR": "/nowhere/logs",
@@ -57,9 +74,11 @@ def rendered(monkeypatch, capsys):
                 patch.setenv(name, str(value))
             plan = submit.make(job, list(flags))
         plan = backend(plan.backend).check(plan)
-        return backend(plan.backend).render(plan)
+        return plan if as_a_plan else backend(plan.backend).render(plan)
 
     monkeypatch.setattr(programs, "ask", quick_ask)
+    monkeypatch.setattr(bundles, "make", quick_make)
+    monkeypatch.setattr(bundles, "ask", quick_describe)
     monkeypatch.setattr(cluster, "reach", lambda *_: None)
     return files
 
@@ -131,6 +150,23 @@ def test_containers(rendered, tmp_path, data, where, runtime, words):
     shellcheck(tmp_path, files)
     (text,) = files.values()
     assert words in text and text.count(str(data)) >= 2  # mounted, and read
+
+
+def test_the_bundles_of_many_arms_fit_a_config_map_and_unpack(rendered, tmp_path):
+    plan = rendered("train_tiny", SITE="kubernetes", as_a_plan=True)
+    arms = {f"trainer.arm{index}.py": f"{plan.files['trainer.py']}# {index}\n" for index in range(8)}
+    *_, config_map = yaml.safe_load_all(
+        backend("kubernetes").render(replace(plan, files=plan.files | arms))["job.yaml"]
+    )
+    ((archive, content),) = config_map["binaryData"].items()
+    assert len(json.dumps(config_map)) < 2**20
+    (tmp_path / archive).write_bytes(base64.b64decode(content))
+    script = config_map["data"]["job.sh"]
+    shellcheck(tmp_path, {"whole.sh": script})
+    unpacking = re.search(r"^unpacked=.*?--no-same-owner$", script, re.MULTILINE | re.DOTALL)[0]
+    (tmp_path / "job.sh").write_text(unpacking)
+    run("bash", tmp_path / "job.sh", JOB_DIR=tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.glob(".unpack.*/trainer.*.py")} == arms
 
 
 def test_a_constraint_is_added_to_the_one_that_selects_the_gpu(rendered):

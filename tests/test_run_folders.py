@@ -7,6 +7,7 @@ import signal
 
 import pytest
 from support import BRIEF, PLAIN, ROOT, SMALL, Box, history, metrics, need, refusal, run, until
+from trainers import after, write_copy
 
 from launch import record
 from launch.runs import history as history_file
@@ -176,6 +177,34 @@ def test_a_run_of_the_first_release_resumes_with_its_own_trainer_after_a_move(bo
     assert weights[0] == weights[1]
     assert (box.runs / "run/code/train/train_gpt.py").read_bytes() == (release / "train/train_gpt.py").read_bytes()
     box("verify")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_a_copy", [False, True])
+def test_a_run_of_the_second_release_resumes_as_it_was_and_names_the_copy_that_counts(box, second_release, has_a_copy):
+    settings = {"TORCHRUN": 0}
+    folder = box.runs / "run"
+    counts = folder / "code/train/train_gpt.py"
+    if has_a_copy:
+        settings["TRAINER"] = write_copy(box.folder / "idea/my_gpt.py", original=second_release / "train/train_gpt.py")
+        counts = folder / "project/my_gpt.py"
+    stop_after(box, 3, "train_tiny", "--", *LONGER, root=second_release, **settings)
+    with open(folder / "trainer.py", "a") as record:
+        record.write("raise SystemExit('a fix in the wrong place')\n")
+    write_copy(counts, ("resumed from step", "went on from step"), original=counts)
+    said = box("resume").stdout
+    assert f"{folder}/trainer.py was edited, but the job does not run it. The copy that counts is {counts}" in said
+    assert "went on from step" in said and len(history(folder)) == 40
+    assert not (folder / "code/train/harness").exists()
+    box("verify")
+
+
+@pytest.mark.slow
+def test_a_run_without_its_bundle_is_not_resumed(box):
+    settings = {"TRAINER": write_copy(box.folder / "idea/my_gpt.py", after("import os", "raise SystemExit(1)"))}
+    box("train_tiny", CHECK_TRAINER=0, TORCHRUN=0, RUN_NAME="run", ok=False, **settings)
+    (box.runs / "run/trainer.py").unlink()
+    assert "trainer.py is missing" in box.refuses("resume")
 
 
 @pytest.mark.slow

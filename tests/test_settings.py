@@ -36,6 +36,7 @@ from launch.runtime import network, slurm_variables
         (["train_tiny", "--", "--wandb-api-key=hunter2"], {}, "pass secrets in the environment"),
         (["train_tiny", "--", *BRIEF[:-1]], {"NUM_GPUS": 1, "CUDA_VISIBLE_DEVICES": ""}, "--device cpu"),
         (["train_tiny", "--", *BRIEF], {"SWEEP": "dropout=0.1,2"}, "--dropout must be"),
+        (["train_tiny"], {"SELF_CHECK": "off"}, "SELF_CHECK must be 1 or 0"),
         (["train"], {}, "RECIPE=my.toml"),
         (["prepare_data"], {"DATA_SOURCE": "gone.jsonl", "DATA_DIR": "new"}, "there is no text at"),
         (["prepare_data"], {"DATA_SOURCE": "demo", "TOKENIZER": "words", "DATA_DIR": "new"}, "words"),

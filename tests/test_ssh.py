@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 from bundles import write_bundle
+from evaluated import evaluate_here
 from services.hosts import Hosts
 from support import ROOT, SMALL, Box, metrics, run, train, until
-from trained import evaluate_here
+from trainers import write_copy
 
 pytestmark = pytest.mark.slow
 FLAGS = [*SMALL, "--num-epochs=4", "--mg-every=0", "--device=cpu", "--checkpoint-every=5"]
@@ -54,8 +55,14 @@ def test_one_command_trains_and_the_run_survives_the_loss_of_each_host(desk, dat
 
     desk.hosts.power_on("one")
     shutil.rmtree(desk.hosts.folder / "one/slowrun")  # it comes back with a new disk
-    desk("resume", HOSTS="two,one")
-    until(lambda: "resumed from step" in desk("logs", "--no-follow").stdout.rsplit(": start ", 1)[-1])
+    bundle = desk.runs / "run/trainer.py"  # neither bringing the checkpoints here nor fetching may undo this fix
+    write_copy(bundle, ("resumed from step", "with the fix, resumed from step"), original=bundle)
+    with open(desk.hosts.folder / "two/slowrun/runs/run/trainer.py", "a") as on_the_host:
+        on_the_host.write("# mine\n")
+    assert f"edited on two, and is set aside there as trainer.py.edited. The copy that counts is {bundle}" in (
+        desk("resume", HOSTS="two,one").stderr
+    )
+    until(lambda: "with the fix, resumed from step" in desk("logs", "--no-follow").stdout.rsplit(": start ", 1)[-1])
     desk("cancel")
     assert desk.wait("run")[0]["state"] == "cancelled"
     desk.brake.unlink()

@@ -5,9 +5,11 @@ import re
 import shutil
 
 import pytest
-import train_gpt as gpt
 from support import BRIEF, PROGRAMS, ROOT, TRAINER, Box, prepare
 
+import train_gpt as gpt
+from harness.flags import parse_config
+from harness.saved_files import trainer_of
 from launch.errors import UserError
 from launch.planning import repeats, sweep_file
 
@@ -107,7 +109,7 @@ def test_flags_are_compared_by_their_final_values():
 
 def test_the_example_has_a_control_and_only_flags_that_the_trainer_takes():
     points = sweep_file.read(ROOT / "examples/ideas.toml", [])
-    configs = {point.arm: gpt.parse_config(point.flags)[0] for point in points}
+    configs = {point.arm: parse_config(point.flags, gpt.Config)[0] for point in points}
     assert len(points) == 3 * len(set(map(repr, configs.values())))
     assert (configs["baseline"].mg_every, configs["no_meta_gradient"].mg_every) == (1, 0)
 
@@ -117,8 +119,8 @@ def test_the_small_screen_has_the_examples_arms_and_tiny_next_joins_its_winners(
     arms = {point.arm: point for point in sweep_file.read(ROOT / "bench/ideas_small.toml", ["tiny_next"])}
     assert arms.keys() == example | {"tiny_next"}
     winners = [flag for arm in ("copy_pointer", "sawtooth", "doc_attention", "row_norm") for flag in arms[arm].flags]
-    shipped = gpt.parse_config(["--recipe=tiny_next", *arms["tiny_next"].flags])[0]
-    assert shipped == gpt.parse_config(["--recipe=tiny", *winners])[0]
+    shipped = parse_config(["--recipe=tiny_next", *arms["tiny_next"].flags], gpt.Config)[0]
+    assert shipped == parse_config(["--recipe=tiny", *winners], gpt.Config)[0]
 
 
 def leaves(run):
@@ -160,7 +162,7 @@ def test_arms_with_their_own_trainer_recipe_and_data(box, text):
     arms = "seeds = [1]\n[arms.edited]\ntrainer = 'gpt.py'\nrecipe = 'recipe.toml'\n[arms.less]\ndata = 'less'\n"
     (mine / "ideas.toml").write_text(arms)
     flags = ["--", *BRIEF, "--max-train-steps=4"]
-    box.env |= {"BROKEN": box.folder / "broken", "TORCHRUN": 0, "SWEEP": "mine/ideas.toml"}
+    box.env |= {"BROKEN": box.folder / "broken", "TORCHRUN": 0, "SWEEP": "mine/ideas.toml", "SELF_CHECK": 0}
     (mine / "helper.py").write_text(
         "import os\nassert not (os.path.exists(os.environ['BROKEN']) and 'SLOWRUN_RUN_DIR' in os.environ)"
     )
@@ -175,18 +177,25 @@ def test_arms_with_their_own_trainer_recipe_and_data(box, text):
         path.unlink()
     run = (box.runs / "first").rename(box.runs / "moved")
     assert "sweeps over seed" in box.refuses("resume", "moved", "--", "--seed=2")
-    box("resume", "moved")
+    with open(run / "less_seed=1/trainer.py", "a") as record:
+        record.write("# mine\n")
+    warning = (
+        f"less_seed=1/trainer.py was edited, but the job does not run it. The copy that counts is {run}/trainer.py"
+    )
+    assert warning in box("resume", "moved").stdout
     edited, less = (json.loads((run / leaf / "config.json").read_text())["config"] for leaf in leaves(run))
     assert (edited["dropout"], edited["input_bin"]) == (0.3, str(box.env["DATA_DIR"]))
     assert (less["dropout"], less["input_bin"]) == (0.1, str(mine / "less"))
-    assert gpt.submitted_trainer(run / "edited_seed=1") == run / "project/gpt.py"
-    assert gpt.submitted_trainer(run / "less_seed=1") == run / "code/train/train_gpt.py"
+    for leaf, file in (("edited_seed=1", "trainer.gpt.py"), ("less_seed=1", "trainer.py")):
+        digest = json.loads((run / leaf / "config.json").read_text())["trainer_sha256"]
+        assert trainer_of(run / leaf / "model.safetensors", digest).read_bytes() == (run / file).read_bytes()
+    assert "\nimport helper\n" in (run / "trainer.gpt.py").read_text() and not (run / "project/gpt.py").exists()
 
     for path, content in hidden.items():
         path.write_text(content)
     (mine / "helper.py").write_text("GAIN = 2")
     assert "1 new point; 1 passed over" in box("train_tiny", *flags, RUN_NAME="second").stdout
-    assert leaves(box.runs / "second") == ["edited_seed=1"]
+    assert leaves(box.runs / "second") == ["edited_seed=1"] and not (box.runs / "second/trainer.py").exists()
     compared = json.loads(box("compare", "less", "mine/ideas.toml", "--json").stdout)
     assert compared["baseline"]["name"] == "moved/less"
     assert [arm["name"] for arm in compared["arms"]] == ["moved/edited", "second/edited"]

@@ -7,10 +7,11 @@ import sys
 import time
 
 import pytest
-import train_gpt as gpt
-from support import PLAIN, Box, need, until
+from support import BRIEF, PLAIN, Box, need, until
 from terminals import terminal
+from trainers import after, write_copy
 
+from harness import errors, saved_files
 from launch import cli
 from launch.backends.slurm import efficiency
 from launch.errors import UserError
@@ -103,8 +104,8 @@ def test_clean_shows_first_and_then_takes_only_checkpoints_that_nothing_needs(bo
     assert with_checkpoints(box) == {"damaged", "elsewhere"} and len(files(box.folder / "moved")) == 4
     command("clean", "done", "--also=weights,snapshots", "--yes")
     assert files(done) == {"run.json", "attempts.jsonl", "metrics.json", "history.jsonl", "code/train_gpt.py"}
-    with pytest.raises(gpt.UserError, match="its weights have been removed"):
-        gpt.weights_of(done)
+    with pytest.raises(errors.UserError, match="its weights have been removed"):
+        saved_files.weights_of(done)
     command("clean", "linked", "--also=everything", "--yes")
     assert not linked.exists() and len(files(box.folder / "moved")) == 4
 
@@ -254,3 +255,17 @@ def test_a_breakpoint_is_answered_in_the_terminal(box, torchrun):
         answer("now 42 86400")
     if not torchrun:
         assert "would fail the job" in box("train", TRAINER="mine/stops.py", BACKEND="local", DRY_RUN=1).stderr
+
+
+@pytest.mark.slow
+def test_a_breakpoint_in_a_copy_is_named_by_its_own_line_and_answered(box):
+    edit = after("            hidden = F.silu(gate) * up", "if self.training:", "    breakpoint()")
+    copy = write_copy(box.folder / "mine/my_gpt.py", edit)
+    line = copy.read_text().splitlines().index("                breakpoint()") + 1
+    said = box("train_tiny", "--", *BRIEF, TRAINER=copy, DRY_RUN=1).stderr
+    assert "has passed its self-check" in said and f"my_gpt.py, line {line} would fail the job" in said
+    with terminal(box, "train_tiny", "--", *BRIEF, TRAINER=copy, TORCHRUN=0) as answer:
+        assert f"my_gpt.py, line {line} will wait for you" in answer("(Pdb) ", "p 'width', gate.shape[-1] > 0")
+        answer("('width', True)", "import os; os.environ['PYTHONBREAKPOINT'] = '0'")
+        answer("(Pdb) ", "c")
+        answer("completed")

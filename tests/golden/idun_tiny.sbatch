@@ -54,4 +54,4 @@ exec "$PYTHON" "$RUNTIME" supervise --gpus=2 --sbatch-script="$JOB_DIR"/job.sbat
     "$PYTHON" "$RUNTIME" node --threads=1 -- \
     torchrun --nnodes=1 --nproc-per-node=2 \
         --node-rank=0 --master-addr="$SLOWRUN_HEAD" --master-port="$SLOWRUN_PORT" \
-    "$JOB_DIR"/code/train/train_gpt.py --recipe=tiny --device=cuda --input-bin=/nowhere/data
+    "$JOB_DIR"/trainer.py --recipe=tiny --device=cuda --input-bin=/nowhere/data

@@ -19,6 +19,7 @@ fi
 PYTHON=${SLOWRUN_PYTHON:-python3}
 RUNTIME="$JOB_DIR/code/launch/runtime"
 export SLOWRUN_PEAK_TFLOPS=100
+export SLOWRUN_CACHE_DIR="$JOB_DIR"/../../cache
 export PYTHONUNBUFFERED=1
 
 # The job refuses a run folder, or data, other than it was submitted for.
@@ -40,7 +41,7 @@ cd "$JOB_DIR"
     "$PYTHON" "$RUNTIME" node --threads=1 -- \
     torchrun --nnodes=2 --nproc-per-node=1 \
         --node-rank='$SLOWRUN_NODE_RANK' --master-addr='$SLOWRUN_HEAD' --master-port='$SLOWRUN_PORT' \
-    "$JOB_DIR"/code/train/train_gpt.py --recipe=nanochat --device=cuda --input-bin=/nowhere/data &
+    "$JOB_DIR"/trainer.py --recipe=nanochat --device=cuda --input-bin=/nowhere/data &
 finish
 
 exit "$result"

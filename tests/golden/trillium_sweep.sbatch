@@ -59,4 +59,4 @@ exec "$PYTHON" "$RUNTIME" supervise --gpus=8 --sbatch-script="$JOB_DIR"/job.sbat
     "$PYTHON" "$RUNTIME" node --threads=1 --local-disk='$SLURM_TMPDIR' -- \
     torchrun --nnodes=2 --nproc-per-node=4 \
         --node-rank='$SLURM_NODEID' --master-addr="$SLOWRUN_HEAD" --master-port="$SLOWRUN_PORT" \
-    "$JOB_DIR"/code/train/train_gpt.py --recipe=slow --device=cuda --input-bin=/nowhere/data "${FLAGS[@]}"
+    "$JOB_DIR"/trainer.py --recipe=slow --device=cuda --input-bin=/nowhere/data "${FLAGS[@]}"
