@@ -3,17 +3,28 @@
 import ast
 import json
 import math
+import re
 import sys
 import zlib
+from dataclasses import fields
 
-import chain
-import describe
 import numpy as np
 import pytest
 import torch
-import train_gpt as gpt
 from support import ROOT, run
 from trainers import engine_for, some_rows
+
+import train_gpt as gpt
+from harness.batches import epoch_rows, validation_rows
+from harness.config import RequiredFields, RunConfig
+from harness.describe import describe
+from harness.errors import UserError
+from harness.flags import parse_config
+from harness.kernels import Kernels
+from harness.parameters import count_parameters
+from harness.program import Program
+from harness.ranks import World
+from programs import chain
 
 CPU = torch.device("cpu")
 H100 = {"capability": 9.0, "memory_gb": 79}
@@ -22,20 +33,22 @@ PER_LAYER = {"a": "keep", "b": "blend", "s": "skip", "gamma": "xsa"}
 
 
 def config(*flags, kind=gpt.Config):
-    return gpt.parse_config(flags, kind)[0]
+    return parse_config(flags, kind)[0]
 
 
-def described(*flags, ranks=8, gpu=H100, **request):
-    return describe.describe(list(flags), {"ranks": ranks, "gpu": gpu, **request}, {})
+def described(*flags, ranks=8, gpu=H100, program=Program, **request):
+    return describe(program(gpt.Trainer), list(flags), {"ranks": ranks, "gpu": gpu, **request}, {})
 
 
 def parameters_named(model, name):
     if name in PER_LAYER:
-        return [p for block in model.blocks if (p := getattr(block, PER_LAYER[name])) is not None]
+        return [p for full_name, p in model.named_parameters() if full_name.endswith(f".{PER_LAYER[name]}")]
     if name in ("embedding", "head", "mtp.map"):
         return [getattr(model, name.replace(".", "_"))]
     layer, role = name.split(".")
-    return [getattr(model.blocks[4 if layer == "mtp" else int(layer)], ROLES.get(role, role.lower()))]
+    block = model.blocks[4 if layer == "mtp" else int(layer)]
+    attribute = ROLES.get(role, role.lower())
+    return [getattr(block.mlp if hasattr(block.mlp, attribute) else block.attn, attribute)]
 
 
 @pytest.mark.parametrize(("key", "recipe"), [("tiny", "tiny_2026_07"), ("1h", "slow_2026_07")])
@@ -44,7 +57,7 @@ def test_exact_values(reference, key, recipe):
     rows = torch.load(reference / "bytes/fineweb_train.pt", weights_only=True)["tokens"][: 6 * 129].long().view(6, 129)
     sizes = ["--n-layer=4", "--n-embd=64", "--n-head=2", "--seq-len=128", "--total-batch-size=128"]
     cfg = config(f"--recipe={recipe}", *sizes, "--dropout=0", "--stoch-depth=0")
-    engine, expected, filled = gpt.Engine(cfg, 320, gpt.Kernels(), gpt.World(CPU)), spec["expected"], 0
+    engine, expected, filled = gpt.Engine(cfg, 320, Kernels(), World(CPU)), spec["expected"], 0
     for name, law in spec["tensors"].items():
         drawn = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(law["shape"])
         values = torch.tensor(np.float32(law["mean"] + law["std"] * drawn))
@@ -52,7 +65,7 @@ def test_exact_values(reference, key, recipe):
             parameters_named(engine.model, name), values if name in PER_LAYER else [values], strict=True
         ):
             filled += p.data.copy_(value).numel()
-    assert filled == gpt.count_parameters(engine.model)
+    assert filled == count_parameters(engine.model)
 
     for name, reuse in (("eval_plain", False), ("eval_reuse", True)):
         losses = engine.model.token_losses(rows[:1], gpt.Phase(reuse=reuse))[0]
@@ -68,7 +81,7 @@ def test_exact_values(reference, key, recipe):
     }
     assert norms == pytest.approx(expected["grad_norm_step0"], rel=1e-4)
     for step, objective in enumerate(expected["train_objective"]):
-        assert engine.step(rows[step : step + 1], 1, phase, step)[0].item() == pytest.approx(
+        assert engine.step(rows[step : step + 1], 1, phase._replace(step=step), step)[0].item() == pytest.approx(
             objective, abs=1e-3 if step < 3 else 1e-2
         )
 
@@ -89,9 +102,10 @@ def test_own_golden_values(recipe):
     """These need no reference folder."""
     engine = engine_for(f"--recipe={recipe}", "--n-layer=4", "--n-head=2", "--dropout=0", "--stoch-depth=0")
     schedule, values = gpt.Schedule(engine.cfg, 160, 10**4), []
-    for part in (0, 0.5, 0.9):
+    for updates, part in enumerate((0, 0.5, 0.9)):
         step = round(part * schedule.steps)
-        values.append(engine.step(some_rows(), 16, schedule.at(step), step)[0].item())
+        phase = schedule.at(step)._replace(step=updates)  # Adam corrects for the updates that it has really made
+        values.append(engine.step(some_rows(), 16, phase, step)[0].item())
     values.append(engine.model.token_losses(some_rows(), schedule.at(step)).mean().item())
     assert values == pytest.approx(OWN_VALUES[recipe], abs=1e-3), [round(value, 4) for value in values]
 
@@ -108,7 +122,9 @@ def test_own_golden_values(recipe):
 )
 def test_full_size_counts(recipe, parameters, steps, flops, executed, scored, rows):
     expected = {"train_tokens": 10**8 - 132_500 * (recipe == "unlimited"), "val_tokens": 10**7, "vocab": 50257}
-    run = described(f"--recipe={recipe}", program="chain" if recipe == "unlimited" else "train_gpt", expected=expected)
+    run = described(
+        f"--recipe={recipe}", program=chain.ChainProgram if recipe == "unlimited" else Program, expected=expected
+    )
     assert (run["parameters"], run["steps"], run["validation_tokens"], run["micro_batch"]) == (
         parameters,
         steps or 48 * (381 + 508),
@@ -131,12 +147,12 @@ def test_nanochat_at_depth_20():
     run = described("--recipe=nanochat", "--depth=20", "--vocab-size=65536", ranks=2)
     assert (run["parameters"], run["steps"], run["tokens"]) == (560_988_160, 21_400, 11_219_763_200)
     assert (f"{run['flops_per_token'][0]:.6e}", run["micro_batch"], run["accumulation"]) == ("3.491758e+09", 32, 4)
-    assert gpt.rule_for(config("--recipe=nanochat"), "embedding").lr == pytest.approx(0.2 * 0.774597)
+    assert gpt.update_rules(config("--recipe=nanochat"), torch.float32)["embedding"].lr == pytest.approx(0.2 * 0.774597)
     assert [config("--recipe=nanochat", f"--depth={depth}").n_head for depth in (4, 5, 20, 32)] == [2, 4, 10, 16]
 
 
 def test_tiny_schedules():
-    schedule = gpt.Schedule(config(), gpt.epoch_rows(config(), 10**8), 0)
+    schedule = gpt.Schedule(config(), epoch_rows(config(), 10**8), 0)
     at = schedule.at
     assert schedule.validations == list(range(190, 2851, 190)) and schedule.averaged == [2280, 2470, 2660, 2850]
     assert [at(t).weight_decay for t in (0, 380, 950, 1520, 2850)] == pytest.approx([0.8, 0.8, 0.45, 0.1, 0.93])
@@ -157,7 +173,7 @@ def test_tiny_schedules():
 )
 def test_hour_schedules(recipe, steps, epochs, cycles, replay_from, averaged):
     cfg = config(f"--recipe={recipe}")
-    schedule, length = gpt.Schedule(cfg, gpt.epoch_rows(cfg, 10**8), 0), steps / epochs
+    schedule, length = gpt.Schedule(cfg, epoch_rows(cfg, 10**8), 0), steps / epochs
     swa = steps - cycles * length
     for t in range(steps):
         lr, turn = min(1, (steps - t) / round(0.2 * steps)) ** 0.5, (t - swa) % length / length
@@ -179,7 +195,7 @@ def test_windows_grow_with_yarn():
     schedule = gpt.Schedule(cfg, 48800, 0)
     windows = [gpt.window_sizes(cfg, schedule.at(t).stage) for t in (1143, 1144, 2477, 2478)]
     assert windows == [[256, 768], [768, 1792], [768, 1792], [1280, 2048]]
-    stage = gpt.make_stage(cfg, 2, gpt.Kernels(), CPU)
+    stage = gpt.make_stage(cfg, 2, Kernels(), CPU, torch.float32)
     assert stage.gain.item() == pytest.approx((1 + 0.2 * math.log(1792 / 768)) * (1 + 0.2 * math.log(2048 / 1792)))
     assert stage.sin[1, 0, 0].item() == pytest.approx(
         math.sin(1)
@@ -210,8 +226,8 @@ def test_unlimited_schedules():
 
 
 def test_the_rows_are_the_records():
-    assert list(gpt.validation_rows(config(), 10**7)[:3]) == [3720, 724, 297]
-    assert [gpt.epoch_rows(config(f"--recipe={name}"), 10**8) for name in ("tiny", "slow")] == [48640, 48800]
+    assert list(validation_rows(config(), 10**7)[:3]) == [3720, 724, 297]
+    assert [epoch_rows(config(f"--recipe={name}"), 10**8) for name in ("tiny", "slow")] == [48640, 48800]
 
 
 def test_a_recipe_extends_another_and_flags_beat_both(tmp_path, monkeypatch):
@@ -225,7 +241,7 @@ def test_a_recipe_extends_another_and_flags_beat_both(tmp_path, monkeypatch):
 def test_a_missing_base_names_the_recipe_that_extends_it(tmp_path):
     (tmp_path / "base.toml").write_text('extends = "tiny_nxt"')
     (tmp_path / "mine.toml").write_text('extends = "base.toml"')
-    with pytest.raises(gpt.UserError, match=r"base\.toml: there is no recipe 'tiny_nxt' to extend: .* tiny_next"):
+    with pytest.raises(UserError, match=r"base\.toml: there is no recipe 'tiny_nxt' to extend: .* tiny_next"):
         config("--recipe", str(tmp_path / "mine.toml"))
 
 
@@ -245,7 +261,7 @@ def test_a_missing_base_names_the_recipe_that_extends_it(tmp_path):
     ],
 )
 def test_bad_flags(flags, advice):
-    with pytest.raises(gpt.UserError, match=advice):
+    with pytest.raises(UserError, match=advice):
         config(*flags.split())
 
 
@@ -255,20 +271,36 @@ def test_memory_decides_the_micro_batch_and_refuses_what_cannot_fit():
     assert 1 <= tiny["micro_batch"] < 8 and tiny["micro_batch"] * tiny["accumulation"] * 2 >= 256
     tight = described("--recipe=slow", gpu={"capability": 8.6, "memory_gb": 20})
     assert tight["recompute"] and "only in host memory" in tight["notes"][-1]
-    with pytest.raises(gpt.UserError, match=r"do not fit .* --n-embd (\d+) --n-head") as refusal:
+    with pytest.raises(UserError, match=r"do not fit .* --n-embd (\d+) --n-head") as refusal:
         described("--recipe=slow", ranks=2, gpu=v100)
     assert described("--recipe=slow", *str(refusal.value).split()[-4:], ranks=2, gpu=v100)["micro_batch"] >= 1
 
 
-def test_the_trainer_is_one_file_that_does_nothing_at_import():
-    code = "import gc, os, torch; before = dict(os.environ); import train_gpt as gpt; "
-    code += "print(before == os.environ, any(type(x) is gpt.ThreadPoolExecutor for x in gc.get_objects()))"
+def test_the_trainer_does_nothing_at_import_and_needs_few_packages():
+    code = "import concurrent.futures as cf, gc, os, torch; before = dict(os.environ); import train_gpt as gpt; "
+    code += "print(before == os.environ, any(type(x) is cf.ThreadPoolExecutor for x in gc.get_objects()))"
     assert run(sys.executable, "-c", code, cwd=ROOT / "train").stdout.split() == ["True", "False"]
     tree = ast.parse((ROOT / "train/train_gpt.py").read_text())
     assert not [node for node in tree.body[1:] if isinstance(node, ast.Expr | ast.For | ast.While | ast.With)]
+    library = [*ROOT.glob("train/harness/**/*.py"), *ROOT.glob("train/addons/*.py")]
+    statements = [*tree.body, *(node for path in library for node in ast.parse(path.read_text()).body)]
     imported = {
         (node.module if isinstance(node, ast.ImportFrom) else node.names[0].name).split(".")[0]
-        for node in tree.body
+        for node in statements
         if isinstance(node, ast.Import | ast.ImportFrom)
     }
-    assert imported - set(sys.stdlib_module_names) == {"numpy", "torch", "safetensors"}
+    assert imported - set(sys.stdlib_module_names) == {"numpy", "torch", "safetensors", "harness", "addons"}
+
+
+def test_the_harness_reads_no_recipe_field_and_names_no_parameter():
+    """A copy may rename or delete any of them."""
+    own_fields = {setting.name for setting in fields(gpt.Config)} - {setting.name for setting in fields(RunConfig)}
+    own_fields -= set(RequiredFields.__annotations__)
+    keys = gpt.update_rules(config(), torch.float32)
+    reads_a_field = rf"""cfg(\.|, ")({"|".join(own_fields)})\b"""
+    names_a_parameter = rf"""(model\.|["'])({"|".join(map(re.escape, [*keys, "blocks"]))})["'.,)\[]"""
+    # These hold the code that a fused kernel stands in for. It is matched whatever its names are.
+    patterns = ("fused_block.py", "fused_loss.py", "same_code.py")
+    for path in ROOT.glob("train/harness/**/*.py"):
+        if path.name not in ("older_formats.py", *patterns):
+            assert not re.findall(f"{reads_a_field}|{names_a_parameter}", path.read_text()), path

@@ -30,7 +30,7 @@ Started again on the same --run-dir, with any number of processes, it resumes.
 # and V tokens in the vocabulary.
 #
 # Leave the next line as it is in a copy: `bash submit.sh merge` brings in all that has changed here since.
-# Version: aca882b4a789
+# Version: 930047fafbcc
 
 from __future__ import annotations
 
@@ -275,6 +275,9 @@ class Config(RunConfig):
 
     def held_out_rows(self) -> int:
         return self.mixture_rows
+
+    def means_one_epoch(self) -> bool:
+        return self.tokens_per_parameter > 0
 
     def always_forms_groups(self) -> bool:
         return self.mg_every == 1

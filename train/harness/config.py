@@ -84,7 +84,7 @@ class RunConfig(RequiredFields):
     # Fast paths. On a GPU, those left on auto are checked and timed before the run, and the fastest are taken.
     tune: str = opt("auto", "try them; again forgets earlier trials", choices=(*SWITCH, "again"), free=True)
     attention: str = opt("auto", "the kernel: mask, flex, flash, cudnn, fa3 or fa4", free=True)
-    joined_products: str = opt("auto", "one product for q, k and v, and one for w1 and w2", choices=SWITCH, free=True)
+    joined_products: str = opt("auto", "one product for the matrices that share an input", choices=SWITCH, free=True)
     weight_copies: str = opt("auto", "cast the weights once, not for each micro-batch", choices=SWITCH, free=True)
     fused_sums: str = opt("auto", "let a matrix product add its result to a sum itself", choices=SWITCH, free=True)
     fused_norms: str = opt("auto", "one kernel for each residual sum and its norm", choices=SWITCH, free=True)
@@ -143,6 +143,10 @@ class RunConfig(RequiredFields):
         """How many of the last training rows are kept out of training."""
         return 0
 
+    def means_one_epoch(self) -> bool:
+        """Whether the run's length is not set in epochs, so that too little data would be repeated unnoticed."""
+        return False
+
     def count_groups(self, rows: int, ranks: int) -> int:
         """The groups that some steps form of their rows. A group stays on one rank, and is taken in two halves."""
         return 0
@@ -196,6 +200,10 @@ def narrower_configs(cfg: AnyConfig) -> Iterator[tuple[AnyConfig, dict[str, Any]
 
 def held_out_rows(cfg: RunConfig) -> int:
     return cfg.held_out_rows()
+
+
+def means_one_epoch(cfg: RunConfig) -> bool:
+    return cfg.means_one_epoch()
 
 
 def model_settings(cfg: RunConfig) -> dict[str, Any]:

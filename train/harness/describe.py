@@ -25,7 +25,7 @@ import torch
 from harness.batches import epoch_rows, validation_rows
 from harness.checkpoints import Checkpoints
 from harness.codec import TokenizerUnavailable, load_codec, printable
-from harness.config import flag, held_out_rows, narrower_configs
+from harness.config import flag, held_out_rows, means_one_epoch, narrower_configs
 from harness.data import Data
 from harness.engine import model_notes
 from harness.errors import MissingData, UserError
@@ -83,7 +83,7 @@ def absolute(spec: str) -> str:
 
 def open_data(program: Program, cfg: Any, opened: dict[Any, Data]) -> Data:
     """Opening reads every token, so the variants of a sweep share what they can."""
-    held_out = (getattr(cfg, "heldout_tokens", 0), held_out_rows(cfg))
+    held_out = (program.held_out_tokens(cfg), held_out_rows(cfg))
     key = (cfg.input_bin, cfg.input_val_bin, cfg.vocab_size, cfg.eval_tokens, held_out, any(held_out) and cfg.seq_len)
     if key not in opened:
         opened[key] = program.open_data(cfg)
@@ -171,7 +171,7 @@ def describe(program: Program, given: list[str], request: Json, opened: dict[Any
     rows = schedule.rows(schedule.steps).start
     memory = describe_memory(program, model, schedule, ranks, gpu)
     notes = [*data["notes"], *kernels.notes, *model_notes(model, ranks)]
-    if getattr(cfg, "tokens_per_parameter", 0) and rows > 1.5 * per_epoch:
+    if means_one_epoch(cfg) and rows > 1.5 * per_epoch:
         notes.append(
             f"the recipe means to see its data once, but will repeat it {rows / per_epoch:.0f} times; "
             f"prepare TRAIN_TOKENS={rows * (cfg.seq_len + 1)} in another DATA_DIR for one pass"

@@ -36,6 +36,10 @@ class Program:
     def open_data(self, cfg: Any) -> Data:
         return Data(cfg)
 
+    def held_out_tokens(self, cfg: Any) -> int:
+        """The most that `open_data` takes out of the training data, beside the config's own held-out rows."""
+        return 0
+
     def data_to_expect(self) -> Json:
         """Of data that cannot be read yet: the size of Slowrun's."""
         return {"train_tokens": 10**8, "val_tokens": 10**7, "vocab": 50257}

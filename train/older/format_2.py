@@ -110,6 +110,10 @@ def held_out_rows(cfg: Any) -> int:
     return getattr(cfg, "mixture_rows", 0)
 
 
+def means_one_epoch(cfg: Any) -> bool:
+    return bool(getattr(cfg, "tokens_per_parameter", 0))
+
+
 def small_config(cfg: Any) -> Any:
     """For the self-check. A copy may say more itself, with a method Config.for_the_self_check."""
     heads = min(cfg.n_head, 4)
