@@ -18,7 +18,10 @@ from measuring import TRAINER, demo_tokens, measure, verdict
 
 # isort: split
 import torch
+
 import train_gpt as gpt
+from harness.flags import parse_config
+from harness.ranks import World
 
 KILLS, SAVES = 50, 6  # an hour's
 SMALL = [
@@ -62,10 +65,10 @@ def kills(scratch: Path, data: Path) -> None:
 def cost(scratch: Path, data: Path) -> None:
     """Saves of the full-size tiny model. Their writer takes its CPU time from the cores that train."""
     flags = ["--vocab-size=50257", "--seq-len=32", "--total-batch-size=32", "--device=cpu", "--wandb-project="]
-    cfg = gpt.parse_config([*flags, f"--input-bin={data}", f"--run-dir={scratch}"])[0]
-    trainer = gpt.Trainer(cfg, gpt.World.join(cfg))
+    cfg = parse_config([*flags, f"--input-bin={data}", f"--run-dir={scratch}"], gpt.Config)[0]
+    trainer = gpt.Trainer(cfg, World.join(cfg))
     trainer.set_up()
-    trainer.record = gpt.Record(cfg, trainer.data, trainer.world, 0)
+    trainer.open_record(0)
     pause = work = whole = 0.0
     for trainer.progress.step in range(SAVES):
         start = time.perf_counter()

@@ -17,10 +17,13 @@ H100_TOKENS_PER_SECOND = 220_800
 
 
 def draw(folder: str, epoch: int) -> None:
-    import train_gpt as gpt
+    from harness.batches import Loader
+    from harness.data import Data
+    from harness.flags import parse_config
+    from train_gpt import Config
 
-    cfg = gpt.parse_config([f"--input-bin={folder}"])[0]
-    loader = gpt.Loader(cfg, gpt.Data(cfg))
+    cfg = parse_config([f"--input-bin={folder}"], Config)[0]
+    loader = Loader(cfg, Data(cfg))
     first = epoch * loader.per_epoch
     loader.rows([first])
     start = time.perf_counter()

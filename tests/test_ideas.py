@@ -3,9 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import train_gpt as gpt
 from support import metrics, train
 from trainers import config, engine_for, some_rows
+
+import train_gpt as gpt
+from addons.fitted_mixture import fit_mixture
+from harness.attention import attend
+from harness.batches import Loader, validation_rows
+from harness.data import Data
+from harness.engine import model_notes
+from harness.fused_loss import loss_in_chunks
+from harness.parameters import copy_weights
 
 
 def two_documents():
@@ -28,7 +36,7 @@ def test_a_document_sees_no_other(flag, isolated, precision):
 def test_the_flex_mask_of_documents_is_the_dense_one():
     q, k, v = torch.randn(3, 2, 32, 2, 16)
     models = [engine_for("--doc-attention", windows=kind).model for kind in ("flex", "mask")]
-    results = [gpt.attend(q, k, v, gpt.document_window(model, two_documents()[:, :32], 7)) for model in models]
+    results = [attend(q, k, v, model.within_documents(two_documents()[:, :32], 7)) for model in models]
     torch.testing.assert_close(*results)
 
 
@@ -48,28 +56,28 @@ def test_the_pointer_gives_a_distribution_and_is_trained_on_it():
     torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
     torch.testing.assert_close(model.token_losses(rows, gpt.Phase()).mean(), loss)
     assert loss < F.cross_entropy(model.head_logits(model(rows[:, :-1], gpt.Phase())).mT, rows[:, 1:]) - 0.3
-    assert gpt.model_notes(model, 1) == []
+    assert model_notes(model, 1) == []
 
     h, targets, weights, pointed = torch.randn(40, 32), some_rows(40, 3), torch.rand(40, 3), torch.rand(40, 3)
     model.chunk_rows = 16
-    fused = gpt.loss_in_chunks(model, h, targets, weights, pointed)
+    fused = loss_in_chunks(model, h[None], targets[None], weights[None], pointed[None])
     torch.testing.assert_close(fused, model.chunk_loss(h, targets, weights, pointed))
 
 
 def test_the_pointer_changes_no_other_initial_weight():
-    with_it, without = (gpt.copy_weights(engine_for(f, lively=False).model) for f in ("--copy-pointer", "--seed=42"))
+    with_it, without = (copy_weights(engine_for(f, lively=False).model) for f in ("--copy-pointer", "--seed=42"))
     torch.testing.assert_close({name: with_it[name] for name in without}, without, atol=0, rtol=0)
 
 
 def test_the_fit_finds_the_weights_that_made_the_targets():
     targets = torch.tensor([0] * 300 + [1] * 700)
     members = torch.tensor([[1.0, 0.0], [0.0, 1.0]], dtype=torch.float64)[:, targets]
-    assert gpt.fit_mixture(members).tolist() == pytest.approx([0.3, 0.7])
+    assert fit_mixture(members).tolist() == pytest.approx([0.3, 0.7])
 
 
 def test_the_mixture_is_weighted_on_rows_that_are_never_trained_on(data, tmp_path):
     flags = ["--mixture-rows=20", "--total-batch-size=8192", "--num-epochs=8", "--mg-every=0", "--eval-tokens=1024"]
-    whole, held = (gpt.Data(config(f"--input-bin={data}", *more)) for more in ([], flags))
+    whole, held = (Data(config(f"--input-bin={data}", *more)) for more in ([], flags))
     assert held.held.length == 20 * 33 and held.train.length <= 40000 - 20 * 33
     assert whole.train.read(held.train.length, held.train.length + 1) == 256  # it ends where a document does
 
@@ -77,7 +85,7 @@ def test_the_mixture_is_weighted_on_rows_that_are_never_trained_on(data, tmp_pat
     final = metrics(tmp_path)
     assert len(final["mixture"]) == 4 and sum(final["mixture"].values()) == pytest.approx(1)
     cfg = config(f"--input-bin={data}", *flags)
-    rows, mixture = gpt.Loader(cfg, held).plain_rows(held.val, gpt.validation_rows(cfg, 4000)), 0
+    rows, mixture = Loader(cfg, held).plain_rows(held.val, validation_rows(cfg, 4000)), 0
     for name, weight in final["mixture"].items():
         model, phase, _ = gpt.load_model(tmp_path / f"snapshots/{name}.safetensors")
         mixture += weight * (-model.token_losses(rows, phase)).exp()

@@ -20,16 +20,19 @@ import numpy as np
 import pyarrow
 import pytest
 import torch
-import train_gpt as gpt
 from hypothesis import given
 from hypothesis import strategies as st
 from preparing import described, files_of, jsonl
 from services.hub import NAME, REVISION, Hub, parquet
 from support import BRIEF, ROOT, documents, environ, prepare, refusal, run
 
+import train_gpt as gpt
 from data_prep import request, text_files, tokenizer
 from data_prep.common import BadSource
 from data_prep.prepare import Preparation
+from harness.data import Data
+from harness.errors import MissingData
+from harness.flags import parse_config
 
 TEXTS = ["Café, «naïve»; and", 'a "quote"\nover two lines', "a literal <|endoftext|> stays", "日本語 🙂"]
 SIZES = ["--train-tokens=40000", "--val-tokens=4000"]
@@ -304,7 +307,7 @@ def test_a_failed_preparation_has_no_claim_on_files_put_there_since(text, data, 
     assert "too few" in refused(text, tmp_path)
     shutil.copy(data / "fineweb_train.pt", tmp_path)
     assert "did not make" in refused(text, tmp_path, *SIZES)
-    assert gpt.Data(gpt.parse_config([f"--input-bin={tmp_path}"])[0]).tokenizer == "bytes"
+    assert Data(parse_config([f"--input-bin={tmp_path}"], gpt.Config)[0]).tokenizer == "bytes"
 
 
 def test_files_that_a_kill_left_half_published_are_finished(text, data, tmp_path, monkeypatch):
@@ -315,8 +318,8 @@ def test_files_that_a_kill_left_half_published_are_finished(text, data, tmp_path
         patch.setattr(Path, "replace", replace)
         patch.setattr(Preparation, "claim", lambda self: self.work.mkdir())  # a dead process holds no lock
         Preparation(request.parse([f"--source={text}", f"--out={tmp_path}", "--tokenizer=bytes", *SIZES])).run()
-    with pytest.raises(gpt.MissingData, match="unfinished"):
-        gpt.Data(gpt.parse_config([f"--input-bin={tmp_path}"])[0])
+    with pytest.raises(MissingData, match="unfinished"):
+        Data(parse_config([f"--input-bin={tmp_path}"], gpt.Config)[0])
     assert files_of(prepare(text, tmp_path, *SIZES)) == files_of(data)
 
 
@@ -353,7 +356,7 @@ def test_what_cannot_be_converted_is_refused_before_queueing(data, tmp_path):
         described(tmp_path / "wide.npy", tmp_path / "out")
     flags = [f"--source={tmp_path}/wide.npy", f"--out={tmp_path}/out", "--vocab-size=100K", "--format=megatron"]
     Preparation(request.parse(flags)).run()
-    assert gpt.Data(gpt.parse_config([f"--input-bin={tmp_path}/out"])[0]).val.read(9999, 10_000) == 99_999
+    assert Data(parse_config([f"--input-bin={tmp_path}/out"], gpt.Config)[0]).val.read(9999, 10_000) == 99_999
 
 
 @pytest.mark.slow

@@ -8,15 +8,19 @@ import sys
 
 import pytest
 import tiktoken
-import train_gpt as gpt
 from preparing import described, files_of, ids_in, jsonl, made, manifest_of, put
 from services.hub import NAME, Hub
 from services.s3 import S3
 from support import BRIEF, ROOT, Box, documents, environ, metrics, missing, prepare, refusal, run, train
 from tiktoken_ext import openai_public
 
+import train_gpt as gpt
 from data_prep import bpe, tiktoken_encodings, tokenizer_json, tokenizer_spec
 from data_prep.common import BadSource, UserError
+from harness.data import Data
+from harness.flags import parse_config
+from harness.kernels import Kernels
+from harness.parameters import count_parameters
 
 SHARDS = ["--train-tokens=all", "--val-tokens=1000", "--format=llmc"]
 TEXTS = [*documents()[:400], "1234567 naïve 日本語 🙂", "a literal <|bos|>, <|endoftext|> and </s> stay text"]
@@ -225,7 +229,7 @@ def wide(tmp_path_factory, tokenizers):
 
 def test_a_wide_vocabulary_gets_a_format_that_holds_it(wide):
     assert ids_in(wide, "train") == [[69_999, 1, 65_536]] * 650
-    data = gpt.Data(gpt.parse_config([f"--input-bin={wide}"])[0])
+    data = Data(parse_config([f"--input-bin={wide}"], gpt.Config)[0])
     assert (data.vocab, data.bos, data.val.read(0, 2).tolist()) == (70_001, 70_000, [70_000, 69_999])
 
 
@@ -336,10 +340,10 @@ def test_a_tokenizer_of_65536_ids_gives_nanochats_size(tmp_path):
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=7)) for _ in range(40_000)]
     put(tmp_path, {"a.jsonl": jsonl(" ".join(words[at : at + 100]) for at in range(0, len(words), 100))})
     out = made(tmp_path / "a.jsonl", tmp_path / "out", "--tokenizer=bpe:65536", *SHARDS[:2])
-    cfg, _ = gpt.parse_config(["--recipe=nanochat", f"--input-bin={out}"])
-    data = gpt.Data(cfg)
+    cfg, _ = parse_config(["--recipe=nanochat", f"--input-bin={out}"], gpt.Config)
+    data = Data(cfg)
     with torch.device("meta") as device:
-        assert gpt.count_parameters(gpt.GPT(cfg, data.vocab, gpt.Kernels(), device)) == 560_988_160
+        assert count_parameters(gpt.GPT(cfg, data.vocab, Kernels(), device)) == 560_988_160
 
 
 @pytest.mark.slow

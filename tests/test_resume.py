@@ -1,5 +1,6 @@
 """Stops, crashes and faults, with real processes and real signals."""
 
+import hashlib
 import json
 import os
 import re
@@ -10,7 +11,6 @@ import subprocess
 import pytest
 from support import (
     PROGRAMS,
-    ROOT,
     TWO_GROUPS,
     environ,
     free_port,
@@ -46,7 +46,8 @@ def whole(data, tmp_path_factory):
 
 
 def weights(folder):
-    return (folder / "model.safetensors").read_bytes()
+    """A digest, as pytest would take minutes to show how two such files differ."""
+    return hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
 
 
 def faulty(data, folder, fault, steps, *flags, **options):
@@ -211,7 +212,7 @@ def test_changes_are_refused_and_a_finished_run_is_left_alone(data, little, tmp_
 @slow
 def test_damaged_results_are_rebuilt_from_the_checkpoint(data, tmp_path, whole):
     folder = shutil.copytree(whole, tmp_path / "run")
-    (folder / "model.safetensors").write_bytes(weights(whole)[:-100])
+    (folder / "model.safetensors").write_bytes((whole / "model.safetensors").read_bytes()[:-100])
     (folder / "metrics.json").write_text("")
     lines = (folder / "history.jsonl").read_text().splitlines(keepends=True)
     lines[3] = lines[3][:20] + "\n"
@@ -250,9 +251,9 @@ def test_the_timer_saves(data, tmp_path):
 def test_the_ensemble_stops_and_resumes(little, tmp_path):
     flags = ["--recipe=unlimited", "--num-epochs=6"]
     for index in range(2):
-        train(little, tmp_path / f"whole/chain_{index}", *flags, f"--chain={index}", program=ROOT / "train/chain.py")
+        train(little, tmp_path / f"whole/chain_{index}", *flags, f"--chain={index}", program=["train", "chain"])
     shutil.copytree(tmp_path / "whole", tmp_path / "cut")
-    mix = {"program": ROOT / "train/ensemble.py"}
+    mix = {"program": ["train", "ensemble"]}
     train(little, tmp_path / "whole", *flags, **mix)
     for step, ranks in enumerate((1, 2, 1, 1, 1, 1, 2, 1), 1):
         (tmp_path / "cut/STOP").touch()

@@ -4,11 +4,16 @@ import subprocess
 import time
 
 import pytest
-import s3_files
 import torch
-import train_gpt as gpt
 from services.s3 import S3
 from support import SMALL, TWO_GROUPS, environ, history, losses, prepare, refusal, train, train_command, until
+
+import train_gpt as gpt
+from harness.batches import Loader
+from harness.data import Data
+from harness.errors import MissingData
+from harness.flags import parse_config
+from harness.s3 import s3_client
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +26,14 @@ def server():
 def s3(server, tmp_path, monkeypatch):
     for name, value in (server.env | {"SLOWRUN_S3_CACHE_DIR": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
-    s3_files.client.cache_clear()
+    s3_client.cache_clear()
     server.relay.down = False
     return server
 
 
 def loader(spec):
-    cfg = gpt.parse_config([*SMALL, f"--input-bin={spec}"])[0]
-    return gpt.Loader(cfg, gpt.Data(cfg))
+    cfg = parse_config([*SMALL, f"--input-bin={spec}"], gpt.Config)[0]
+    return Loader(cfg, Data(cfg))
 
 
 @pytest.mark.parametrize("kind", ["llmc", "megatron"])
@@ -104,6 +109,6 @@ def test_an_upload_that_was_cut_short_is_finished_from_another_node(s3, text, tm
     s3.client.put_object(Bucket="tokens", Key="cut/.prepare", Body=manifest)  # the mark is the manifest's first keys
     for name in ("manifest.json", "fineweb_train_000003.bin"):
         s3.client.delete_object(Bucket="tokens", Key=f"cut/{name}")
-    with pytest.raises(gpt.MissingData, match="unfinished"):
+    with pytest.raises(MissingData, match="unfinished"):
         loader(address)
     assert loader(prepare(text, address, *flags, f"--work-dir={tmp_path}/second")).corpus.length == 40000

@@ -4,12 +4,17 @@ import json
 import re
 from dataclasses import asdict
 
-import chain
 import pytest
 import torch
-import train_gpt as gpt
 from support import history, metrics, refusal, train
 from trainers import config, engine_for, some_rows
+
+import train_gpt as gpt
+from harness.batches import Loader
+from harness.data import Data
+from harness.errors import UserError
+from harness.flags import parse_config
+from programs import chain
 
 SPELT_OUT = {
     "tiny": "--warmup-ratio 0 --warmdown-ratio 0.4 --unembedding-lr 0.001 --wd-phase1-epoch 2 --wd-phase2-epoch 8 "
@@ -24,7 +29,11 @@ SPELT_OUT = {
 
 
 def full_size(flags):
-    return gpt.parse_config(flags.split())[0]
+    return parse_config(flags.split(), gpt.Config)[0]
+
+
+def rules_of(flags):
+    return gpt.update_rules(full_size(flags), torch.float32)
 
 
 def schedule_of(flags):
@@ -40,7 +49,7 @@ def test_their_defaults_spelt_out_are_the_recipe(recipe):
 def test_learning_rate_flags():
     at = schedule_of("--warmup-ratio 0.1 --warmdown-ratio 0.2 --swa-last-epochs 0").at
     assert [at(t).lr for t in (0, 74, 149, 150, 1200, 1350)] == pytest.approx([1 / 150, 0.5, 1, 1, 1, 0.5])
-    assert gpt.rule_for(full_size("--unembedding-lr 0.01"), "head").lr == pytest.approx(0.008)
+    assert rules_of("--unembedding-lr 0.01")["head"].lr == pytest.approx(0.008)
 
 
 def test_their_epochs_do_not_scale_with_the_run():
@@ -71,8 +80,8 @@ def test_recurrence_flags():
 def test_model_and_loss_flags():
     for mode, layers in (("all", 8), ("first6", 6), ("off", 0)):
         blocks = engine_for("--n-layer=8", f"--xsa-mode={mode}").model.blocks
-        assert [block.xsa is not None for block in blocks] == [True] * layers + [False] * (8 - layers)
-    assert gpt.rule_for(full_size("--recipe slow --xsa-mode all"), "xsa").lr > 0
+        assert [block.attn.xsa is not None for block in blocks] == [True] * layers + [False] * (8 - layers)
+    assert rules_of("--recipe slow --xsa-mode all")["xsa"].lr > 0
     at = schedule_of("--mtp-predict 4 --mtp-anneal-frac 0.6").at
     assert (at(0).offsets, at(450).offsets) == ((0.5, 0.25, 0.125), pytest.approx((0.5, 0.125, 0)))
     assert schedule_of("--mtp-predict 1").at(0).offsets == ()
@@ -87,7 +96,7 @@ def test_ema_flags():
 def test_without_the_document_shuffle_only_the_rows_order_changes(data):
     for flag, same_rows in (("--no-doc-shuffle", True), ("--doc-shuffle", False)):
         cfg = config(f"--input-bin={data}", "--row-multiple=1", flag)
-        loader = gpt.Loader(cfg, gpt.Data(cfg))
+        loader = Loader(cfg, Data(cfg))
         first, second = (loader.rows(range(start, start + 1212)).tolist() for start in (0, 1212))
         assert first != second and (sorted(first) == sorted(second)) == same_rows
 
@@ -135,16 +144,16 @@ def test_patience_finishes_a_run_that_no_longer_improves(data, tmp_path):
     ],
 )
 def test_one_that_cannot_apply_names_what_to_use(flags, advice):
-    with pytest.raises(gpt.UserError, match=advice):
+    with pytest.raises(UserError, match=advice):
         full_size(flags)
 
 
 def test_chains_and_recipes_name_what_to_use_too(tmp_path):
-    with pytest.raises(gpt.UserError, match="use --cycle-wd-start"):
-        gpt.parse_config(["--recipe=unlimited", "--wd-end=1"], chain.ChainConfig)
+    with pytest.raises(UserError, match="use --cycle-wd-start"):
+        parse_config(["--recipe=unlimited", "--wd-end=1"], chain.ChainConfig)
     (tmp_path / "my.toml").write_text("unembedding_lr = 0.5\nwd_mid = 0.2")
-    with pytest.raises(gpt.UserError, match="command line only. Here, set wd_knots"):
+    with pytest.raises(UserError, match="command line only. Here, set wd_knots"):
         full_size(f"--recipe {tmp_path}/my.toml")
     (tmp_path / "my.toml").write_text("# nothing yet\n")
-    with pytest.raises(gpt.UserError, match="is empty"):
+    with pytest.raises(UserError, match="is empty"):
         full_size(f"--recipe {tmp_path}/my.toml")

@@ -9,16 +9,24 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
-import describe
 import numpy as np
 import pytest
 import torch
-import train_gpt as gpt
 from hypothesis import given
 from hypothesis import strategies as st
 from support import SMALL, documents, metrics, missing, prepare, run, train
 
+import train_gpt as gpt
 from data_prep import writers
+from harness.batches import Loader, validation_rows
+from harness.corpus import Corpus
+from harness.data import Data
+from harness.describe import describe
+from harness.errors import UserError
+from harness.flags import parse_config
+from harness.program import Program
+from harness.token_files import find_files
+from harness.token_formats import open_shard
 
 FORMATS = ["slowrun", "llmc", "llmc32", "megatron", "bare", "npy", "tensor"]
 
@@ -41,14 +49,14 @@ def write(kind, tokens, folder, split="train", shard=1000):
 
 
 def opened(path, *flags):
-    cfg = gpt.parse_config([*SMALL, f"--input-bin={path}", *flags])[0]
-    data = gpt.Data(cfg)
-    return cfg, data, gpt.Loader(cfg, data)
+    cfg = parse_config([*SMALL, f"--input-bin={path}", *flags], gpt.Config)[0]
+    data = Data(cfg)
+    return cfg, data, Loader(cfg, data)
 
 
 def corpus(folder):
-    files, near = gpt.find_files(str(folder))
-    return gpt.Corpus([gpt.open_shard(file, near.get(file.name[:-4] + ".idx")) for file in files])
+    files, near = find_files(str(folder))
+    return Corpus([open_shard(file, near.get(file.name[:-4] + ".idx")) for file in files])
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +92,7 @@ def test_a_damaged_header_is_refused_in_little_memory_or_is_harmless(kind, place
         tracemalloc.start()
         try:
             assert corpus(folder).read(0, 400).tolist() == ids.tolist()
-        except gpt.UserError as error:
+        except UserError as error:
             assert "prepare_data" in str(error)
         finally:
             peak = tracemalloc.get_traced_memory()[1]
@@ -164,9 +172,9 @@ def test_validation_and_test_files_are_never_trained_on(names, tokens, tmp_path)
 def test_tokens_of_two_kinds_are_not_mixed(data, tmp_path):
     folder = shutil.copytree(data, tmp_path / "data")
     np.array([50256, 300] * 5000, "<u2").tofile(folder / "extra.bin")
-    with pytest.raises(gpt.UserError, match=r"extra\.bin is not part of the data"):
+    with pytest.raises(UserError, match=r"extra\.bin is not part of the data"):
         opened(folder)
-    with pytest.raises(gpt.UserError, match="holds bytes tokens, and the training files gpt2"):
+    with pytest.raises(UserError, match="holds bytes tokens, and the training files gpt2"):
         opened(folder / "extra.bin", f"--input-val-bin={data}")
 
 
@@ -214,10 +222,10 @@ def write_datatrove(tokens, folder):
 def test_other_projects_files_give_their_tokens(write_theirs, tokens, tmp_path):
     write_theirs(tokens, tmp_path)
     data = opened(tmp_path)[1]
-    assert gpt.Corpus(data.train.shards).read(0, 10**6).tolist() == tokens.tolist()
+    assert Corpus(data.train.shards).read(0, 10**6).tolist() == tokens.tolist()
     path = Path(data.files["train"][0].name)
     path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(gpt.UserError, match="cut short"):
+    with pytest.raises(UserError, match="cut short"):
         opened(tmp_path)
 
 
@@ -239,7 +247,7 @@ def test_submit_sh_takes_other_projects_files(write_theirs, tokens, box):
 
 def test_the_description_shows_the_tokens_and_warns_of_filler(tokens, data, tmp_path):
     def described(folder):
-        return describe.describe([*SMALL, f"--input-bin={folder}"], {}, {})
+        return describe(Program(gpt.Trainer), [*SMALL, f"--input-bin={folder}"], {}, {})
 
     sound = described(data)
     assert sound["warnings"] == [] and sound["preview"][:12] in " ".join(" ".join(documents()).split())
@@ -271,7 +279,7 @@ def test_what_is_not_tokens_is_refused(tokens, data, text, tmp_path, monkeypatch
         "none": "prepare_data",
     }
     for name, advice in cases.items():
-        with pytest.raises(gpt.UserError, match=advice):
+        with pytest.raises(UserError, match=advice):
             opened(tmp_path / name)
     assert not (tmp_path / "sprung").exists()
 
@@ -283,10 +291,10 @@ def test_data_that_belies_its_manifest_is_refused(name, text, tmp_path):
     )
     shard = folder / f"fineweb_{name}.bin"
     shard.write_bytes(shard.read_bytes()[:-2] + b"\1\0")
-    with pytest.raises(gpt.UserError, match="not those that its manifest records"):
+    with pytest.raises(UserError, match="not those that its manifest records"):
         opened(folder)
     shard.unlink()
-    with pytest.raises(gpt.UserError, match="its manifest calls for"):
+    with pytest.raises(UserError, match="its manifest calls for"):
         opened(folder)
 
 
@@ -295,7 +303,7 @@ def test_the_old_layout_scores_the_same_rows(reference, tmp_path):
     for name in ("gpt2", "gpt2-old-layout"):
         cfg, data, loader = opened(reference / name, "--seq-len=2048", "--total-batch-size=2048")
         rows.append(
-            torch.cat([loader.plain_rows(data.val, gpt.validation_rows(cfg, data.val.length)), loader.rows(range(97))])
+            torch.cat([loader.plain_rows(data.val, validation_rows(cfg, data.val.length)), loader.rows(range(97))])
         )
     assert torch.equal(*rows) and len(rows[0]) == 19 + 97
     train(reference / "gpt2-old-layout", tmp_path, "--max-train-steps=2", "--eval-tokens=512")

@@ -86,8 +86,13 @@ def test_a_gpu_that_is_not_there_is_no_cpu_run(data, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_copy_of_the_one_file_trains(data, tmp_path, alone):
-    train(data, tmp_path / "run", *EXACT, program=shutil.copy(TRAINER, tmp_path), cwd=tmp_path)
+def test_a_copy_trains_from_the_playbooks_root(data, tmp_path, alone):
+    train(data, tmp_path / "run", *EXACT, program=shutil.copy(TRAINER, tmp_path))
+    assert losses(tmp_path / "run") == losses(alone[0])
+
+
+def test_the_one_file_in_a_run_folder_trains_anywhere(data, tmp_path, alone):
+    train(data, tmp_path / "run", *EXACT, program=shutil.copy(alone[0] / "trainer.py", tmp_path), cwd=tmp_path)
     assert losses(tmp_path / "run") == losses(alone[0])
 
 
@@ -96,9 +101,9 @@ def test_gpt2_tokens_give_bits_per_byte_and_samples(gpt2, text, tmp_path):
     train(data, tmp_path / "run", "--max-train-steps=2", TIKTOKEN_CACHE_DIR=None)
     final = metrics(tmp_path / "run")
     assert 2.5 < final["val_loss"] / math.log(2) / final["bits_per_byte"] < 5  # bytes per token
-    assert run(
-        sys.executable, TRAINER.with_name("sample.py"), tmp_path / "run", "--prompt=Héllo", "--tokens=40"
-    ).stdout.startswith("Héllo")
+    assert run(sys.executable, "train", "sample", tmp_path / "run", "--prompt=Héllo", "--tokens=40").stdout.startswith(
+        "Héllo"
+    )
 
 
 @pytest.mark.slow
