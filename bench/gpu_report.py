@@ -169,7 +169,7 @@ class Reporter:
             "look": False,
         }
         try:
-            (run,) = programs.ask(self.settings, ["train/describe.py"], request)["runs"]
+            (run,) = programs.ask(self.settings, ["train/train_gpt.py", "--describe"], request)["runs"]
             self.report.trainer_estimate = {key: run[key] for key in ("memory_bytes", "micro_batch")}
         except UserError as error:
             print(f"warning: the trainer gave no estimate of its memory: {error}", file=sys.stderr)

@@ -76,9 +76,13 @@ def print_steps(rehearsal: Rehearsal, name: str, steps: StepClass, top: int, tim
 
 
 def print_estimate(rehearsal: Rehearsal, figures: dict[str, Any]) -> None:
+    from programs.benchmark import record_rate  # only now, as it imports torch
+    from train_gpt import Config
+
+    observed = rehearsal.observed
     rate = figures["estimated_tokens_per_second"]
     line = f"estimated, not measured: {rate:,.0f} tokens/s per H100, {figures['estimated_minutes']:.1f} min of training"
-    if record := rehearsal.observed["record_rate"]:
+    if record := record_rate(Config(track=observed["track"], seq_len=observed["seq_len"]), observed["parameters"]):
         line += f"; {rate / record:.2f} times the record's {record:,}"
     print(line)
 

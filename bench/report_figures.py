@@ -66,7 +66,7 @@ class Report:
     flags: list[str]  # the user's, for the trainer
     stages: list[Stage]
     job: Job | None = None
-    trainer_estimate: Json = field(default_factory=dict)  # memory_bytes and micro_batch, from train/describe.py
+    trainer_estimate: Json = field(default_factory=dict)  # memory_bytes and micro_batch, from the trainer's --describe
     rehearsal: Json = field(default_factory=dict)  # from rehearsal.py --json
     tests: Tests | None = None
     schema_version: int = 1
@@ -113,8 +113,8 @@ def kernel_flags(kernels: Json, config: Json) -> list[str]:
 
 def read_job(folder: Path) -> Job | None:
     """None if it ended before it had chosen its kernels. A job that failed later gives what it has."""
-    import benchmark  # only now, as it imports torch
-    import train_gpt as gpt
+    from programs.benchmark import record_rate  # only now, as it imports torch
+    from train_gpt import Config
 
     metrics = read_json(folder / "metrics.json")
     if not metrics.get("paths"):
@@ -124,7 +124,7 @@ def read_job(folder: Path) -> Job | None:
     rows, _ = history_of(folder)
     phases = phases_of(config, metrics["steps_planned"], rows)
     peaks = [row["system/gpu_memory_gb"] for row in rows if "system/gpu_memory_gb" in row]
-    track = gpt.Config(track=config["track"], seq_len=config["seq_len"])
+    track = Config(track=config["track"], seq_len=config["seq_len"])
     return Job(
         hardware=speed_paths.hardware(metrics),
         versions=about["versions"],
@@ -139,7 +139,7 @@ def read_job(folder: Path) -> Job | None:
         phases=phases,
         tokens_per_second=whole_run_rate(phases),
         peak_gib=max(peaks, default=None),
-        record_tokens_per_second=benchmark.record_rate(track, metrics["parameter_count"]),
+        record_tokens_per_second=record_rate(track, metrics["parameter_count"]),
     )
 
 

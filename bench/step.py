@@ -19,7 +19,11 @@ FLAGS = ["--n-layer=4", "--n-embd=128", "--seq-len=256", "--total-batch-size=204
 
 def steps(plain: bool) -> None:
     import torch
+
     import train_gpt as gpt
+    from harness.flags import parse_config
+    from harness.kernels import Kernels
+    from harness.ranks import World, keep_freed_memory
 
     class Plain(gpt.Engine):
         def objective(self, h: torch.Tensor, rows: torch.Tensor, real: torch.Tensor, phase: gpt.Phase) -> Any:
@@ -27,13 +31,15 @@ def steps(plain: bool) -> None:
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten(), reduction="sum")
             return loss, loss.detach()
 
-    cfg = gpt.parse_config(FLAGS)[0]
-    gpt.keep_freed_memory()
-    engine, times = (Plain if plain else gpt.Engine)(cfg, 50257, gpt.Kernels(), gpt.World(torch.device("cpu"))), []
+    cfg = parse_config(FLAGS, gpt.Config)[0]
+    keep_freed_memory()
+    engine_class = Plain if plain else gpt.Engine
+    engine = engine_class(cfg, 50257, Kernels(), World(torch.device("cpu")))
+    times = []
     rows = torch.randint(50257, (cfg.batch_rows, cfg.seq_len + 1))
     for step in range(8):
         start = time.perf_counter()
-        loss = engine.step(rows, len(rows), gpt.Phase(), step)[1].item()
+        loss = engine.step(rows, len(rows), gpt.Phase(step=step), step)[1].item()
         times.append(time.perf_counter() - start)
     print(cfg.total_batch_size / statistics.median(times[2:]), loss)
 

@@ -4,13 +4,24 @@ import json
 
 import pytest
 import torch
-import train_gpt as gpt
 from stub_machines import default_machine
 from support import PROGRAMS, run
 from trainers import CPU, after, config, edited, engine_for, some_rows
 
+import train_gpt as gpt
+from harness import constant, fused_block, mix_row_blocks
+from harness.flags import parse_config
+from harness.fused_block import fusable_names, fused_forward
+from harness.fused_norms import MixAndNorm
+from harness.kernel_choice import impossible
+from harness.kernels import Kernels, compile_with
+from harness.memory import fit_memory
+from harness.micro_batches import micro_batch_plan
+from harness.model import shapes_only
+from harness.trials import Comparison, checked_gradients, worst_error
+
 slow = pytest.mark.slow
-FUSED_SUMS = gpt.Kernels(compile=True, fused_sums=True)
+FUSED_SUMS = Kernels(compile=True, fused_sums=True)
 
 
 def calls_of_add_product(function):
@@ -27,8 +38,8 @@ def test_gradient_sums_get_what_autograd_would_have_added(flags, weight_copies):
         kernels = {"fused_sums": fused, "weight_copies": weight_copies}
         engine = engine_for(*flags.split(), "--mg-groups=2", "--device-batch-size=3", **kernels)
         engine.gradients(some_rows(), 16, gpt.Phase(meta_step=0.5, reuse=True), 0)
-        results.append(gpt.checked_gradients(engine.model))
-    assert gpt.worst_error(*results) < 1e-5
+        results.append(checked_gradients(engine.model))
+    assert worst_error(*results) < 1e-5
 
 
 @slow
@@ -37,14 +48,14 @@ def test_a_hook_on_a_matrix_still_sees_its_gradient(tmp_path):
     module = edited(tmp_path / "my.py", after(line, "self.w3.register_hook(lambda grad: grad.abs())"))
     engine = engine_for(module=module, precision="bf16", fused_sums=True, weight_copies=True)
     engine.gradients(some_rows(), 16, module.Phase(), 0)
-    block = engine.model.blocks[0]
-    assert block.w3.grad.min() >= 0 > block.w1.grad.min()
-    assert block.w3.grad.max() > 0
+    mlp = engine.model.blocks[0].mlp
+    assert mlp.w3.grad.min() >= 0 > mlp.w1.grad.min()
+    assert mlp.w3.grad.max() > 0
 
 
 def test_a_matrix_that_is_frozen_for_a_step_gets_no_gradient():
     engine = engine_for(precision="bf16", fused_sums=True, weight_copies=True)
-    frozen = [engine.model.head, engine.model.blocks[0].w1]
+    frozen = [engine.model.head, engine.model.blocks[0].mlp.w1]
     for trained in (False, True):
         for p in frozen:
             p.requires_grad_(trained)
@@ -55,10 +66,10 @@ def test_a_matrix_that_is_frozen_for_a_step_gets_no_gradient():
 @slow
 @pytest.mark.parametrize("probe", ["torch.autograd.grad(objective, h, retain_graph=True)", "h.retain_grad()"])
 def test_an_edit_that_asks_autograd_for_gradients_switches_fused_sums_off(probe, tmp_path):
-    line = "            objective, next_token = engine.objective(h, part, real, phase)"
+    line = "                objective, next_token = self.objective(h, part, real, phase)"
     module = edited(tmp_path / "my.py", after(line, probe))
-    assert not gpt.impossible(FUSED_SUMS, config(), 9.0)
-    assert "hides gradients" in module.impossible(FUSED_SUMS, config(), 9.0)
+    assert not impossible(FUSED_SUMS, config(), 9.0)
+    assert "hides gradients" in impossible(FUSED_SUMS, config(module=module), 9.0)
 
 
 @slow
@@ -68,7 +79,7 @@ def test_a_sum_may_be_a_factor_of_its_own_product():
         return y + y @ b
 
     inputs = torch.randn(3, 512, 512) / 512**0.5  # a small product reads all before it writes
-    compiled = gpt.compile_with(FUSED_SUMS, residual)
+    compiled = compile_with(FUSED_SUMS, residual)
     torch.testing.assert_close(compiled(*inputs), residual(*inputs))
     assert calls_of_add_product(lambda: compiled(*inputs))[1] == 1
 
@@ -77,7 +88,7 @@ def test_a_sum_may_be_a_factor_of_its_own_product():
 def test_compiled_layers_add_their_products_in_place_and_give_the_plain_gradients():
     torch._dynamo.reset()
     cfg = config("--n-layer=1", "--n-embd=64", "--n-head=2", "--iha", "--dropout=0", "--mg-groups=2")
-    comparison = gpt.Comparison(cfg, 257, FUSED_SUMS, CPU)
+    comparison = Comparison(gpt.Engine, cfg, 257, FUSED_SUMS, CPU)
     phase = gpt.Phase(meta_step=0.5)
     assert comparison.gradients(phase).error < 1e-4
     _, calls = calls_of_add_product(lambda: comparison.step(comparison.fast, phase))
@@ -102,7 +113,7 @@ def test_the_pass_changes_no_value_that_is_still_needed():
     torch._dynamo.reset()
     inputs = list(torch.randn(3, 8, 8))
     before = [x.clone() for x in inputs]
-    compiled = gpt.compile_with(FUSED_SUMS, sums)
+    compiled = compile_with(FUSED_SUMS, sums)
     torch.testing.assert_close(compiled(*inputs), sums(*inputs))
     torch.testing.assert_close(inputs, before)
     assert calls_of_add_product(lambda: compiled(*inputs))[1] == 5
@@ -117,45 +128,37 @@ def test_the_triton_kernels_agree_with_the_plain_code():
     assert len(errors) == 4 and max(errors.values()) < 1e-5, errors
 
 
-@slow
-@pytest.mark.parametrize(
-    "edit",
-    [
-        ("x = self.keep * x + self.blend * embedded", "x = self.keep * x + 1.01 * self.blend * embedded"),
-        ("        x = self.mix(x, embedded, early)\n", ""),
-        ("        return Norm.apply(x)\n", "        return 1.01 * Norm.apply(x)\n"),
-    ],
-)
-def test_an_edit_that_the_fused_norms_would_miss_switches_them_off(edit, tmp_path):
-    path = {"precision": "bf16", "compile": True, "fused_sums": True, "fused_norms": True}
-    assert not gpt.impossible(gpt.Kernels(**path), config(), 9.0)
-    module = edited(tmp_path / "my.py", edit)
-    assert "cannot follow your edit" in module.impossible(module.Kernels(**path), config(module=module), 9.0)
-
-
-def test_a_layer_that_mixes_otherwise_does_not_fit_the_fused_norms():
+def test_a_layer_that_mixes_otherwise_does_not_fit_the_fused_norms(monkeypatch):
     class Other(gpt.Block):
         def mix(self, x, embedded, early):
             return x
 
+    block, other = (kind(config(), 0, torch.float32, Kernels()) for kind in (gpt.Block, Other))
+    names = fusable_names(block)
+    assert names and not fusable_names(other)
+
     x = torch.zeros(2, 4, 32)
-    block = gpt.Block(config(), 0, torch.float32)
-    assert gpt.fits_fused_norms(block, x, x, None)
-    assert not gpt.fits_fused_norms(Other(config(), 0, torch.float32), x, x, None)
-    assert not gpt.fits_fused_norms(block, x, x[:1], None)
-    block.keep = gpt.constant(1, 32)
-    assert not gpt.fits_fused_norms(block, x, x, None)
+    monkeypatch.setattr(fused_block, "plain_forward", lambda *_: "plain")
+    monkeypatch.setattr(MixAndNorm, "apply", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fused_forward(names, block, x, x, None)
+    assert fused_forward(names, block, x, x[:1], None) == "plain"
+    block.keep = constant(1, 32)
+    assert fused_forward(names, block, x, x, None) == "plain"
+
+    block.mix = gpt.Block(config(), 0, torch.float32, Kernels()).mix  # the same code, with another layer's factors
+    assert not fusable_names(block)
 
 
 @pytest.mark.parametrize("heads", [2, 8, 14])
 def test_heads_are_mixed_alike_in_aligned_parts(heads):
     mix, weight = torch.randn(heads, heads), torch.randn(4 * heads, 4 * heads)
     plain = torch.einsum("ij,jed->ied", mix, weight.view(heads, 4, -1)).reshape(weight.shape)
-    torch.testing.assert_close(gpt.mix_row_blocks(mix, weight, torch.bfloat16), plain)
+    torch.testing.assert_close(mix_row_blocks(mix, weight, torch.bfloat16), plain)
 
 
 def test_slow_takes_the_memory_that_is_free_and_never_pads_for_it():
-    cfg = gpt.parse_config(["--recipe=slow"])[0]
-    model = gpt.shapes_only(cfg, 50257, gpt.Kernels("bf16", compile=True), on_gpu=True)
-    plans = [gpt.micro_batch_plan(cfg, 8, gpt.fit_memory(model, 8, gib * 2**30)[0]) for gib in (77, 70)]
+    cfg = parse_config(["--recipe=slow"], gpt.Config)[0]
+    model = shapes_only(cfg, 50257, Kernels("bf16", compile=True), on_gpu=True)
+    plans = [micro_batch_plan(cfg, 8, fit_memory(model, 8, gib * 2**30)[0]) for gib in (77, 70)]
     assert plans == [(8, 4), (4, 8)]

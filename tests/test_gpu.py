@@ -4,10 +4,8 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import benchmark
 import pytest
 import torch
-import train_gpt as gpt
 from support import (
     PROGRAMS,
     SMALL,
@@ -21,65 +19,82 @@ from support import (
     train_command,
 )
 
+import train_gpt as gpt
+from harness.attention import ATTENTION, installed_version
+from harness.flags import parse_config
+from harness.kernel_choice import choose_kernels, impossible, kernels_for_all
+from harness.ranks import World, capability_of
+from harness.trials import run_trial, trial_config, whole_step_config
+from programs import benchmark
+
 pytestmark = pytest.mark.gpu
-GPU = gpt.World(torch.device("cuda", 0))
+GPU = World(torch.device("cuda", 0))
 WIDE = ["--n-embd=128", "--seq-len=128", "--total-batch-size=2048"]
 EXACT = ["--dropout=0", "--max-train-steps=6", "--compile=off", "--tune=off"]
 
 
+def full_size(*flags):
+    return parse_config(flags, gpt.Config)[0]
+
+
+def problem_in_a_trial(cfg, path, whole_step=False):
+    return run_trial(gpt.Engine, cfg, path, GPU.device, 600, whole_step).problem
+
+
 def engine_for(*flags):
-    cfg = gpt.parse_config(flags)[0]
-    return gpt.Engine(cfg, 257, GPU.kernels(cfg), GPU)
+    cfg = full_size(*flags)
+    return gpt.Engine(cfg, 257, kernels_for_all(cfg, GPU), GPU)
 
 
 @pytest.mark.parametrize("compile", ["auto", "off"])
 @pytest.mark.parametrize("recipe", ["tiny", "two_hour", "nanochat"])
 def test_the_fast_paths_agree_with_the_plain_ones(recipe, compile):
-    cfg = gpt.parse_config([f"--recipe={recipe}", f"--compile={compile}"])[0]
-    kernels = GPU.kernels(cfg)
-    assert kernels == gpt.choose_kernels(cfg, gpt.capability_of(GPU.device)), "a trial failed"
+    cfg = full_size(f"--recipe={recipe}", f"--compile={compile}")
+    kernels = kernels_for_all(cfg, GPU)
+    assert kernels == choose_kernels(cfg, capability_of(GPU.device)), "a trial failed"
     results = list(benchmark.check_fast_paths(cfg, kernels, GPU.device))
     assert all(passed for *_, passed in results), results
 
 
-@pytest.mark.parametrize("name", gpt.ATTENTION)
+@pytest.mark.parametrize("name", ATTENTION)
 def test_each_installed_attention_kernel_passes_its_trial(name):
-    cfg = gpt.parse_config([])[0]
-    path = replace(GPU.kernels(cfg), windows=name, fp8=False, joined_products=True, weight_copies=True)
-    package = gpt.ATTENTION[name].package
-    if why_not := gpt.impossible(path, cfg, gpt.capability_of(GPU.device)):
+    cfg = full_size()
+    path = replace(kernels_for_all(cfg, GPU), windows=name, fp8=False, joined_products=True, weight_copies=True)
+    package = ATTENTION[name].package
+    if why_not := impossible(path, cfg, capability_of(GPU.device)):
         pytest.skip(why_not)
-    if package and not gpt.installed_version(package):
+    if package and not installed_version(package):
         pytest.skip(f"needs EXTRAS={name}")
-    assert not gpt.run_trial(gpt.trial_config(cfg, 8, 2, False), path, GPU.device, 600).problem
+    assert not problem_in_a_trial(trial_config(cfg, 8, 2, False), path)
 
 
 @pytest.mark.parametrize("flag", ["--fp8-layers", "--doc-attention", "--copy-pointer"])
 def test_an_option_passes_its_trial(flag):
-    if flag == "--fp8-layers" and gpt.capability_of(GPU.device) < 8.9:
+    if flag == "--fp8-layers" and capability_of(GPU.device) < 8.9:
         pytest.skip("needs a GPU with fp8")
-    cfg = gpt.parse_config([flag])[0]
-    path = replace(GPU.kernels(cfg), fp8=False)
-    assert not gpt.run_trial(gpt.trial_config(cfg, 8, 2, False), path, GPU.device, 600).problem
+    cfg = full_size(flag)
+    path = replace(kernels_for_all(cfg, GPU), fp8=False)
+    assert not problem_in_a_trial(trial_config(cfg, 8, 2, False), path)
 
 
 @pytest.mark.parametrize("recipe", ["tiny", "slow"])
 def test_the_fused_kernels_pass_their_trial_and_a_whole_step(recipe):
-    cfg = gpt.parse_config([f"--recipe={recipe}"])[0]
-    path = replace(GPU.kernels(cfg), fused_sums=True, fused_norms=True, weight_copies=True)
-    if why_not := gpt.impossible(path, cfg, gpt.capability_of(GPU.device)):
+    cfg = full_size(f"--recipe={recipe}")
+    path = replace(kernels_for_all(cfg, GPU), fused_sums=True, fused_norms=True, weight_copies=True)
+    if why_not := impossible(path, cfg, capability_of(GPU.device)):
         pytest.skip(why_not)
-    layers = gpt.trial_config(cfg, 8, 2, False)
-    assert not gpt.run_trial(layers, replace(path, fp8=False), GPU.device, 600).problem
-    assert not gpt.run_trial(gpt.whole_step_config(cfg, layers, 50257), path, GPU.device, 600, whole_step=True).problem
+    layers = trial_config(cfg, 8, 2, False)
+    assert not problem_in_a_trial(layers, replace(path, fp8=False))
+    assert not problem_in_a_trial(whole_step_config(cfg, layers, 50257), path, whole_step=True)
 
 
 def test_the_compiled_muon_agrees_with_the_plain_one():
     engine = engine_for("--n-layer=2")
     if not engine.model.kernels.compile:
         pytest.skip("nothing is compiled on this GPU")
-    engine.optimizer.check_muon()
-    assert engine.optimizer.muon is not gpt.muon_update
+    engine.optimizer.check_compiled_rules(engine.model.trial_phase(whole_step=True))
+    assert engine.optimizer.is_compiled
+    assert gpt.Muon.apply in engine.model.functions
 
 
 def test_a_step_never_waits_for_the_gpu():
@@ -88,7 +103,7 @@ def test_a_step_never_waits_for_the_gpu():
     engine.step(rows, 16, phase, 0)
     torch.cuda.set_sync_debug_mode("default" if engine.model.kernels.precision == "fp16" else "error")
     try:
-        results = engine.step(rows, 16, phase, 1)
+        results = engine.step(rows, 16, phase._replace(step=1), 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert results.isfinite().all()
@@ -141,7 +156,7 @@ def test_a_job_trains_and_is_verified_and_sampled(box):
     final = metrics(box.runs / "run")
     assert final["val_loss"] < final["initial_val_loss"] - 2
     assert "trial: " in box.log() and not final["trials"][-1]["problem"]
-    assert final["paths"][0]["fp8"] == (gpt.capability_of(GPU.device) >= 9)
+    assert final["paths"][0]["fp8"] == (capability_of(GPU.device) >= 9)
     box("verify", "--require-cuda")
     assert len(box("sample").stdout) > 100
 
@@ -153,5 +168,5 @@ def test_an_ensemble_is_trained_and_scored(box):
 
 
 def test_the_node_check_names_the_gpu():
-    report = run(sys.executable, "train/check_node.py", "--device=cuda", SLOWRUN_INTERNET=0).stdout
+    report = run(sys.executable, "train", "check-node", "--device=cuda", SLOWRUN_INTERNET=0).stdout
     assert torch.cuda.get_device_name() in report and "all-reduce among 1" in report

@@ -10,6 +10,8 @@ import pytest
 from support import ROOT, history, metrics, refusal, run
 from trained import train_here
 
+import train_gpt as gpt
+from harness.flags import parse_config
 from launch.config import gpus, sites
 
 sys.path.append(str(ROOT / "bench"))
@@ -86,8 +88,6 @@ def rehearsal_of(job):
 
 
 def test_the_phases_are_those_of_the_trainers_schedule(trained):
-    import train_gpt as gpt
-
     config = json.loads((trained / "config.json").read_text())["config"]
     schedule = gpt.Schedule(gpt.Config(**config), 1200, 1)
     job = figures.read_job(trained)
@@ -123,10 +123,8 @@ def test_a_job_that_ended_early_has_no_rate_for_a_whole_run(folder):
 
 
 def test_the_kernel_flags_are_the_trainers_own(trained):
-    import train_gpt as gpt
-
     job = figures.read_job(trained)
-    cfg, _ = gpt.parse_config(job.kernel_flags)
+    cfg, _ = parse_config(job.kernel_flags, gpt.Config)
     assert (cfg.attention, cfg.compile, cfg.joined_products) == (job.kernels["windows"], "off", "off")
 
 

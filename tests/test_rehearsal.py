@@ -4,6 +4,7 @@ Compiling takes most of the time. So each compiled run covers a recipe and somet
 older card or a newer torch. It takes the switches that a default run takes when its trials tie.
 """
 
+import hashlib
 import json
 import os
 import site
@@ -11,13 +12,16 @@ import sys
 
 import numpy as np
 import pytest
-import train_gpt as gpt
 from gpu_stub import traces
 from gpu_stub.machine import CARDS, StubError
 from gpu_stub.rehearsal import rehearse
 from stub_machines import default_machine, prepared
 from support import PROGRAMS, Box, history, metrics, run
-from trainers import after, write_copy
+from trainers import EXAMPLES, after, example, write_copy
+
+from harness.config import flag
+from harness.kernels import SWITCHED_PATHS
+from harness.recipes import shipped_recipes
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +80,7 @@ def assert_compiled_without_faults(rehearsal):
 
 def test_every_gpu_recipe_is_rehearsed():
     rehearsed = {*ON_AN_H100, ON_AN_A100, ON_THE_NEWEST_TORCH, *VARIANTS}
-    assert rehearsed == gpt.shipped_recipes().keys() - {"cpu"}
+    assert rehearsed == shipped_recipes().keys() - {"cpu"}
 
 
 @pytest.mark.parametrize("recipe", ON_AN_H100)
@@ -98,6 +102,17 @@ def test_two_full_width_layers_of_a_variant(machine, recipe):
     rehearsal = rehearse(machine, CARDS["h100"], flags)
     assert rehearsal.observed["kernels"]["compile"] == compiled
     assert rehearsal.faults() == []
+
+
+def test_ordinary_edits_keep_the_fast_paths(machine, tmp_path):
+    """An added loss, grouped-query attention, logged gradient norms and a rule of the user's own, at once."""
+    trainer = example(tmp_path / "my.py", "mixture_of_experts")
+    for name in ("grouped_query_attention", "metrics", "lion"):
+        run("patch", "--no-backup-if-mismatch", trainer, EXAMPLES / f"{name}.diff")
+    rehearsal = rehearse(machine, CARDS["h100"], [*SMALL, "--n-head=2", "--n-layer=1", "--reuse=none"], trainer=trainer)
+    kernels = rehearsal.observed["kernels"]
+    assert kernels["fp8"] and kernels["fused_sums"] and kernels["fused_norms"]
+    assert_compiled_without_faults(rehearsal)
 
 
 def test_an_a100_trains_in_bf16_without_fp8(machine):
@@ -181,7 +196,7 @@ def assert_ranks_made_the_same_nccl_calls(box):
 def test_the_main_job_runs_to_its_last_line(machine, tmp_path, data):
     """Every choice is forced, so that one trial runs where a default run has many."""
     box = user_of(machine, "h100", tmp_path, data)
-    switches = [f"{gpt.flag(name)}={'on' if usually else 'off'}" for name, usually in gpt.SWITCHED_PATHS.items()]
+    switches = [f"{flag(name)}={'on' if usually else 'off'}" for name, usually in SWITCHED_PATHS.items()]
     flags = [*SMALL, "--n-layer=1", "--max-train-steps=12", "--dropout=0"]  # trials have no dropout: share their graphs
     box("train_tiny", "--", *flags, "--attention=flash", *switches, GPU_TYPE="h100", timeout=1500)
 
@@ -195,20 +210,22 @@ def test_the_main_job_runs_to_its_last_line(machine, tmp_path, data):
     assert (kernels["precision"], kernels["compile"], kernels["fp8"]) == ("bf16", True, True)
     assert kernels["fused_sums"] and kernels["fused_norms"]
     assert [trial["problem"] for trial in final["trials"]] == ["", ""]
+    bundle = (box.runs / "run/trainer.py").read_bytes()
+    assert b"# ==== harness: " in bundle and final["trainers"] == [hashlib.sha256(bundle).hexdigest()]
     assert_ranks_made_the_same_nccl_calls(box)
 
 
 # After the second step, rank 1 has room for only two thirds of what a step took. After the fourth, it is told to stop.
 MISHAPS = after(
-    "    progress.step += 1",
-    "if trainer.world.rank == 1 and progress.step == 2:",
+    "        progress.step += 1",
+    "if self.world.rank == 1 and progress.step == 2:",
     "    torch.cuda.empty_cache()",
     "    a_step_took = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()",
     "    free, _ = torch.cuda.mem_get_info()",
-    "    trainer.ballast = torch.empty(free - 2 * a_step_took // 3, dtype=torch.uint8, device='cuda')",
+    "    self.ballast = torch.empty(free - 2 * a_step_took // 3, dtype=torch.uint8, device='cuda')",
     "torch.cuda.reset_peak_memory_stats()",
-    "if trainer.world.rank == 1 and progress.step == 4:",
-    "    os.kill(os.getpid(), signal.SIGTERM)",
+    "if self.world.rank == 1 and progress.step == 4:",
+    "    os.kill(os.getpid(), 15)",
 )
 
 
@@ -218,7 +235,8 @@ def troubled(machine, tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("troubled")
     box = user_of(machine, "h100", folder, data)
     trainer = write_copy(folder / "project/troubled.py", MISHAPS)
-    box("train", "--", *UNCOMPILED, "--max-train-steps=8", "--row-multiple=1", TRAINER=trainer, ok=None)
+    flags = [*UNCOMPILED, "--max-train-steps=8", "--row-multiple=1", "--no-self-check"]  # the mishaps need a GPU
+    box("train", "--", *flags, TRAINER=trainer, ok=None)
     assert metrics(box.runs / "run").get("status") == "stopped", box.log()
     box("resume", "run", RUN_NAME=None)
     return box

@@ -7,8 +7,8 @@ can and cannot show. Nothing outside tests/ and bench/ knows of it.
 
     c/            the stub
     machine.py    installs the CUDA torch, builds the stub, and gives the environment for a card
-    observer.py   runs the trainer as one rank of several, and marks its steps and operators in the trace
-    rehearsal.py  starts the observer, and gathers what it found
+    observer.py   runs the trainer's bundle as one rank of several, and marks its steps and operators in the trace
+    rehearsal.py  makes that bundle, starts the observer, and gathers what it found
     traces.py     reads what a process asked of the GPU
     costs.py      turns a step's trace into a time, by arithmetic
     cubins.py     reads the compiled kernels' use of shared memory and registers

@@ -1,14 +1,18 @@
-"""observer.py FOLDER TRAINER [flags]: a whole run on the stub, as rank 0 of WORLD_SIZE, with its steps traced.
+"""observer.py FOLDER BUNDLE [flags]: a whole run on the stub, as rank 0 of WORLD_SIZE, with its steps traced.
 
-It runs in the stub's Python. Three things are replaced: the other ranks, the writing of weights, and the trials, which
-could only pass and tie here. Notes in the trace mark each step, and give each operator's bytes. What the trace cannot
-hold goes to FOLDER/observed.json.
+It runs in the stub's Python. Four things are replaced: the other ranks, the writing of weights, the self-check, which
+is a CPU's work, and the trials, which could only pass and tie here. Notes in the trace mark each step, and give each
+operator's bytes. What the trace cannot hold goes to FOLDER/observed.json.
+
+`gpt` is the bundle, which has the trainer's names and the harness's in one namespace.
 """
 
 from __future__ import annotations
 
+import ast
 import ctypes
 import gc
+import importlib.util
 import json
 import math
 import os
@@ -28,7 +32,6 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-TRAIN = Path(__file__).resolve().parents[2] / "train"
 STEPS = 16  # the schedules scale with the run, so these go through every phase of any shipped recipe
 OFFICIAL_TOKENS = 10**8
 # These write their first argument without reading it, or read only a few of its rows.
@@ -126,10 +129,15 @@ def skip_the_disk(gpt: Any) -> None:
     gpt.write_tensors = lambda *_: None
 
 
+def skip_the_self_check(gpt: Any) -> None:
+    """The check for a leak at full size stays, as it runs on the GPU."""
+    gpt.require_self_check = lambda *_: None
+
+
 def let_trials_tie(gpt: Any) -> None:
     """The trainer's own search then takes its first choice among the kernels that load."""
 
-    def run_trial(cfg: Any, path: Any, *_: Any, **__: Any) -> Any:
+    def run_trial(engine_class: Any, cfg: Any, path: Any, *_: Any, **__: Any) -> Any:
         try:
             if gpt.ATTENTION[path.windows].load:
                 gpt.load_attention(path.windows)
@@ -208,15 +216,13 @@ class Observer:
         return step
 
     def observed_end(self, complete: Callable[..., Any]) -> Callable[..., Any]:
-        def end(trainer: Any, *args: Any) -> None:
-            complete(trainer, *args)
+        def end(trainer: Any, *args: Any, **more: Any) -> None:
+            complete(trainer, *args, **more)
             (self.folder / "observed.json").write_text(json.dumps(self.findings(trainer)))
 
         return end
 
     def findings(self, trainer: Any) -> dict[str, Any]:
-        from benchmark import record_rate  # only now, as it imports the trainer
-
         gpt = self.gpt
         cfg = trainer.cfg
         model = trainer.model
@@ -230,7 +236,8 @@ class Observer:
         teacher_bytes = bytes_in(list(teacher.parameters())) if teacher else 0
         return {
             "torch": str(torch.__version__),
-            "record_rate": record_rate(cfg, parameters),
+            "track": cfg.track,
+            "seq_len": cfg.seq_len,
             "parameters": parameters,
             "kernels": trainer.paths_taken().paths(),
             "kernels_in_words": gpt.describe_path(trainer.paths_taken()),
@@ -259,36 +266,40 @@ def write_tokens(folder: Path, count: int) -> None:
         np.save(folder / f"{split}.npy", tokens)
 
 
-def trains_in_cycles(chain: Any, gpt: Any, flags: list[str]) -> bool:
-    recipe = gpt.read_flags(flags, chain.ChainConfig)["recipe"]
-    return "cycle_epochs" in gpt.load_recipe(chain.ChainConfig, recipe)
+def import_bundle(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location("trainer", path)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
-def main(folder: Path, trainer: Path, flags: list[str]) -> None:
-    sys.path.insert(0, str(TRAIN))
-    from with_trainer import use_trainer
+def start_bundle(gpt: Any, path: Path) -> None:
+    """Run what the import has passed over: all that stands under `if __name__ == "__main__":`."""
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+            exec(compile(ast.Module(node.body, []), path, "exec"), vars(gpt))
 
-    gpt: Any = use_trainer(trainer)
-    import chain
 
+def main(folder: Path, bundle: Path, flags: list[str]) -> None:
+    gpt = import_bundle(bundle)
     try:
-        program = chain if trains_in_cycles(chain, gpt, flags) else gpt
-        kind = chain.ChainConfig if program is chain else gpt.Config
-        cfg, _ = gpt.parse_config(flags, kind)
+        cfg, _ = gpt.parse_config(flags, getattr(gpt, "ChainConfig", gpt.Config))
     except gpt.UserError as error:
         sys.exit(f"error: {error}")
 
     be_alone(gpt)
     skip_the_disk(gpt)
+    skip_the_self_check(gpt)
     let_trials_tie(gpt)
     note_compiled_kernels()
     Observer(gpt, folder).attach()
 
-    write_tokens(folder / "data", 4 * (cfg.batch_rows + cfg.mixture_rows) * (cfg.seq_len + 1))
+    write_tokens(folder / "data", 4 * (cfg.batch_rows + cfg.held_out_rows()) * (cfg.seq_len + 1))
     places = [f"--input-bin={folder / 'data'}", f"--run-dir={folder / 'run'}"]
     shortened = [f"--max-train-steps={STEPS}", f"--eval-tokens={cfg.total_batch_size}"]
-    sys.argv = [str(trainer), "--device=cuda", *places, *shortened, *flags]
-    gpt.launch(program.main, kind)
+    sys.argv = [str(bundle), "--device=cuda", *places, *shortened, *flags]
+    start_bundle(gpt, bundle)
 
 
 if __name__ == "__main__":

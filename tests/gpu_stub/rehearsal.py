@@ -85,6 +85,22 @@ class Rehearsal:
         return [f"{name} is {counts[name]:g}, over {most:g}" for name, most in limits.items() if counts[name] > most]
 
 
+def write_bundle(path: Path, trainer: Path, flags: Sequence[str]) -> Path:
+    """The file that a job would run. A recipe in cycles is for the chain's program."""
+    from harness.bundling import BundleError, make_bundle, standing_of  # only now, as the harness imports torch
+    from harness.errors import UserError
+    from harness.recipes import recipe_files, recipe_named_in
+
+    try:
+        if standing_of(trainer)["older_format"]:
+            raise StubError(f"{trainer} is a copy from before the harness: make its edit in a copy of today's trainer")
+        has_cycles = any("cycle_epochs" in recipe.values for recipe in recipe_files(recipe_named_in(flags) or "tiny"))
+        path.write_text(make_bundle(trainer, "chain" if has_cycles else "", place=str(trainer.absolute())), "utf-8")
+    except (BundleError, UserError) as error:
+        raise StubError(str(error)) from None
+    return path
+
+
 def rehearse(machine: Machine, card: Card, flags: Sequence[str], ranks: int = 8, trainer: Path = TRAINER) -> Rehearsal:
     """Raises StubError, with the end of the log, if the run fails."""
     with tempfile.TemporaryDirectory(prefix="rehearsal-") as name:
@@ -96,7 +112,8 @@ def rehearse(machine: Machine, card: Card, flags: Sequence[str], ranks: int = 8,
             "STUB_MOST_FILLED": str(2**16),
             "SLOWRUN_CACHE_DIR": name,  # the trials' verdicts are made up, so keep none
         }
-        command: list[str | Path] = [machine.python, "-P", HERE / "observer.py", folder, trainer.absolute(), *flags]
+        bundle = write_bundle(folder / "trainer.py", trainer, flags)
+        command: list[str | Path] = [machine.python, "-P", HERE / "observer.py", folder, bundle, *flags]
         process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         log, _ = process.communicate()
         if process.returncode:
