@@ -109,6 +109,7 @@ def test_a_copy_keeps_its_line_endings_its_encoding_and_its_link(user, pulled, c
     assert (user.folder / "link.py").is_symlink()
 
 
+@pytest.mark.slow
 def test_a_shallow_clone_is_told_how_to_get_the_old_version(user, origin, copy, expected):
     git(user.folder, "clone", "-q", "--depth=1", f"file://{origin}", "shallow")
     shallow = user.folder / "shallow"
@@ -118,6 +119,7 @@ def test_a_shallow_clone_is_told_how_to_get_the_old_version(user, origin, copy, 
     assert copy.read_text() == expected
 
 
+@pytest.mark.slow
 def test_without_history_the_old_version_is_named_or_comes_from_the_cache(user, origin, copy, expected):
     upgraded = shutil.copytree(origin, user.folder / "package", ignore=shutil.ignore_patterns(".git"))
     assert "neither git's history nor the cache: give --base" in user.refuses("merge", copy, root=upgraded)
