@@ -161,7 +161,8 @@ def test_a_source_that_imports_a_module_is_found_described_and_resumed_as_its_fo
 
     flags = [f"--init-from={base}", "--max-train-steps=2", "--no-self-check"]
     start = ask("train", "find-start", flags=flags)
-    assert (start["trainer"], start["place"], start["flags"]) == (str(base / "trainer.py"), str(copy), flags)
+    assert sha256_of(start["trainer"]) == sha256_of(base / "trainer.py")
+    assert (start["place"], start["flags"]) == (str(copy), flags)
     run = tmp_path / "run"
     run.mkdir()
     (run / "STOP").touch()

@@ -4,14 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from fine_tuned import fine_tune_here
 from safetensors.torch import load_file
 from services.s3 import S3
-from support import SMALL, losses, metrics, refusal, train
+from support import SMALL, TWO_GROUPS, environ, losses, metrics, refusal, train
 from trained import train_here
 from trainers import write_copy
 
@@ -51,7 +51,8 @@ def alone(old, folder, *edits):
 
 
 def ask(bundle, question, **request):
-    output = subprocess.check_output([sys.executable, "-I", bundle, question], input=json.dumps(request), text=True)
+    command = [sys.executable, "-I", bundle, question]
+    output = subprocess.check_output(command, input=json.dumps(request), env=environ(**TWO_GROUPS), text=True)
     return json.loads(output.splitlines()[-1])
 
 
@@ -134,14 +135,14 @@ def test_a_copy_of_the_second_release_is_benchmarked(second_release, data, tmp_p
 
 
 @pytest.mark.slow
-def test_it_reads_s3_with_nothing_beside_it(old, data, tmp_path, monkeypatch):
+def test_it_reads_s3_with_nothing_beside_it(old, tmp_path, monkeypatch):
+    np.save(tmp_path / "train.npy", np.arange(40000, dtype=np.uint16) % 257)
     with S3() as server:
         for name, value in (server.env | {"SLOWRUN_S3_CACHE_DIR": str(tmp_path / "cache")}).items():
             monkeypatch.setenv(name, value)
-        for path in filter(Path.is_file, data.iterdir()):
-            server.client.upload_file(str(path), "tokens", f"bytes/{path.name}")
+        server.client.upload_file(str(tmp_path / "train.npy"), "tokens", "bytes/train.npy")
         (described,) = ask(bundled(old, tmp_path), "--describe", variants=[SMALL], data="s3://tokens/bytes")["runs"]
-    assert (described["missing"], described["train_tokens"]) == ("", 40000)
+    assert (described["missing"], described["train_tokens"] + described["val_tokens"]) == ("", 40000)
 
 
 @pytest.mark.slow
