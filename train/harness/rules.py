@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from harness.config import flag
 from harness.errors import UserError
@@ -144,8 +145,8 @@ def assign_rules(model: Any) -> tuple[dict[str, Rule], list[str]]:
     return rules, list(dict.fromkeys(notes))
 
 
-def initial_state(rule: Rule, weights: Tensor) -> State:
-    """What the rule declares, checked, on the weights' device and in memory of its own."""
+def declared_state(rule: Rule, weights: Tensor) -> State:
+    """What the rule's init_state returns, checked."""
     whose = f"{type(rule).__name__}.init_state"
     with torch.no_grad():
         state = rule.init_state(weights)
@@ -159,17 +160,34 @@ def initial_state(rule: Rule, weights: Tensor) -> State:
                 f'{whose} gives "{key}" the shape {list(x.shape)} for a stack of {list(weights.shape)}: '
                 'give it the same first dimension, or set takes = "parameter" in the class'
             )
+    return state
+
+
+def initial_state(rule: Rule, weights: Tensor) -> State:
+    """What the rule declares, on the weights' device and in memory of its own."""
+    state = declared_state(rule, weights)
     return {
         key: x.detach().to(weights.device, memory_format=torch.contiguous_format, copy=True) for key, x in state.items()
     }
 
 
+class QuickZeros(TorchFunctionMode):
+    """On the meta device, torch's own zeros_like first imports sympy, which adds a second to every start."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.zeros_like and args and args[0].is_meta and not kwargs:
+            return torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
+        return function(*args, **(kwargs or {}))
+
+
 def state_like(rule: Rule, shape: Sequence[int]) -> State:
     """Only the shapes and types of the state. It takes no memory, unless init_state reads values."""
     try:
-        return initial_state(rule, torch.empty(shape, device="meta"))
+        with QuickZeros():
+            state = declared_state(rule, torch.empty(shape, device="meta"))
     except (RuntimeError, NotImplementedError):
-        return {key: x.to("meta") for key, x in initial_state(rule, torch.zeros(shape)).items()}
+        state = declared_state(rule, torch.zeros(shape))
+    return {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in state.items()}
 
 
 def state_bytes(rule: Rule, p: Tensor) -> int:
