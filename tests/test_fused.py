@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 from stub_machines import default_machine
 from support import PROGRAMS, run
-from trainers import CPU, after, config, edited, engine_for, some_rows
+from trainers import CPU, after, config, edited, engine_for, enliven, some_rows
 
 import train_gpt as gpt
 from harness import constant, fused_block, mix_row_blocks
@@ -18,6 +19,7 @@ from harness.kernels import Kernels, compile_with
 from harness.memory import fit_memory
 from harness.micro_batches import micro_batch_plan
 from harness.model import shapes_only
+from harness.ranks import World
 from harness.trials import Comparison, checked_gradients, worst_error
 
 slow = pytest.mark.slow
@@ -94,6 +96,38 @@ def test_compiled_layers_add_their_products_in_place_and_give_the_plain_gradient
     _, calls = calls_of_add_product(lambda: comparison.step(comparison.fast, phase))
     # In each of 4 micro-batches: 8 matrices' gradients, 5 terms of the normed streams', the embedding's, the residual.
     assert calls == 4 * 15
+
+
+@slow
+def test_compiled_gradients_are_whole_when_they_leave_even_after_a_pass_without_any(monkeypatch):
+    """The compiler cuts inputs off from autograd if all their gradient goes to a sum, as the embedding's then does."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch._dynamo.reset()
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda code, options, **more: compile(code, backend="aot_eager", **more))
+    cfg = config("--n-layer=1", "--dropout=0", "--mg-every=0", "--reuse=recurrence")
+
+    def gradients_as_sent(kernels):
+        engine = gpt.Engine(cfg, 257, kernels, World(CPU, 0, 2))
+        enliven(engine.model)
+        sent = []
+
+        def reduce(grad, owner, async_op):
+            sent.append(grad.clone())
+            return dist.all_reduce(grad, async_op=async_op)
+
+        monkeypatch.setattr(dist, "reduce", reduce)
+        engine.gradients(some_rows(8), 16, gpt.Phase(reuse=True), 0)
+        return sent
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        ours, plain = gradients_as_sent(FUSED_SUMS), gradients_as_sent(Kernels())
+    finally:
+        dist.destroy_process_group()
+    assert all(grad.any() for grad in plain) and plain
+    torch.testing.assert_close(ours, plain)
 
 
 @slow

@@ -216,7 +216,7 @@ def chosen_and_said(tuner_with, path, *flags):
 @pytest.mark.parametrize("flags", [[], ["--copy-pointer"]])
 def test_renaming_parameters_switches_no_fast_kernel_off(flags, tuner_with, tmp_path):
     text = TRAINER.read_text()
-    for name in ("head", "keep", "blend", "skip", "w1", "wq", "attn", "embedded", "logit_cap"):
+    for name in ("head", "keep", "blend", "skip", "w1", "wo", "attn", "embedded", "logit_cap"):
         text = re.sub(rf"(?<!optimizer\.)\b{name}\b", f"my_{name}", text)
     (tmp_path / "my.py").write_text(text)
     chosen, model, notes = chosen_and_said(tuner_with, tmp_path / "my.py", *flags)

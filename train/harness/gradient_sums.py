@@ -6,6 +6,7 @@ own. A tensor that has the attribute `gradient_sum` has its gradients added to t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,18 @@ class TakeGradientFrom(torch.autograd.Function):
         return (total if upstream[0] is None else total.add_(upstream[0])), None
 
 
+class WaitForGradient(torch.autograd.Function):
+    """Changes no value. The backward pass reaches `shared` from x, and brings it nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shared: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, None]:
+        return None, None
+
+
 def gradient_sum_of(x: Tensor) -> Tensor | None:
     return getattr(x, "gradient_sum", None) if torch.is_grad_enabled() else None
 
@@ -49,6 +62,20 @@ def diverted(x: Tensor) -> Tensor:
     """x, with its gradient going to its gradient_sum if it has one."""
     total = gradient_sum_of(x)
     return x if total is None else AddGradientTo.apply(x, total)
+
+
+def leading_back_to(inputs: Sequence[Any], x: Tensor) -> Tensor:
+    """A layer's x, from which the backward pass reaches those of its other inputs that have a gradient_sum.
+
+    The compiler detaches an input whose gradient is all diverted, so only x leads back to its TakeGradientFrom.
+    After a pass without gradients, x has no such history, and the sum would be lost.
+    """
+    if x.requires_grad:
+        return x
+    for other in inputs:
+        if isinstance(other, Tensor) and gradient_sum_of(other) is not None:
+            x = WaitForGradient.apply(x, other)
+    return x
 
 
 def shared_by_layers(x: Tensor, kernels: Any) -> Tensor:

@@ -14,6 +14,7 @@ from harness.config import RunConfig
 from harness.errors import UserError
 from harness.fused_block import block_forward
 from harness.fused_loss import loss_chunk_rows
+from harness.gradient_sums import leading_back_to
 from harness.kernels import DTYPES, Kernels, compile_with, recomputed
 from harness.ledger import LEDGER
 from harness.rules import Rule
@@ -65,6 +66,7 @@ class Model(nn.Module):
         kind = type(block)
         if kind not in self.functions:
             self.functions[kind] = block_forward(block, self.kernels)
+        x = leading_back_to(inputs, x)
         return self.call(self.functions[kind], block, x, *inputs, recompute=self.recompute)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
