@@ -15,7 +15,9 @@ from evaluation import scoring
 from evaluation.scoring import Prompt
 from harness import cpu_products
 from harness.errors import UserError
+from harness.files import read_tensors, sha256_of, write_tensors
 from inference import kv_cache, sample
+from inference.saved_model import SavedModel
 
 OVERLAPS = {"slow": 0, "two_hour": 0, "nanochat": 0, "smear": 4, "positions": None}  # the others shift their keys
 
@@ -81,6 +83,15 @@ def test_logits_that_validation_would_not_score_are_refused(release, tmp_path):
     trainer = write_copy(tmp_path / "my.py", softer, original=release / "train/train_gpt.py")
     with pytest.raises(UserError, match="not what its trainer validates"):
         scoring.RunScorer(save_run(tmp_path / "run", trainer=trainer).load(CPU), BOS)
+
+
+def test_a_module_that_the_trainer_lacks_is_named(saved, tmp_path):
+    trainer = tmp_path / "trainer.py"
+    trainer.write_text("import my_lost_layers\n")
+    tensors, about = read_tensors(saved("tiny").path)
+    write_tensors(tmp_path / "model.safetensors", tensors, about | {"trainer_sha256": sha256_of(trainer)})
+    with pytest.raises(UserError, match="imports my_lost_layers: install"):
+        SavedModel.open(tmp_path).load(CPU)
 
 
 def test_greedy_text_is_that_of_whole_passes_also_beyond_the_context(saved):

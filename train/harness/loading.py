@@ -38,7 +38,10 @@ def import_trainer(path: Path, name: str = "") -> ModuleType:
 
 
 def load_with(trainer: Path, weights: Path, device: torch.device) -> tuple[Any, Any, dict[str, Any]]:
-    module = import_trainer(trainer)
+    try:
+        module = import_trainer(trainer)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{trainer} imports {error.name}: install that, or put its file beside the trainer") from None
     try:
         model, phase, about = module.load_model(weights, device)
     except module.UserError as error:  # each bundle has a class of its own
