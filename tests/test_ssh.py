@@ -68,7 +68,7 @@ def test_one_command_trains_and_the_run_survives_the_loss_of_each_host(desk, dat
     desk.brake.unlink()
     desk("resume", HOSTS="two,one", WAIT=1)
     desk("verify")
-    train(data, tmp_path / "plain", *FLAGS, ranks=2)
+    train(data, tmp_path / "plain", *FLAGS, "--no-self-check", ranks=2, program=bundle)
     assert (desk.runs / "run/model.safetensors").read_bytes() == (tmp_path / "plain/model.safetensors").read_bytes()
     assert metrics(desk.runs / "run")["world_size"] == 2 and list(desk.logs.glob("*.one.out"))
 

@@ -258,7 +258,8 @@ def test_a_breakpoint_is_answered_in_the_terminal(box, torchrun):
 
 
 @pytest.mark.slow
-def test_a_breakpoint_in_a_copy_is_named_by_its_own_line_and_answered(box):
+def test_a_breakpoint_in_a_copy_is_named_by_its_own_line_and_answered(box, data):
+    box.env["DATA_DIR"] = data
     edit = after("            hidden = F.silu(gate) * up", "if self.training:", "    breakpoint()")
     copy = write_copy(box.folder / "mine/my_gpt.py", edit)
     line = copy.read_text().splitlines().index("                breakpoint()") + 1

@@ -92,4 +92,6 @@ def trainer_of(weights: Path, digest: str | None) -> Path | None:
         return submitted
     candidates = [submitted] if submitted else []  # first, as the modules that it imports lie beside it
     candidates += sorted([*folder.glob("trainer*.py"), *folder.glob(".trainers/*.py")])
+    if (folder.parent / "run.json").exists():  # a point of a sweep, whose job ran one of these
+        candidates += sorted(folder.parent.glob("trainer*.py"))
     return next((path for path in candidates if sha256_of(path) == digest), None)
