@@ -75,7 +75,7 @@ def main() -> None:
             if way == "plain":
                 scores = [plain_scores(logits_of, its_prompts) for its_prompts in prompts]
             else:
-                with torch.backends.mkldnn.flags(enabled=way == "ours"):
+                with torch.backends.mkldnn.flags(enabled=way == "ours", allow_tf32=None):
                     scores = scoring.score_items(scorer, prompts, CPU_BATCH_TOKENS)
             seconds[way] = time.process_time() - start
             totals[way] += seconds[way]
