@@ -133,7 +133,7 @@ class ChainEngine(Engine):
 
 
 class Chain(Trainer):
-    schedule_class = ChainSchedule
+    schedule_class: Any = ChainSchedule
     engine_class = ChainEngine
     cfg: ChainConfig
     schedule: ChainSchedule
