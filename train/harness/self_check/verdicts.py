@@ -104,6 +104,7 @@ def check_now(trainer_class: Any, small: Any) -> Verdict:
 def serve_self_check(program: Any) -> None:
     for name in [name for name in os.environ if re.fullmatch(TORCHRUN_VARIABLES, name)]:
         del os.environ[name]
+    os.environ.pop("SLOWRUN_DATA_SHA256", None)  # a job is bound to its data, and the check makes up its own
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["PYTHONBREAKPOINT"] = "0"  # nobody could answer one
     torch.set_num_threads(1)  # a forked process cannot use its parent's threads
