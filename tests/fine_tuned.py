@@ -5,7 +5,7 @@ import contextlib
 from trained import run_here
 from trainers import world_for
 
-from harness.bundling import SHIPPED_TRAINER
+from bundler.files import SHIPPED_TRAINER
 from harness.errors import UserError
 from harness.flags import parse_config
 from harness.loading import import_trainer

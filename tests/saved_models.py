@@ -7,7 +7,7 @@ from support import missing
 from trainers import CPU, after, config, enliven, example, write_copy
 
 import train_gpt as gpt
-from harness.bundling import make_bundle
+from bundler.making import make_bundle
 from harness.config import model_settings
 from harness.files import sha256_of, write_tensors
 from harness.loading import import_trainer

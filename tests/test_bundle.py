@@ -12,7 +12,10 @@ from support import ROOT, TRAINER, refusal, train
 from trainers import after, engine_for, some_rows, write_copy
 
 import train_gpt
-from harness.bundling import BundleError, make_bundle, stamp_in, standing_of, trainer_within, version_of
+from bundler.files import BundleError
+from bundler.making import make_bundle, standing_of
+from bundler.parts import trainer_within
+from bundler.stamps import stamp_in, version_of
 from harness.loading import import_trainer
 from harness.origins import is_unedited
 
@@ -28,7 +31,7 @@ def imports_in(path):
 
 def test_the_trainer_is_stamped():
     text = TRAINER.read_text()
-    assert stamp_in(text) == version_of(text), "run python -I train/harness/bundling.py --stamp"
+    assert stamp_in(text) == version_of(text), "run python train stamp"
 
 
 def test_the_trainer_and_each_file_of_the_harness_can_be_read_whole():

@@ -12,9 +12,10 @@ from support import ROOT, free_port, losses, metrics, refusal, run, train
 from trainers import after, write_copy
 from written_runs import OLD_TRAINER, TRAINER, write_point, write_record, write_run, write_sweep
 
+from bundler.making import make_bundle
+from bundler.parts import HEADING, trainer_within
 from export import slowrun as export_slowrun
 from export.slimming import FEATURES, slimmed
-from harness.bundling import HEADING, make_bundle, trainer_within
 from launch.environment import programs
 from launch.errors import UserError
 

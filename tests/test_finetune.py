@@ -16,7 +16,8 @@ from trained import train_here
 from trainers import after, write_copy
 
 import train_gpt as gpt
-from harness.bundling import make_bundle, trainer_within
+from bundler.making import make_bundle
+from bundler.parts import trainer_within
 from harness.config import is_free
 from harness.errors import UserError
 from harness.files import sha256_of

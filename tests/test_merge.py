@@ -26,7 +26,7 @@ def git(folder, *words):
 
 def publish(origin, edit):
     write_copy(origin / SHIPPED, edit, original=origin / SHIPPED)
-    run(sys.executable, "-I", origin / "train/harness/bundling.py", "--stamp")
+    run(sys.executable, "-I", origin / "train", "stamp")
     git(origin, "commit", "-qam", "Change the trainer")
 
 

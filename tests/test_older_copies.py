@@ -15,7 +15,10 @@ from support import SMALL, TWO_GROUPS, environ, losses, metrics, refusal, train
 from trained import train_here
 from trainers import write_copy
 
-from harness.bundling import HEADING, PORTABLE, BundleError, make_bundle, trainer_within
+from bundler.files import BundleError
+from bundler.joining import PORTABLE
+from bundler.making import make_bundle
+from bundler.parts import HEADING, trainer_within
 from harness.files import read_json, sha256_of
 
 COSINE = ("F.silu(", "torch.cos(")

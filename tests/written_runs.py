@@ -9,7 +9,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from harness.bundling import make_bundle
+from bundler.making import make_bundle
 from launch.record import BundleRecord, Run, RunRecord, StageRecord
 
 TRAINER = """# Version: 0123456789ab

@@ -11,6 +11,8 @@ import sys
 
 # Each command's module and function. It is imported only when it is asked for, as some need extras.
 COMMANDS = {
+    "bundle": "bundler.making:main",
+    "stamp": "bundler.stamps:stamp",
     "chain": "programs.as_bundles:chain",
     "ensemble": "programs.as_bundles:ensemble",
     "benchmark": "programs.as_bundles:benchmark",

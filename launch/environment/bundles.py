@@ -18,17 +18,16 @@ from ..paths import ROOT
 from ..plan import Bundle
 from . import programs
 
-BUNDLER = "train/harness/bundling.py"
 SHIPPED_TRAINER = ROOT / "train/train_gpt.py"
 
 
 def run_bundler(settings: Settings, request: Json) -> Json:
     """This Python is at hand without modules. But a copy may have syntax that only the environment's knows."""
-    command = [sys.executable, "-I", "-B", str(ROOT / BUNDLER)]
+    command = [sys.executable, "-I", "-B", str(ROOT / "train"), "bundle"]
     result = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, errors="replace")
     with contextlib.suppress(UserError):
-        return programs.answer_in(BUNDLER, result)
-    return programs.ask(settings, [BUNDLER], request)
+        return programs.answer_in("train bundle", result)
+    return programs.ask(settings, ["train", "bundle"], request)
 
 
 def remembered_at(settings: Settings, request: Json) -> Path:

@@ -88,7 +88,7 @@ def advice_on(script: Path, answer: Json) -> str:
 def warn_of_another_harness(draft: Draft, script: Path) -> None:
     """As in a second checkout, whose edits to it would otherwise be lost without a word."""
     beside = script.with_name("harness")
-    if (beside / "bundling.py").exists() and beside.resolve() != ROOT / "train/harness":
+    if (beside / "entry.py").exists() and beside.resolve() != ROOT / "train/harness":
         draft.say("warning", f"the job takes the harness of {ROOT}, not {beside}: to use that, submit from there")
 
 

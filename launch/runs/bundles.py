@@ -1,4 +1,4 @@
-"""Read a bundle: a trainer and the harness in one file, as train/harness/bundling.py writes it."""
+"""Read a bundle: a trainer and the harness in one file, as train/bundler/ writes it."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ def with_stamp(text: str, version: str) -> str:
 
 
 def version_of(text: str) -> str:
-    """The stamp that a shipped trainer with this text has, as train/harness/bundling.py makes it."""
+    """The stamp that a shipped trainer with this text has, as train/bundler/ makes it."""
     return syntax.sha256(STAMP.sub("", text))[:12]
 
 

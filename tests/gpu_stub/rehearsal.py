@@ -87,8 +87,9 @@ class Rehearsal:
 
 def write_bundle(path: Path, trainer: Path, flags: Sequence[str]) -> Path:
     """The file that a job would run. A recipe in cycles is for the chain's program."""
-    from harness.bundling import BundleError, make_bundle, standing_of  # only now, as the harness imports torch
-    from harness.errors import UserError
+    from bundler.files import BundleError
+    from bundler.making import make_bundle, standing_of
+    from harness.errors import UserError  # only now, as the harness imports torch
     from harness.recipes import recipe_files, recipe_named_in
 
     try:

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.bundling import HEADING, SEAL, SHIPPED_TRAINER, global_uses, in_one_scope, names_bound, part, read_code
+from bundler.files import SHIPPED_TRAINER, read_code
+from bundler.parts import HEADING, SEAL, part
+from bundler.scopes import global_uses, in_one_scope, names_bound
 
 # Stubs. NAME stands for the name in the bundle, and WHAT for the feature.
 REFUSES = """def NAME(*args, **kwargs):

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bundler.parts import HEADING, trainer_within
 from export.slimming import slimmed
-from harness.bundling import HEADING, trainer_within
 
 DOCSTRING = '''"""Train a GPT for NanoGPT Slowrun. Run it without flags, from the folder that holds fineweb_data/:
 

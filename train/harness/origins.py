@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+OUR_PACKAGES = ("harness", "addons", "bundler", "programs", "evaluation", "inference", "export")
 IS_BUNDLE = not __name__.endswith(".origins")
 # Each part of a bundle starts with such a line. The launcher reads them too.
 PART_HEADING = re.compile(r"# ==== (?P<kind>\w+): (?P<name>.+), from line (?P<line>\d+) ====")
@@ -105,7 +106,7 @@ def helper_files(trainer: Path) -> dict[str, Path]:
     found = {}
     for name, module in list(sys.modules.items()):
         path = Path(vars(module).get("__file__") or "/") if isinstance(module, types.ModuleType) else Path("/")
-        is_ours = name.partition(".")[0] in ("harness", "addons", "programs", "evaluation", "inference", "export")
+        is_ours = name.partition(".")[0] in OUR_PACKAGES
         is_installed = "site-packages" in path.parts or path.is_relative_to(sys.base_prefix)
         is_beside = path.suffix == ".py" and path != trainer and path.is_relative_to(trainer.parent)
         if is_beside and path.is_file() and not is_installed and (IS_BUNDLE or not is_ours):

@@ -13,7 +13,8 @@ import inspect
 import tempfile
 from pathlib import Path
 
-from harness.bundling import BundleError, make_bundle, program_among
+from bundler.files import BundleError
+from bundler.making import make_bundle, program_among
 from harness.errors import UserError
 from harness.files import atomic, sha256_of
 from harness.origins import IS_BUNDLE, bundle_bytes, bundle_parts, bundle_path, cache_folder, helper_files

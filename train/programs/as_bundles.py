@@ -12,7 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from harness.bundling import SHIPPED_TRAINER, BundleError, has_program, make_bundle, place_of
+from bundler.files import SHIPPED_TRAINER, BundleError
+from bundler.making import make_bundle
+from bundler.parts import has_program, place_of
 from harness.errors import UserError, leave
 from harness.source import cached_bundle
 from programs.find_start import find_start, split_off_trainer

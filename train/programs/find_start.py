@@ -22,16 +22,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.bundling import (
-    SHIPPED_TRAINER,
-    BundleError,
-    digest_of,
-    make_bundle,
-    place_of,
-    read_code,
-    standing_of,
-    trainer_within,
-)
+from bundler.files import SHIPPED_TRAINER, BundleError, digest_of, read_code
+from bundler.making import make_bundle, standing_of
+from bundler.parts import place_of, trainer_within
 from harness.errors import UserError
 from harness.files import sha256_of
 from harness.older_formats import RELEASED_TRAINERS

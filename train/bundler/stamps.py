@@ -1,0 +1,45 @@
+"""Tell shipped code from edited code, which must pass the self-check.
+
+Run `python train stamp` after any change to train_gpt.py, harness/ or addons/ that is to be shipped.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, TRAIN, digest_of, read_code
+
+STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
+HARNESS_VERSION = "e42ba6da6546"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
+
+
+def version_of(text: str) -> str:
+    """What the stamp of a shipped trainer with this text would be."""
+    return digest_of(STAMP.sub("", text))[:12]
+
+
+def stamp_in(text: str) -> str:
+    found = STAMP.search(text)
+    return found[1] if found else ""
+
+
+def harness_version() -> str:
+    """What HARNESS_VERSION would be if harness/ and addons/ were shipped as they are now."""
+    files = sorted(path for package in FOR_TRAINERS for path in TRAIN.glob(f"{package}/**/*.py"))
+    modules = [path for path in files if path.stem.isidentifier()]  # an editor's lock is none
+    return digest_of("".join(map(read_code, modules)))[:12]
+
+
+def is_shipped(trainer: str) -> bool:
+    """Whether neither this trainer's text nor the harness has been edited."""
+    return stamp_in(trainer) == version_of(trainer) and harness_version() == HARNESS_VERSION
+
+
+def stamp() -> None:
+    """Declare the trainer and the harness, as they are now, to be the shipped ones."""
+    text = read_code(SHIPPED_TRAINER)
+    SHIPPED_TRAINER.write_text(STAMP.sub(f"# Version: {version_of(text)}\n", text), "utf-8")
+    own = Path(__file__)
+    line = f'HARNESS_VERSION = "{harness_version()}"'
+    own.write_text(re.sub(r'(?m)^HARNESS_VERSION = "\w*"', line, read_code(own)), "utf-8")
