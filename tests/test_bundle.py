@@ -2,20 +2,22 @@
 
 import ast
 import graphlib
+import json
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from support import ROOT, TRAINER, refusal, train
+from support import ROOT, TRAINER, refusal, run, train
 from trainers import after, engine_for, some_rows, write_copy
 
 import train_gpt
 from bundler.files import BundleError
 from bundler.making import make_bundle, standing_of
 from bundler.parts import trainer_within
-from bundler.stamps import stamp_in, version_of
+from bundler.stamps import is_shipped
 from harness.loading import import_trainer
 from harness.origins import is_unedited
 
@@ -29,9 +31,8 @@ def imports_in(path):
     return plain | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
 
 
-def test_the_trainer_is_stamped():
-    text = TRAINER.read_text()
-    assert stamp_in(text) == version_of(text), "run python train stamp"
+def test_the_trainer_and_the_harness_are_stamped():
+    assert is_shipped(TRAINER.read_text()), "run python train stamp"
 
 
 def test_the_trainer_and_each_file_of_the_harness_can_be_read_whole():
@@ -68,6 +69,20 @@ def test_only_the_shipped_trainer_is_sealed_and_any_edit_breaks_the_seal(tmp_pat
     assert not is_unedited(shipped.replace(*COSINE).encode())
     assert not is_unedited(bundle_of(tmp_path, COSINE).read_bytes())
     assert standing_of(tmp_path / "my_gpt.py")["is_edited"] and not standing_of(TRAINER)["is_edited"]
+
+
+def test_an_edited_addon_is_not_shipped_code_until_it_is_stamped(tmp_path):
+    folder = shutil.copytree(ROOT / "train", tmp_path / "train", ignore=shutil.ignore_patterns("__pycache__"))
+    with open(folder / "addons/copy_pointer.py", "a") as file:
+        file.write("EDITED = True\n")
+
+    def is_sealed():
+        answer = subprocess.check_output([sys.executable, "-I", folder, "bundle"], input=b"{}")
+        return is_unedited(json.loads(answer)["bundle"].encode())
+
+    assert not is_sealed()
+    run(sys.executable, folder, "stamp")
+    assert is_sealed()
 
 
 AWKWARD = [
@@ -151,3 +166,11 @@ def test_a_traceback_leads_to_the_line_in_the_users_copy(data, tmp_path):
 def test_a_copy_that_cannot_be_bundled_gets_one_message_when_it_is_run_directly(data, tmp_path):
     copy = write_copy(tmp_path / "my.py", after("import torch.nn.functional as F", "import harness"))
     assert "name what you use" in refusal(train(data, tmp_path / "run", program=copy, ok=False))
+
+
+@pytest.mark.slow
+def test_a_script_that_subclasses_the_trainer_does_not_pass_as_the_shipped_one(data, tmp_path):
+    script = tmp_path / "wrapper.py"
+    script.write_text("import train_gpt\n\nclass Mine(train_gpt.Trainer): ...\n\ntrain_gpt.start(Mine)\n")
+    result = train(data, tmp_path / "run", program=script, ok=False, PYTHONPATH=ROOT / "train")
+    assert "wrapper.py extends" in refusal(result)

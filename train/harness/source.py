@@ -10,6 +10,7 @@ import ast
 import functools
 import hashlib
 import inspect
+import sys
 import tempfile
 from pathlib import Path
 
@@ -25,7 +26,8 @@ def files_of(*classes: type) -> tuple[Path, ...]:
     if IS_BUNDLE:
         return (Path(__file__),)
     bases = [base for kind in classes for base in reversed(kind.__mro__)]
-    own = [base for base in bases if base.__module__.partition(".")[0] not in ("builtins", "torch", "harness")]
+    libraries = {*sys.stdlib_module_names, "torch", "harness"}
+    own = [base for base in bases if base.__module__.partition(".")[0] not in libraries]
     return tuple(dict.fromkeys(Path(inspect.getfile(base)).absolute() for base in own))
 
 
