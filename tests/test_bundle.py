@@ -10,7 +10,8 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, TRAINER, refusal, run, train
+from support import ROOT, TRAINER, losses, refusal, run, train
+from trained import train_here
 from trainers import after, engine_for, some_rows, write_copy
 
 import train_gpt
@@ -18,6 +19,8 @@ from bundler.files import BundleError
 from bundler.making import make_bundle, standing_of
 from bundler.parts import trainer_within
 from bundler.stamps import is_shipped
+from harness.errors import UserError
+from harness.helpers import helpers_of
 from harness.loading import import_trainer
 from harness.origins import is_unedited
 
@@ -160,6 +163,8 @@ def test_a_traceback_leads_to_the_line_in_the_users_copy(data, tmp_path):
     result = train(data, tmp_path / "run", "--no-self-check", program=bundle, cwd=bundle.parent, ok=False)
     assert f'File "my_gpt.py", line {number}, in forward' in result.stderr
     assert 'File "train/harness/model.py"' in result.stderr
+    there = re.search(rf"Line {number} of my_gpt.py runs as line (\d+) of {bundle}", result.stderr)[1]
+    assert "sillu" in bundle.read_text().splitlines()[int(there) - 1]
 
 
 @pytest.mark.slow
@@ -169,8 +174,57 @@ def test_a_copy_that_cannot_be_bundled_gets_one_message_when_it_is_run_directly(
 
 
 @pytest.mark.slow
-def test_a_script_that_subclasses_the_trainer_does_not_pass_as_the_shipped_one(data, tmp_path):
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "class Mine(gpt.Trainer): ...\ngpt.start(Mine)",
+        "class Mine(gpt.MLP): ...\ngpt.MLP = Mine\ngpt.start(gpt.Trainer)",
+    ],
+)
+def test_a_script_that_changes_the_trainer_from_outside_does_not_pass_as_the_shipped_one(lines, data, tmp_path):
     script = tmp_path / "wrapper.py"
-    script.write_text("import train_gpt\n\nclass Mine(train_gpt.Trainer): ...\n\ntrain_gpt.start(Mine)\n")
+    script.write_text(f"import train_gpt as gpt\n{lines}\n")
     result = train(data, tmp_path / "run", program=script, ok=False, PYTHONPATH=ROOT / "train")
-    assert "wrapper.py extends" in refusal(result)
+    assert "wrapper.py is built on another file's classes" in refusal(result)
+
+
+def test_a_run_started_by_hand_does_not_pass_over_a_fix_in_its_folder(data, tmp_path):
+    folder = train_here(data, tmp_path / "run", "--mg-every=0", stop_at=1)
+    fixed = (folder / "trainer.py").read_text().replace(*COSINE)
+    (folder / "trainer.py").write_text(fixed)
+    with pytest.raises(UserError, match="trainer.py has been edited, but this command runs"):
+        train_here(data, folder, "--mg-every=0")
+    assert (folder / "trainer.py").read_text() == fixed and len(losses(folder)) == 1
+
+
+def test_helpers_are_found_wherever_they_are_imported(tmp_path):
+    files = {"mine.py": "import torch, lib.a", "lib/a.py": "from deep import x", "deep.py": "(", "unused.py": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    found = helpers_of(b"def f():\n    from mine import act", [str(tmp_path), *sys.path])
+    assert found == {"mine": tmp_path / "mine.py", "lib.a": tmp_path / "lib/a.py", "deep": tmp_path / "deep.py"}
+
+
+LOAD = """
+import train_gpt
+{first}
+print(train_gpt.load_model("run")[0].blocks[0].mlp.version)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_is_loaded_with_its_own_version_of_a_helper(data, tmp_path):
+    first = "        self.w1 = input_matrix(cfg, cfg.hidden, cfg.n_embd)"
+    edit = after(first, "from mine import V", "self.version = V")
+    (tmp_path / "run/project").mkdir(parents=True)
+    (tmp_path / "run/project/mine.py").write_text("V = 'trained'")
+    (tmp_path / "mine.py").write_text("V = 'edited since'")
+    bundle = tmp_path / "run/trainer.py"
+    bundle.write_text(make_bundle(write_copy(tmp_path / "my.py", edit), place="project/my.py"))
+    train(data, tmp_path / "run", "--max-train-steps=1", "--no-self-check", program=bundle)
+
+    options = {"cwd": tmp_path, "PYTHONPATH": ROOT / "train"}
+    assert run(sys.executable, "-c", LOAD.format(first=""), **options).stdout == "trained\n"
+    result = run(sys.executable, "-c", LOAD.format(first="import mine"), ok=False, **options)
+    assert "which differs, is imported already" in result.stderr

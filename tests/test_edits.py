@@ -10,6 +10,7 @@ from support import losses, refusal, train
 from trainers import CPU, after, config, edited, engine_for, enliven, some_rows, write_copy
 
 import train_gpt as gpt
+from harness.config import model_settings
 from harness.engine import model_notes
 from harness.errors import UserError
 from harness.flags import make_parser
@@ -18,6 +19,7 @@ from harness.fused_loss import has_fused_loss, loss_in_chunks
 from harness.kernels import Kernels
 from harness.loading import import_trainer
 from harness.parameters import copy_weights
+from harness.source import is_never_read
 
 IN_BLOCK = "        self.mlp = MLP(cfg, kernels)"
 IN_GPT = "            self.embedding = normal(1.0, stored_vocab, width)"
@@ -222,6 +224,20 @@ def test_a_z_loss_is_trained_and_is_not_in_the_validation_loss(tmp_path):
     torch.testing.assert_close(engine.model.head.grad, stock.model.head.grad)
     torch.testing.assert_close(engine.model.token_losses(rows, module.Phase()).mean(), plain)
     assert "the loss is edited" in model_notes(engine.model, 1)[0]
+
+
+def test_a_loss_that_would_be_added_once_for_each_chunk_is_refused(tmp_path):
+    module = edited(tmp_path / "my.py", after("        objective = (losses * weights).sum()", 'add_loss("z", logits)'))
+    with pytest.raises(UserError, match="would count once for each chunk"):
+        engine_for(module=module).step(some_rows(), 16, module.Phase(), 0)
+
+
+def test_a_flag_that_an_edit_no_longer_reads_is_refused(tmp_path):
+    module = edited(tmp_path / "my.py", ("scale * cfg.matrix_lr", "0.03"))
+    assert model_notes(engine_for(module=module).model, 1) == []
+    with pytest.raises(UserError, match="--matrix-lr would do nothing"):
+        model_notes(engine_for("--matrix-lr=0.1", module=module).model, 1)
+    assert [name for name in model_settings(config()) if is_never_read(name, gpt.GPT, gpt.Config)] == []
 
 
 def test_an_edited_head_is_what_validation_scores(tmp_path):

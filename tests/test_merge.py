@@ -100,6 +100,13 @@ def test_a_conflict_is_reported_with_its_lines_until_it_is_settled(user, pulled)
     assert "is up to date" in user("merge", copy, root=pulled).stdout and LATER[1] in copy.read_text()
 
 
+def test_an_edit_of_the_shipped_trainer_that_has_no_version_yet_is_not_called_merged(user, origin, tmp_path):
+    fork = shutil.copytree(origin, tmp_path / "fork")
+    copy = write_copy(tmp_path / "mine.py", original=fork / SHIPPED)
+    write_copy(fork / SHIPPED, OWN_EDIT, original=copy)
+    assert "stamp` first" in user.refuses("merge", copy, root=fork)
+
+
 def test_a_copy_keeps_its_line_endings_its_encoding_and_its_link(user, pulled, copy, expected):
     beside_the_stamp = ("# Leave the next line", "# Keep the next line")
     copy.write_text(copy.read_text().replace(*beside_the_stamp), encoding="utf-8-sig", newline="\r\n")

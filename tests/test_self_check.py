@@ -6,14 +6,17 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from support import SMALL, losses, refusal, run, train
+from support import SMALL, losses, metrics, refusal, run, train
+from trained import train_here
 from trainers import CPU, EXAMPLES, after, config, edited, example, write_copy
 
+from harness.errors import UserError
 from harness.loading import import_trainer
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed
 from harness.self_check.full_size import sees_later_tokens
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
+from harness.self_check.updating import check_updates
 
 IN_MLP = "        self.w3 = output_matrix(cfg, cfg.n_embd, cfg.hidden)"
 
@@ -48,6 +51,8 @@ LEAKS = {
         [in_the_model("if phase.reuse:", f"    {AHEAD}")],
         "% into the run, .*later tokens, first in the input of blocks.0",
     ),
+    "from a fixed step": ([in_the_model("if phase.step >= 500:", f"    {AHEAD}")], "at step 1,000,000, .*later tokens"),
+    "dropout in validation": ([in_the_mlp("u = F.dropout(u, 0.3)")], "draws at random even in validation"),
     "in training": ([in_the_model("if self.training:", f"    {AHEAD}")], "in training, .*later tokens"),
     "other rows": ([in_the_mlp("u = u - u.mean(0, keepdim=True)")], "other rows"),
     "the target": (
@@ -57,7 +62,11 @@ LEAKS = {
 }
 CAUSAL = {
     "a convolution": [convolution(0), in_the_mlp("u = self.conv(F.pad(u.mT, (2, 0))).mT")],
-    "a running sum with noise": [in_the_mlp("u = u + u.cumsum(1) + torch.randn_like(u)")],
+    "hashed bigrams": [
+        after("            self.pointer: Any = None", "self.bigrams = nn.Embedding(8191, width)"),
+        in_the_model("x = x + self.bigrams((36313 * tokens ^ 27191 * F.pad(tokens, (1, -1))) % 8191)"),
+    ],
+    "a running sum with noise": [in_the_mlp("u = u + u.cumsum(1) + self.training * torch.randn_like(u)")],
     "a sparse router": [
         in_the_mlp(
             "flat = u.flatten(0, 1)",
@@ -68,11 +77,11 @@ CAUSAL = {
 }
 
 
-def check_stages(folder, edits, *flags):
+def check_stages(folder, edits, *flags, check=check_every_stage):
     module = edited(folder / "my.py", *edits)
     cfg = shrunk(module.Trainer, config(*flags, module=module))
     write_made_up_tokens(cfg, folder / "data")
-    check_every_stage(module.Trainer, with_settings(cfg, {"input_bin": str(folder / "data")}), folder / "run")
+    check(module.Trainer, with_settings(cfg, {"input_bin": str(folder / "data")}), folder / "run")
 
 
 @pytest.mark.parametrize("name", LEAKS)
@@ -101,6 +110,19 @@ def test_a_leak_that_needs_the_full_context_is_found_there(tmp_path):
     module = edited(tmp_path / "my.py", *edits)
     torch.manual_seed(0)
     assert sees_later_tokens(config("--seq-len=128", module=module), 257, 256, CPU)
+
+
+def test_a_rule_that_does_not_update_in_place_is_found(tmp_path):
+    check_stages(tmp_path / "right", [], check=check_updates)
+    with pytest.raises(CheckFailed, match="Muon does not move .* by its gradient"):
+        check_stages(tmp_path / "wrong", [("weights.sub_(lr *", "weights = weights - (lr *")], check=check_updates)
+
+
+def test_a_leak_that_only_training_brings_about_is_found_before_the_run_completes(data, tmp_path):
+    module = edited(tmp_path / "my.py", in_the_model("if phase.step == 11:", f"    {AHEAD}"))
+    with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):
+        train_here(data, tmp_path / "run", "--mg-every=0", module=module)
+    assert metrics(tmp_path / "run")["status"] != "completed"
 
 
 def ask(trainer, question, request, cache):

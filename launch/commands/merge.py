@@ -180,11 +180,14 @@ def main(argv: list[str]) -> int:
 
     old_version = versions.stamp_in(copy.text)
     new_version = versions.stamp_in(versions.shipped_text())
+    stamp_it = f"if that edit is for all copies, run `python {ROOT / 'train'} stamp` first"
+    if old_version == new_version and versions.version_of(versions.shipped_text()) != new_version:
+        raise UserError(f"{ROOT / SHIPPED} has been edited, but is still version {new_version}: {stamp_it}")
     if old_version == new_version:
         raise NothingToDo(f"{copy.path} is up to date, at version {new_version}")
     new = versions.find(settings, new_version)  # without any edits that were made to the shipped file itself
     if not new:
-        raise UserError(f"{ROOT / SHIPPED} has been edited, and its original is not found: undo that edit first")
+        raise UserError(f"{ROOT / SHIPPED} has been edited, and its original is not found: undo that; or, {stamp_it}")
     base = find_base(settings, copy, args.base)
     text = merged(copy.text, base, new)
     backup = replace(copy, text)

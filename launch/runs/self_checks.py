@@ -58,11 +58,11 @@ def standing_of_trainer(point: PointState, sha256: str, verdicts: dict[str, Json
     verdict = verdicts.get(sha256, {})
     if verdict.get("outcome") == "passed":
         return Standing("passed", bool(verdict.get("depends_on_micro_batch")))
+    if verdict.get("outcome") in ("failed", "skipped"):  # even of the shipped trainer, if another script started it
+        return Standing(verdict["outcome"])
     path = sources.find_trainer(point, sha256)
     if sha256 in older_runs.RELEASED_TRAINERS or (path and bundles.is_sealed(path.read_bytes())):
         return Standing("shipped")
-    if verdict.get("outcome") in ("failed", "skipped"):
-        return Standing(verdict["outcome"])
     return Standing("absent" if path else "lost")
 
 

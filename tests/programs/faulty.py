@@ -47,6 +47,7 @@ def scarce_token_losses(model, rows, phase):
     return token_losses(model, rows, phase)
 
 
+os.environ["SLOWRUN_SELF_CHECK"] = "0"  # it refuses a script that changes the trainer from outside
 gpt.Engine.backward = faulty_backward
 token_losses = gpt.GPT.token_losses
 if fault == "oom":

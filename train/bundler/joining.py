@@ -19,7 +19,9 @@ from bundler.parts import HARNESS_DIGEST, SET_ASIDE, part
 from bundler.scopes import global_uses
 
 # A copy from before the harness has all the rest itself. older/ gives it the few names that it lacks.
-PORTABLE = re.compile(r"harness\.(entry|program|describe|codec|recipes|files|saved_files|s3|origins|self_check\..*)")
+PORTABLE = re.compile(
+    r"harness\.(entry|program|describe|codec|recipes|files|helpers|saved_files|s3|origins|self_check\..*)"
+)
 
 Target = tuple[Module, str] | External  # what a global name stands for
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.config import RunConfig
+from harness.config import RunConfig, flag, model_settings
 from harness.errors import UserError, is_out_of_memory
 from harness.fused_loss import has_fused_loss
 from harness.kernels import Kernels
@@ -25,6 +25,7 @@ from harness.parameters import named_state, saved_buffers, tied_parameters
 from harness.ranks import World
 from harness.rules import assign_rules
 from harness.sizes import round_up
+from harness.source import is_never_read
 from harness.weight_copies import WeightCopies
 
 LARGEST_LOSS_SCALE = 2.0**24
@@ -82,6 +83,9 @@ def model_notes(model: Model, ranks: int) -> list[str]:
     """What a user should know of how this model is trained."""
     rules, notes = assign_rules(model)
     cfg = model.cfg
+    for name in sorted(cfg.given & model_settings(cfg).keys()):
+        if is_never_read(name, type(model), type(cfg)):
+            raise UserError(f"{flag(name)} would do nothing, as this trainer never reads cfg.{name}: leave it out")
     if cfg.count_groups(cfg.batch_rows, 1) and not plastic_parameters(model, rules):
         raise UserError(
             "the meta-gradient step finds no matrix to move in this model: "

@@ -53,17 +53,9 @@ def refuse_other_classes(program: Program) -> None:
             leave(1, f"error: this job is built on {own}, and would not see {named.__name__}: make the edit in {own}")
 
 
-def refuse_classes_in_other_files(trainer: Any) -> None:
-    """A run keeps and checks the trainer's own file, which would lack the edits of a script that subclasses it."""
-    first, *others = files_of(trainer, trainer.config_class, trainer.schedule_class, trainer.engine_class)
-    if others:
-        leave(1, f"error: {others[0]} extends {first}, but a run keeps one trainer: make the edit in a copy of that")
-
-
 def start(trainer: Any, program_class: type[Program] = Program) -> NoReturn:
     """Be one rank of a run of this Trainer class, or answer the launcher's question about one."""
     program = program_class(trainer)
-    refuse_classes_in_other_files(trainer)
     refuse_other_classes(program)
     answer_if_asked(program)
     if not program.takes_init_from:

@@ -15,9 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.cpu_products import product
+from harness.errors import UserError
 from harness.fp8 import fp8_product
 from harness.kernels import without_autocast
 from harness.layers import linear
+from harness.ledger import LEDGER
 from harness.same_code import Names, attribute_at, match_method
 from harness.sizes import round_up
 
@@ -292,11 +294,17 @@ def loss_in_chunks(
 
     size = max(1, model.chunk_rows // 4)  # autograd keeps several copies of a chunk's logits
     objective = first = h.new_zeros((), dtype=torch.float32)
+    earlier = len(LEDGER.entries)
     for start in range(0, h.size(0) * h.size(1), size):
         chunk = [None if x is None else x[start : start + size] for x in flat]
         its_objective, its_first = model.run(type(model).chunk_loss, model, *chunk, recompute=True, **shared)
         objective = objective + its_objective
         first = first + its_first
+    if any(entry.is_loss for entry in LEDGER.entries[earlier:]):
+        raise UserError(
+            "add_loss within chunk_loss or head_logits would count once for each chunk of tokens: "
+            "add the term in chunk_loss, as in objective = objective + (term * weights[:, 0]).sum()"
+        )
     return objective, first
 
 

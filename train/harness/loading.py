@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +16,7 @@ import torch
 from harness.config import RunConfig, flag
 from harness.errors import UserError
 from harness.files import read_tensors, sha256_of
+from harness.helpers import helpers_of
 from harness.kernel_choice import kernels_for_all
 from harness.model import build_model, restored_phase
 from harness.older_formats import RELEASED_TRAINERS, as_a_present_model, with_present_names
@@ -37,15 +40,39 @@ def import_trainer(path: Path, name: str = "") -> ModuleType:
     return module
 
 
+@contextlib.contextmanager
+def own_modules_first() -> Iterator[None]:
+    """A bundle puts its run's snapshot first on the path. Afterwards, that must not hide the caller's modules."""
+    before = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = [*before, *(folder for folder in sys.path if folder not in before)]
+
+
+def refuse_other_helpers(trainer: Path, snapshot: Path) -> None:
+    """Python imports a name once, so another version of a module would build another model without a word."""
+    for name, kept in helpers_of(trainer.read_bytes(), [str(snapshot)]).items():
+        imported = getattr(sys.modules.get(name), "__file__", None)
+        if imported and Path(imported).is_file() and Path(imported).read_bytes() != kept.read_bytes():
+            raise UserError(
+                f"this run was trained with {kept}, but {imported}, which differs, is imported already: "
+                "load the run in a new process, before that module"
+            )
+
+
 def load_with(trainer: Path, weights: Path, device: torch.device) -> tuple[Any, Any, dict[str, Any]]:
-    try:
-        module = import_trainer(trainer)
-    except ModuleNotFoundError as error:
-        raise UserError(f"{trainer} imports {error.name}: install that, or put its file beside the trainer") from None
-    try:
-        model, phase, about = module.load_model(weights, device)
-    except module.UserError as error:  # each bundle has a class of its own
-        raise UserError(str(error)) from None
+    with own_modules_first():
+        try:
+            module = import_trainer(trainer)
+        except ModuleNotFoundError as error:
+            fix = "install that, or put its file beside the trainer"
+            raise UserError(f"{trainer} imports {error.name}: {fix}") from None
+        refuse_other_helpers(trainer, Path(module.__file__ or trainer).parent)
+        try:
+            model, phase, about = module.load_model(weights, device)
+        except module.UserError as error:  # each bundle has a class of its own
+            raise UserError(str(error)) from None
     return as_a_present_model(model, phase), phase, about
 
 

@@ -58,7 +58,13 @@ def format_error(error: BaseException) -> str:
         file, line, _ = origin_of(found[1], int(found[2]))
         return f'File "{file}", line {line}'
 
-    return re.sub(r'File "([^"]+)", line (\d+)', translated, "".join(traceback.format_exception(error)))
+    text = re.sub(r'File "([^"]+)", line (\d+)', translated, "".join(traceback.format_exception(error)))
+    frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+    own = [line for file, line in frames if origin_of(file, line)[2] == "trainer"]
+    if IS_BUNDLE and own:
+        file, line, _ = origin_of(str(bundle_path()), own[-1])
+        return f"Line {line} of {file} runs as line {own[-1]} of {bundle_path()}.\n{text}"
+    return text
 
 
 def explain_in_one_line(error: BaseException) -> str:
@@ -80,7 +86,7 @@ def take_place(place: str) -> str:
     """
     for folder in bundle_path().parents[:3]:
         if (folder / place).parent.is_dir():
-            sys.path.insert(0 if __name__ == "__main__" else len(sys.path), str((folder / place).parent))
+            sys.path.insert(0, str((folder / place).parent))
             return str(folder / place)
     return str(bundle_path())
 

@@ -10,6 +10,7 @@ import ast
 import functools
 import hashlib
 import inspect
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -17,7 +18,7 @@ from pathlib import Path
 from bundler.files import BundleError
 from bundler.making import make_bundle, program_among
 from harness.errors import UserError
-from harness.files import atomic, sha256_of
+from harness.files import atomic, read_json, sha256_of
 from harness.origins import IS_BUNDLE, bundle_bytes, bundle_parts, bundle_path, cache_folder, helper_files
 
 
@@ -72,6 +73,12 @@ def keep_source(folder: Path, content: bytes) -> None:
         path = folder / ".trainers" / f"{digest[:8]}.py"
         path.parent.mkdir(exist_ok=True)
     elif path.exists() and (earlier := sha256_of(path)) != digest:
+        recorded = read_json(folder / "config.json").get("trainer_sha256", earlier)
+        if earlier != recorded and not IS_BUNDLE:  # for a job, the launcher has looked at that
+            raise UserError(
+                f"{path} has been edited, but this command runs {sys.argv[0]}: "
+                "start the edited file with the same flags, or move it away"
+            )
         path.rename(folder / f"trainer.{earlier[:8]}.py")
     with atomic(path) as handle:
         handle.write(content)
@@ -79,7 +86,7 @@ def keep_source(folder: Path, content: bytes) -> None:
 
 @functools.cache
 def names_in_own_code(kind: type) -> frozenset[str]:
-    """The attributes and functions that the trainer uses, with the modules that it imports from beside it."""
+    """The attributes, functions and strings that the trainer uses, with the modules that it imports from beside it."""
     trainer = files_of(kind)[0]
     texts = [path.read_bytes() for path in helper_files(trainer).values()]
     if IS_BUNDLE:
@@ -97,7 +104,17 @@ def names_in_own_code(kind: type) -> frozenset[str]:
             names.add(node.id)
         elif isinstance(node, ast.Constant) and node.value == "grad":  # as in getattr(p, "grad")
             names.add(".grad")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names.add(f'"{node.value}"')
     return frozenset(names)
+
+
+def is_never_read(field: str, model_class: type, config_class: type) -> bool:
+    """Whether an edit has removed the last use of a field of the config."""
+    own = names_in_own_code(model_class)
+    if own & {f".{field}", f'"{field}"', "asdict", "vars", ".__dict__"}:  # the last three may read any field
+        return False
+    return not re.search(rf"\.{field}\b".encode(), source_of(config_class))
 
 
 def probes_gradients(kind: type) -> bool:

@@ -155,7 +155,8 @@ class BaseTrainer(Resumable):
             progress.finished_by = ""
 
     def work(self) -> None:
-        if self.cfg.self_check and not is_unedited(self.source):
+        is_checked = self.cfg.self_check and not is_unedited(self.source)
+        if is_checked:
             refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world)
         self.set_up()
         self.resume()
@@ -166,6 +167,9 @@ class BaseTrainer(Resumable):
         with self.profiling(), LEDGER.opened():
             self.loop()
         if self.progress.finished_by:
+            if is_checked:  # an edit may have come into play at any step
+                trained = (self.model.state_dict(), self.last_phase())
+                refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world, trained)
             self.finish()
         else:
             self.stopped(self.progress.step)

@@ -23,6 +23,7 @@ from harness.self_check.small_runs import SMALL_VOCAB, buffers_restored, made_up
 ROUNDING = 1e-4  # of the largest value, where bits may rightly differ
 # After these, as in a mixture of experts, a token may be computed in other company, and so be rounded differently.
 REGROUPING = ("sort", "nonzero", "topk", "argmax", "argwhere", "masked_select", "unique", "multinomial")
+LATER_STEPS = (300, 10**6)
 ADVICE = "Look for what mixes positions: a roll, a mean over them, or a convolution that is padded on the right"
 ADVICE_ON_ROWS = "Look for a statistic over the batch, as in BatchNorm or in a limit on an expert's tokens"
 
@@ -53,15 +54,15 @@ class Probe:
         self.allowed = ROUNDING if self.spreads_rounding or used.any_of(*REGROUPING) else 0.0
 
     @contextlib.contextmanager
-    def afresh(self) -> Iterator[None]:
-        torch.manual_seed(0)  # the same dropout each time
+    def afresh(self, seed: int = 0) -> Iterator[None]:
+        torch.manual_seed(seed)  # the same dropout each time
         with buffers_restored(self.model), torch.set_grad_enabled(self.model.training):
             yield
 
-    def predictions(self, rows: Tensor) -> Tensor:
+    def predictions(self, rows: Tensor, seed: int = 0) -> Tensor:
         """[B, T + 1] to [B, T, ...]: the logits, or the final hidden states if the model gives no logits."""
         tokens = rows[:, :-1]
-        with self.afresh():
+        with self.afresh(seed):
             h = self.model(tokens, self.phase)
             return (self.model.logits_from(h, tokens) if hasattr(self.model, "logits_from") else h).detach()
 
@@ -140,13 +141,13 @@ class Probe:
             return ""
         order = torch.randperm(SMALL_VOCAB - 1, generator=torch.Generator().manual_seed(seed))
         tokens = order[: 2 * self.length].view(2, -1)
-        unused = order[2 * self.length :]
         cut = self.length // 2 | 1
         with self.afresh(), torch.enable_grad():
             early = self.model(tokens, self.phase)[0, :cut]
             grads = torch.autograd.grad(early, tables, torch.randn_like(early), allow_unused=True)
         for grad in grads:
-            is_looked_up = grad is not None and not grad[unused].any()
+            # A head has a gradient in every row, and a table of hashed tokens in rows that stand for no place.
+            is_looked_up = grad is not None and not grad.index_fill(0, tokens.flatten(), 0).any()
             if is_looked_up and grad[tokens[1]].nan_to_num().any():
                 return f"the model's predictions depend faintly on other rows. {ADVICE_ON_ROWS}"
             if is_looked_up and grad[tokens[0, cut:]].nan_to_num().any():
@@ -163,9 +164,18 @@ class Probe:
             return ""
         return "the validation loss is not the cross-entropy of the model's logits. Make that edit in GPT.head_logits"
 
+    def problem_by_chance(self, seed: int) -> str:
+        if self.model.training:
+            return ""
+        rows = made_up_rows(2, self.length + 1, seed)
+        if torch.allclose(self.predictions(rows), self.predictions(rows, seed=1), rtol=0, atol=0, equal_nan=True):
+            return ""
+        return "the model draws at random even in validation. Pass self.training, as in F.dropout(x, p, self.training)"
+
     def problem(self) -> str:
         """Rounding may tip a router's choice once. A fault shows on any tokens."""
-        for test in (self.problem_by_changing, self.problem_by_gradient, self.problem_in_validation):
+        tests = (self.problem_by_changing, self.problem_by_gradient, self.problem_by_chance, self.problem_in_validation)
+        for test in tests:
             if (found := test(0)) and (not self.allowed or (test(1) and test(2))):
                 return found
         return ""
@@ -184,7 +194,20 @@ def check_causality(trainer: Any, steps: Iterable[int]) -> None:
             raise CheckFailed(", ".join([*when, problem]))
 
 
+def check_later_steps(model: Any, last_phase: Any) -> None:
+    """An edit may start at a fixed step, which the small run never reaches."""
+    for step in LATER_STEPS if "step" in last_phase._fields else ():
+        for is_training in (False, True):
+            try:
+                probe = Probe(model.train(is_training), last_phase._replace(step=step))
+            except (IndexError, ValueError, ArithmeticError):  # the edit may rightly expect no step beyond the last
+                return
+            if problem := probe.problem():
+                raise CheckFailed(f"at step {step:,}, {problem}")
+
+
 def check_every_stage(trainer_class: Any, cfg: Any, folder: Path) -> None:
     trainer = set_up_alone(trainer_class, cfg, folder)
     last = trainer.schedule.steps - 1
     check_causality(trainer, sorted({last * part // 3 for part in range(4)}))
+    check_later_steps(trainer.model, trainer.schedule.at(last))

@@ -57,8 +57,8 @@ class Child:
             answer = {"unavailable": str(error) or "memory ran out"}
         except Exception as error:
             answer = {
-                "failed": f"{explain_in_one_line(error)}. That was at a small size: "
-                "if your edit needs a larger one, say so in Config.for_the_self_check"
+                "failed": f"{explain_in_one_line(error)}. That was on a CPU, at a small size. A GPU's kernel needs "
+                "plain code beside it, and a larger size can be set in Config.for_the_self_check"
             }
         (self.folder / "answer.json").write_text(json.dumps(answer))
 

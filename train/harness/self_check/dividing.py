@@ -135,8 +135,8 @@ def check_ranks(trainer_class: Any, cfg: Any, folder: Path) -> list[str]:
     if difference:
         raise CheckFailed(
             f"two ranks train otherwise than one: {difference}. Look for a value that each rank takes from its own "
-            "rows, such as a running mean or a gradient before it is summed, and sum it with self.world.sum; "
-            "or for a rule that mixes the matrices of its stack"
+            "rows, such as a running mean or a gradient before it is summed, and sum it over the ranks "
+            "(torch.distributed.all_reduce); or for a rule that mixes the matrices of its stack"
         )
     return [f"the logged {name} depends on the number of ranks" for name in figures]
 

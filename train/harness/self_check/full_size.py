@@ -1,4 +1,4 @@
-"""What the small check cannot see: a leak that only the run's own width or context has."""
+"""What the small check cannot see: a leak that only the run's own width, context or length brings about."""
 
 from __future__ import annotations
 
@@ -7,22 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.errors import UserError
+from harness.errors import UserError, is_out_of_memory
 from harness.kernels import Kernels
 from harness.model import build_model
 from harness.ranks import World
 from harness.self_check.causality import ADVICE
 from harness.self_check.small_runs import enliven
 
+Trained = tuple[dict[str, Tensor], Any]  # a state dict, and the phase that it is scored in
+
 
 @torch.no_grad()
-def sees_later_tokens(cfg: Any, vocab: int, bos: int, device: torch.device) -> bool:
+def sees_later_tokens(cfg: Any, vocab: int, bos: int, device: torch.device, trained: Trained | None = None) -> bool:
     """The run's own model is built in fp32, where rounding is far below any leak that training could use."""
     torch.manual_seed(cfg.seed)
     model = build_model(cfg, vocab, Kernels(), device).eval()
     model.bos = bos
-    enliven(model, seed=0)
-    phase = model.trial_phase(whole_step=True)
+    if trained:
+        state, phase = trained
+        model.load_state_dict(state)
+    else:
+        enliven(model, seed=0)
+        phase = model.trial_phase(whole_step=True)
 
     def early_logits(row: Tensor, kept: int) -> Tensor:
         torch.manual_seed(0)  # in case an edit draws at random even in evaluation
@@ -42,10 +48,15 @@ def sees_later_tokens(cfg: Any, vocab: int, bos: int, device: torch.device) -> b
     return all(map(differs, range(4)))  # rounding may tip a router's choice, but not each time
 
 
-def refuse_lookahead(cfg: Any, vocab: int, bos: int, world: World) -> None:
-    leaks = world.rank == 0 and sees_later_tokens(cfg, vocab, bos, world.device)
+def refuse_lookahead(cfg: Any, vocab: int, bos: int, world: World, trained: Trained | None = None) -> None:
+    try:
+        leaks = world.rank == 0 and sees_later_tokens(cfg, vocab, bos, world.device, trained)
+    except RuntimeError as error:
+        if not (trained and is_out_of_memory(error)):
+            raise
+        print("warning: the trained model was not checked again for a look at later tokens: it does not fit twice")
+        leaks = False
     torch.cuda.empty_cache()
     if world.tell(leaks):
-        raise UserError(
-            f"at its full size the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
-        )
+        when = "once it is trained" if trained else "at its full size"
+        raise UserError(f"{when} the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}")

@@ -24,13 +24,15 @@ import torch
 
 from harness.errors import UserError
 from harness.files import read_json, sha256_of, write_json
-from harness.origins import cache_folder, helper_files, is_unedited, with_our_imports
+from harness.helpers import helpers_of
+from harness.origins import IS_BUNDLE, cache_folder, helper_files, is_unedited, with_our_imports
 from harness.ranks import World
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed, CheckUnavailable, side_by_side
 from harness.self_check.dividing import check_ranks, dependence_on_micro_batch
 from harness.self_check.resuming import check_resuming, train_unbroken
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
+from harness.self_check.updating import check_updates
 from harness.source import files_of, runnable_file, source_digest, source_of
 
 SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
@@ -50,10 +52,11 @@ def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
     cfg = with_settings(cfg, {"input_bin": str(folder / "data"), "self_check": False})
     works: dict[str, Callable[[Path], Any]] = {
         "stages": functools.partial(check_every_stage, trainer_class, cfg),
+        "updates": functools.partial(check_updates, trainer_class, cfg),
         "unbroken": functools.partial(train_unbroken, trainer_class, cfg),
         "micro_batches": functools.partial(dependence_on_micro_batch, trainer_class, cfg),
     }
-    _, unbroken, parameter = side_by_side(folder, works)
+    _, _, unbroken, parameter = side_by_side(folder, works)
     works = {
         "resuming": lambda _: check_resuming(trainer_class, cfg, folder, unbroken),
         "ranks": lambda _: check_ranks(trainer_class, cfg, folder),
@@ -72,7 +75,8 @@ def verdict_file(trainer_class: Any, small: Any) -> Path:
     flags = {}
     for name, value in asdict(small).items():
         flags[name] = (value > 0) - (value < 0) if isinstance(value, float) else value
-    helpers = {name: sha256_of(path) for name, path in helper_files(files_of(trainer_class)[0]).items()}
+    files = helper_files(files_of(trainer_class)[0]) | helpers_of(source_of(trainer_class), sys.path)
+    helpers = {name: sha256_of(path) for name, path in files.items()}
     key = json.dumps([source_digest(trainer_class), helpers, flags | {"seed": 0}], sort_keys=True)
     return cache_folder() / "self_checks" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
 
@@ -116,12 +120,24 @@ def serve_self_check(program: Any) -> None:
     print("\n" + json.dumps({"verdicts": list(map(asdict, verdicts))}))
 
 
+def is_started_by_another_script(trainer_class: Any) -> bool:
+    """Such a script may subclass or replace any part of the trainer, and no run folder would hold that."""
+    if IS_BUNDLE:
+        return False
+    classes = (trainer_class, trainer_class.config_class, trainer_class.schedule_class, trainer_class.engine_class)
+    return trainer_class.__module__ != "__main__" or len(files_of(*classes)) > 1
+
+
 def known_verdict(trainer_class: Any, cfg: Any) -> Verdict:
     """As far as it is known without running the check."""
-    if is_unedited(source_of(trainer_class)):
+    is_wrapped = is_started_by_another_script(trainer_class)
+    if is_unedited(source_of(trainer_class)) and not is_wrapped:
         return Verdict("shipped")
     if not getattr(cfg, "self_check", os.environ.get("SLOWRUN_SELF_CHECK") != "0"):
         return Verdict("skipped")  # even after a pass, as the job then skips its check at the full size too
+    if is_wrapped:
+        problem = f"{Path(sys.argv[0]).name} is built on another file's classes, but a run keeps one trainer"
+        return Verdict("failed", f"{problem}. Make the edit in a copy of train_gpt.py")
     return remembered_verdict(trainer_class, shrunk(trainer_class, cfg)) or Verdict("needed")
 
 
