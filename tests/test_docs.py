@@ -130,6 +130,7 @@ def furnish(folder, command, data, trained):
     (folder.parent / "texts/a.txt").write_text(20 * text)  # too large to be counted before it is queued
     (folder / "second.txt").write_text(inspect.getsource(argparse))
     (folder / "FILE").write_text(documents()[0])
+    shutil.copy(ROOT / "train/train_gpt.py", folder / "my_gpt.py")
     for name in ("old", "DATA"):
         shutil.copytree(data, folder / name)
     shutil.copytree(trained, folder / "runs/RUN")
