@@ -74,15 +74,19 @@ def test_only_the_shipped_trainer_is_sealed_and_any_edit_breaks_the_seal(tmp_pat
     assert standing_of(tmp_path / "my_gpt.py")["is_edited"] and not standing_of(TRAINER)["is_edited"]
 
 
-def test_an_edited_addon_is_not_shipped_code_until_it_is_stamped(tmp_path):
+def test_an_edited_addon_is_not_shipped_code_until_it_is_stamped_whatever_is_cached(tmp_path):
     folder = shutil.copytree(ROOT / "train", tmp_path / "train", ignore=shutil.ignore_patterns("__pycache__"))
-    with open(folder / "addons/copy_pointer.py", "a") as file:
-        file.write("EDITED = True\n")
 
     def is_sealed():
         answer = subprocess.check_output([sys.executable, "-I", folder, "bundle"], input=b"{}")
         return is_unedited(json.loads(answer)["bundle"].encode())
 
+    assert is_sealed()
+    kept = folder / "bundler/__pycache__/train.bundle"
+    kept.write_bytes(kept.read_bytes()[:-100])
+    assert is_sealed()
+    with open(folder / "addons/copy_pointer.py", "a") as file:
+        file.write("EDITED = True\n")
     assert not is_sealed()
     run(sys.executable, folder, "stamp")
     assert is_sealed()

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bundler.caching import cached
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, TRAIN, BundleError, digest_of, read_code
 from bundler.joining import Bundler
 from bundler.modules import Module
@@ -79,6 +80,12 @@ def make_bundle(trainer: Path, program: str = "", name: str = "", place: str = "
     name     the trainer's path in tracebacks
     place    where it lay in its project, from the run folder, if it imports modules from beside it
     """
+    if trainer == SHIPPED_TRAINER and not name and not place:
+        return cached(program or "train", lambda: bundle_afresh(trainer, program, name, place))
+    return bundle_afresh(trainer, program, name, place)
+
+
+def bundle_afresh(trainer: Path, program: str, name: str, place: str) -> str:
     text = read_code(trainer)
     if not name:
         is_within = trainer.absolute().is_relative_to(TRAIN.parent)
