@@ -67,7 +67,7 @@ def load_with(trainer: Path, weights: Path, device: torch.device) -> tuple[Any, 
             module = import_trainer(trainer)
         except ModuleNotFoundError as error:
             fix = "install that, or put its file beside the trainer"
-            raise UserError(f"{trainer} imports {error.name}: {fix}") from None
+            raise UserError(f"{trainer} imports {error.name} (ModuleNotFoundError): {fix}") from None
         refuse_other_helpers(trainer, Path(module.__file__ or trainer).parent)
         try:
             model, phase, about = module.load_model(weights, device)
