@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -150,12 +151,13 @@ def with_time(draft: Draft, hardware: Resources, points: list[Point]) -> Resourc
     return resources.with_time_for(draft, hardware, {point.folder: DEFAULT_SECONDS for point in points})
 
 
-def stage(draft: Draft, hardware: Resources, points: list[Point], words: list[str]) -> Stage:
-    """`words` name the program."""
-    settings = draft.settings
+def stage(draft: Draft, hardware: Resources, points: list[Point], take_program: Callable[[Draft], list[str]]) -> Stage:
+    """`take_program` gives the words that name the program."""
+    settings = draft.settings  # TRAINER is still the user's own file here, and not yet the snapshot's
     if trainer.last_value(draft.flags, "--device") != "cpu":
         resources.require_local_gpus(draft, hardware)
     plain_python = is_plain_python(draft, hardware)
+    words = take_program(draft)
     hardware = with_time(draft, hardware, points)
     set_variables(draft, hardware, settings["TRAINER"])
 

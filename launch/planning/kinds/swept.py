@@ -73,7 +73,7 @@ def keep_new(draft: Draft, points: list[SweptPoint]) -> list[Point]:
 def foreign_stage(draft: Draft, hardware: Resources, points: list[SweptPoint]) -> Stage:
     """What another program loads is unknown, so all the code and settings of its project count."""
     planned = with_flags_only(points, "with a TRAINER that is not checked as a copy of train_gpt.py")
-    stage = own_trainer.stage(draft, hardware, planned, copies.unchecked_program(draft))
+    stage = own_trainer.stage(draft, hardware, planned, copies.unchecked_program)
     program = [word.removeprefix(str(draft.folder)) for word in stage.program[: len(stage.program) - len(draft.flags)]]
     program += [draft.cwd, draft.settings["RECIPE"]]
     if draft.bundles and not draft.is_resume:

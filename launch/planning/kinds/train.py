@@ -36,7 +36,7 @@ def grid_stage(draft: Draft, fine_tunes: bool) -> Stage:
     if fine_tunes:
         return finetune.stage(draft, hardware, points)
     if is_foreign(draft):
-        return own_trainer.stage(draft, hardware, points, copies.unchecked_program(draft))
+        return own_trainer.stage(draft, hardware, points, copies.unchecked_program)
     copies.take(draft)
     plain_python = bool(settings["TRAINER"]) and own_trainer.is_plain_python(draft, hardware)
     described, needs = data.describe_with_data(draft, hardware, "", points)
