@@ -230,6 +230,7 @@ def test_a_loss_that_would_be_added_once_for_each_chunk_is_refused(tmp_path):
     module = edited(tmp_path / "my.py", after("        objective = (losses * weights).sum()", 'add_loss("z", logits)'))
     with pytest.raises(UserError, match="would count once for each chunk"):
         engine_for(module=module).step(some_rows(), 16, module.Phase(), 0)
+    assert engine_for().step(some_rows(), 16, gpt.Phase(), 0).isfinite().all()  # it has left nothing behind
 
 
 def test_a_flag_that_an_edit_no_longer_reads_is_refused(tmp_path):

@@ -35,6 +35,9 @@ class Ledger:
         self.is_open = is_open
         try:
             yield
+        except BaseException:
+            self.entries = []  # those of a pass that has failed belong to no step
+            raise
         finally:
             self.is_open = before
 
