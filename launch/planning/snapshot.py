@@ -81,7 +81,7 @@ def survey(root: Path, draft: Draft, start: Path | None = None) -> Project:
     project = Project(root)
     skip = {Path(draft.settings[name]) for name in ("RUNS_DIR", "LOG_DIR", "CACHE_DIR")}
     if is_playbook(root):  # a trainer that lies in it has no use for these
-        folders = [root / name for name in ("bench", "docs", "launch", "tests")]
+        folders = [root / name for name in ("bench", "docs", "launch", "tests", "tests/releases")]
         skip |= {folder for folder in folders if not (start and start.is_relative_to(folder))}
     names = list(itertools.islice(walk(root, skip, project.secrets), MOST_FILES + 1))
     if len(names) > MOST_FILES:
