@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.errors import UserError, is_out_of_memory
+from harness.errors import UserError
 from harness.kernels import Kernels
 from harness.model import build_model
 from harness.ranks import World
@@ -51,8 +51,8 @@ def sees_later_tokens(cfg: Any, vocab: int, bos: int, device: torch.device, trai
 def refuse_lookahead(cfg: Any, vocab: int, bos: int, world: World, trained: Trained | None = None) -> None:
     try:
         leaks = world.rank == 0 and sees_later_tokens(cfg, vocab, bos, world.device, trained)
-    except RuntimeError as error:
-        if not (trained and is_out_of_memory(error)):
+    except torch.OutOfMemoryError:
+        if not trained:
             raise
         print("warning: the trained model was not checked again for a look at later tokens: it does not fit twice")
         leaks = False
