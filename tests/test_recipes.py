@@ -289,7 +289,7 @@ def test_the_trainer_does_nothing_at_import_and_needs_few_packages():
         for node in statements
         if isinstance(node, ast.Import | ast.ImportFrom)
     }
-    assert imported - set(sys.stdlib_module_names) == {"numpy", "torch", "safetensors", "harness", "addons"}
+    assert imported - set(sys.stdlib_module_names) == {"numpy", "torch", "safetensors", "harness", "addons", "bundler"}
 
 
 def test_the_harness_reads_no_recipe_field_and_names_no_parameter():

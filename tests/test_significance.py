@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 from launch.runs import comparison, significance
+from launch.runs.self_checks import Standing
 
 BASELINE = {1: 3.301, 2: 3.297, 3: 3.306, 4: 3.299}
 
@@ -50,7 +51,7 @@ def test_about_one_verdict_in_twenty_claims_a_difference_that_is_not_there(count
 
     def arm(seeds, luck):
         losses = {seed: 3.3 + luck[seed] + rng.gauss(0, 0.002) for seed in seeds}
-        return SimpleNamespace(losses=losses, settings={"validation": ""}, diverged=[])
+        return SimpleNamespace(losses=losses, settings={"validation": ""}, diverged=[], self_check=Standing())
 
     trials = 1000
     claims = 0
