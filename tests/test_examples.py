@@ -66,6 +66,7 @@ def test_shampoo_without_memory_is_the_orthogonal_factor(copies):
 
 
 @pytest.mark.parametrize("name", ["lion", "ademamix", "shampoo"])
+@pytest.mark.slow
 def test_an_optimizer_learns_and_resumes_to_the_same_bits(name, copies, data, tmp_path):
     flags = ["--mg-every=0"]
     whole = train_here(data, tmp_path / "whole", *flags, module=copies[name])

@@ -75,6 +75,7 @@ def test_the_fit_finds_the_weights_that_made_the_targets():
     assert fit_mixture(members).tolist() == pytest.approx([0.3, 0.7])
 
 
+@pytest.mark.slow
 def test_the_mixture_is_weighted_on_rows_that_are_never_trained_on(data, tmp_path):
     flags = ["--mixture-rows=20", "--total-batch-size=8192", "--num-epochs=8", "--mg-every=0", "--eval-tokens=1024"]
     whole, held = (Data(config(f"--input-bin={data}", *more)) for more in ([], flags))

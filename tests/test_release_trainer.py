@@ -115,6 +115,7 @@ def test_what_two_ranks_of_a_release_saved_resumes_to_the_same_bits(files, data,
     assert_the_same_run(resumed, then, flags)
 
 
+@pytest.mark.slow
 def test_an_old_run_with_its_own_recipe_resumes_on_two_ranks(released, data, tmp_path):
     (tmp_path / "my.toml").write_text('extends = "slow"\nweight_decay = 1')
     flags = [f"--recipe={tmp_path}/my.toml", *FLAGS]

@@ -152,6 +152,7 @@ def test_containers(rendered, tmp_path, data, where, runtime, words):
     assert words in text and text.count(str(data)) >= 2  # mounted, and read
 
 
+@pytest.mark.slow
 def test_the_bundles_of_many_arms_fit_a_config_map_and_unpack(rendered, tmp_path):
     plan = rendered("train_tiny", SITE="kubernetes", as_a_plan=True)
     arms = {f"trainer.arm{index}.py": f"{plan.files['trainer.py']}# {index}\n" for index in range(8)}

@@ -92,6 +92,7 @@ def test_a_leak_is_found_and_named(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CAUSAL)
+@pytest.mark.slow
 def test_a_causal_edit_is_not_taken_for_one(name, tmp_path):
     check_stages(tmp_path, CAUSAL[name])
     module = edited(tmp_path / "my.py", *CAUSAL[name])
@@ -118,6 +119,7 @@ def test_a_rule_that_does_not_update_in_place_is_found(tmp_path):
         check_stages(tmp_path / "wrong", [("weights.sub_(lr *", "weights = weights - (lr *")], check=check_updates)
 
 
+@pytest.mark.slow
 def test_a_leak_that_only_training_brings_about_is_found_before_the_run_completes(data, tmp_path):
     module = edited(tmp_path / "my.py", in_the_model("if phase.step == 11:", f"    {AHEAD}"))
     with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):
