@@ -74,6 +74,7 @@ def test_only_the_shipped_trainer_is_sealed_and_any_edit_breaks_the_seal(tmp_pat
     assert standing_of(tmp_path / "my_gpt.py")["is_edited"] and not standing_of(TRAINER)["is_edited"]
 
 
+@pytest.mark.slow
 def test_an_edited_addon_is_not_shipped_code_until_it_is_stamped_whatever_is_cached(tmp_path):
     folder = shutil.copytree(ROOT / "train", tmp_path / "train", ignore=shutil.ignore_patterns("__pycache__"))
 

@@ -86,6 +86,7 @@ def test_a_name_does_not_make_data_fineweb(box, folder):
     assert failed_checks(box, "--require-fineweb") == ["fineweb"]
 
 
+@pytest.mark.slow
 def test_commands_take_a_folder_that_the_trainer_wrote_by_itself(box, data):
     train(data, box.folder / "by-hand", *BRIEF)
     assert failed_checks(box, "by-hand") == []

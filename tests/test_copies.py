@@ -121,6 +121,7 @@ def test_a_failed_self_check_stops_a_submission_and_a_resume_until_the_bundle_is
     assert metrics(folder)["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_copy_that_cannot_be_imported_is_refused_with_its_line(box):
     copy = write_copy(box.folder / "idea/my_gpt.py", ("import numpy as np\n", "import only_on_the_nodes\n"))
     line = TRAINER.read_text().splitlines().index("import numpy as np") + 1

@@ -117,6 +117,7 @@ def test_names_results_and_the_probability_average(data, tmp_path):
     assert full_size("--run-name x --wandb_group g").run_dir == "runs/x"
 
 
+@pytest.mark.slow
 def test_patience_finishes_a_run_that_no_longer_improves(data, tmp_path):
     log = train(data, tmp_path, "--lr-multiplier=0", "--total-batch-size=8192", "--mg-every=0", "--patience=2").stdout
     assert metrics(tmp_path)["finished_by"] == "patience" and sum("val/loss" in row for row in history(tmp_path)) == 3
