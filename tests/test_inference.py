@@ -90,7 +90,7 @@ def test_a_module_that_the_trainer_lacks_is_named(saved, tmp_path):
     trainer.write_text("import my_lost_layers\n")
     tensors, about = read_tensors(saved("tiny").path)
     write_tensors(tmp_path / "model.safetensors", tensors, about | {"trainer_sha256": sha256_of(trainer)})
-    with pytest.raises(UserError, match="imports my_lost_layers: install"):
+    with pytest.raises(UserError, match="imports my_lost_layers .*: install"):
         SavedModel.open(tmp_path).load(CPU)
 
 
