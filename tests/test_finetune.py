@@ -132,6 +132,7 @@ def test_parameters_that_the_source_lacks_are_named(source, data, tmp_path, caps
         pytest.param("edited_second_release", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_source_goes_on_with_its_own_model(saved, data, tmp_path, name):
     base = shutil.copytree(saved(name).folder, tmp_path / "base")
     flags = ["--max-train-steps=4", "--warmup-ratio=0.5", "--mg-every=0"][: 2 if name == "edited_release" else 3]

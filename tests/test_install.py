@@ -91,6 +91,7 @@ def noted_set_up(box, clone, gpu, fails="no call has this", **env):
         (None, []),
     ],
 )
+@pytest.mark.slow
 def test_a_default_set_up_installs_the_attention_kernels_that_the_card_can_run(box, clone, gpu, expected):
     said, asked_for = noted_set_up(box, clone, gpu)
     assert asked_for == expected

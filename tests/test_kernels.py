@@ -70,6 +70,7 @@ def test_a_fast_path_whose_trial_fails_is_left_out_alone():
     assert kernels == Kernels("bf16", "flex", True, False, ("not using fp8: no",))
 
 
+@pytest.mark.slow
 def test_unlike_nodes_take_the_same_paths(data, tmp_path):
     log = train(data, tmp_path, "--max-train-steps=2", ranks=2, program=PROGRAMS / "unlike_nodes.py").stdout
     assert "not compiling: there is no C compiler, on node1" in log
@@ -102,6 +103,7 @@ def test_low_precision_agrees_with_the_plain_path(kernels):
     assert len(results) == 1 + kernels.fp8 and all(passed and error > 0 for _, error, passed in results), results
 
 
+@pytest.mark.slow
 def test_the_benchmark_catches_a_wrong_fast_path(monkeypatch):
     monkeypatch.setattr(fused_loss, "fp8_product", lambda a, b, *_: 2 * a.to(b.dtype) @ b.T)
     assert [passed for *_, passed in benchmark.check_fast_paths(parts("tiny")[0], Kernels("bf16", fp8=True), CPU)] == [

@@ -75,6 +75,7 @@ def test_it_equals_plain_autograd_and_restores_the_weights(flags, rows, groups, 
     assert (engine.model.head.grad - ours["head"]).norm() > 0.02 * ours["head"].norm()
 
 
+@pytest.mark.slow
 def test_any_number_of_ranks_takes_the_same_step_with_the_same_dropout(data, tmp_path):
     for ranks in (1, 3):
         log = train(data, tmp_path / str(ranks), "--max-train-steps=5", "--mg-groups=4", ranks=ranks).stdout

@@ -174,6 +174,7 @@ def test_a_huge_text_file_is_cut_without_loss(tmp_path):
         min_size=1,
     )
 )
+@pytest.mark.slow
 def test_a_batch_is_tokenized_as_its_documents_are(gpt2, texts):
     import tiktoken
 

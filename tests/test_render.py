@@ -115,6 +115,7 @@ def test_the_docs_walk_through_the_job_as_it_is():
 
 
 @pytest.mark.parametrize("site", sorted(path.stem for path in (ROOT / "slurm/sites").glob("*.toml")))
+@pytest.mark.slow
 def test_every_profile_renders_every_job(rendered, tmp_path, site):
     files, extra = {}, {"train": {"TRAINER": PROGRAMS / "own_trainer.py"}, "prepare_data": {"TRAIN_TOKENS": "11B"}}
     for job in jobs.names():

@@ -136,6 +136,7 @@ def test_a_damaged_checkpoint_falls_back_and_a_kill_leaves_no_lock(data, tmp_pat
     assert weights(tmp_path) == weights(whole) and losses(tmp_path) == losses(whole)
 
 
+@pytest.mark.slow
 def test_with_no_sound_checkpoint_nothing_is_overwritten(data, tmp_path):
     faulty(data, tmp_path, "SIGTERM", [1], *BRIEF)
     next(tmp_path.glob("checkpoints/*/state.safetensors")).write_bytes(b"")
@@ -198,6 +199,7 @@ def test_a_dead_rank_is_named_by_the_other_node(data, tmp_path):
     assert "lost contact with rank 1 on node1" in said[0] and "Traceback" not in said[0]
 
 
+@pytest.mark.slow
 def test_changes_are_refused_and_a_finished_run_is_left_alone(data, little, tmp_path, whole):
     folder = shutil.copytree(whole, tmp_path / "run")
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
@@ -227,6 +229,7 @@ def test_damaged_results_are_rebuilt_from_the_checkpoint(data, tmp_path, whole):
     assert metrics(folder)["scores"] == metrics(whole)["scores"]
 
 
+@pytest.mark.slow
 def test_two_trainers_never_share_a_folder(data, tmp_path):
     first = subprocess.Popen(
         train_command(data, tmp_path, *BRIEF, program=FAULTY),

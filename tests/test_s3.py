@@ -37,6 +37,7 @@ def loader(spec):
 
 
 @pytest.mark.parametrize("kind", ["llmc", "megatron"])
+@pytest.mark.slow
 def test_what_is_written_there_gives_the_same_batches(s3, text, data, tmp_path, kind):
     flags = [
         "--train-tokens=40000",

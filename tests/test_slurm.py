@@ -70,6 +70,7 @@ def test_prepare_and_train_back_to_back_in_awkward_folders(box, cluster, text):
     assert not list(box.folder.rglob("ran"))
 
 
+@pytest.mark.slow
 def test_eight_gpus_are_granted_and_a_job_that_sees_none_stops(box, cluster):
     result = box("train_tiny", "--", *SMALL, GPU_TYPE="H100", NUM_GPUS=8, RUN_NAME="eight", CUDA_VISIBLE_DEVICES="")
     job = cluster.job(job_of(result))

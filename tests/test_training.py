@@ -70,6 +70,7 @@ def test_running_out_of_memory_in_the_update_is_one_message(data, tmp_path):
     assert metrics(tmp_path)["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_run_that_finished_early_goes_on_to_a_new_limit(data, tmp_path):
     ends = []
     for limit in ("--time-budget=0.005", "--target-loss=5", "--target-loss=5.1", "--target-loss=0"):
