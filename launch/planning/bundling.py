@@ -22,7 +22,7 @@ PLAYBOOKS_PART = re.compile(r"^# ==== (?:harness|addon|adapter|program): (train/
 # What a job never takes from a project that is the playbook itself. Modules that the user has put in train/ stay.
 PLAYBOOKS_OWN = (
     r"train/(train_gpt|__main__|eval_model|ray_entry|go_on)\.py|"
-    r"train/(harness|addons|programs|older|recipes|evaluation|inference|export)/.*"
+    r"train/(harness|addons|bundler|programs|older|recipes|evaluation|inference|export)/.*"
 )
 IN_ITS_PLACE = "{name} is not here: the job runs it as a part of {file}, at the top of the run folder. Edit it there.\n"
 
