@@ -20,7 +20,7 @@ import numpy as np
 from measuring import ROOT, verdict
 
 from harness.corpus import Corpus
-from harness.overlap import find_overlap
+from harness.overlap import find_overlap, spelling_for
 from harness.token_files import find_files
 from harness.token_formats import Shard, open_shard
 
@@ -39,7 +39,7 @@ def check(what: str, val: Corpus, shards: list[Shard], most_seconds: int, is_lea
         return shard._replace(read=read)
 
     start = time.perf_counter()
-    found = find_overlap(val, Corpus(list(map(counted, shards))), BOS)
+    found = find_overlap(val, Corpus(list(map(counted, shards))), spelling_for("gpt2", BOS + 1, BOS, None))
     seconds = time.perf_counter() - start
     figure = f"{seconds:.1f} s, {len(sizes):,} reads of {2 * sum(sizes) / 1e6:.0f} MB, {found.share:.0%} found"
     verdict(what, figure, f"{most_seconds} s", seconds < most_seconds and found.is_leak == is_leak)

@@ -1,37 +1,34 @@
 """Find the training documents that repeat held-out text, whole or in large part.
 
-A document is known by a digest, and by the hashes of some of its passages, which are n-grams of 32 or 64 tokens. A
-passage's own first tokens decide whether it is among those, so the same ones are picked wherever the text recurs.
-Memory grows with the held-out text alone.
+Texts are compared by their letters. A document is known by a digest, and by the hashes of some of its passages. A
+passage's own first letters decide whether it is among those, so the same ones are picked wherever the text recurs.
+Documents and lines that are too short for that are looked for whole. Memory grows with the held-out text alone.
 """
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-PICKED_ONE_IN = 16  # passages
-MANY_PASSAGES = 32  # about 500 tokens: a document that shares so many is a repeat, however long it is
+from .letters import MOST_IN_LINES, MOST_SHARED, Copies, HeldRows, Spans, Spelling, Table, Text
+
+PICKED_PER_PASSAGE = 3.5  # so many of the picked passages begin within the length of one
+MANY_PASSAGES = 32  # a document that shares so many is a repeat, however long it is
 NEARLY_ALL = 0.9  # of a document's passages: if so many are held-out ones, it is a repeat though they be templates
 USUAL_SHARE = 0.25  # of the documents: a passage that so many have, such as a system prompt, shows nothing at all
 USUAL_COUNT = 100  # and nor does one that so many different documents have, as each of a dozen system prompts
 NEGLIGIBLE_SHARE = 0.02  # of a held-out split: up to here, short documents such as headings may recur in training
-MOST_SHARED = 0.05  # of a held-out split's passages may be in training, in all. The trainers have the same limit
 TEMPLATE_TOKENS = 2**23  # of training text, in which templates are looked for
 LEAST_HELD_TOKENS = 2**25  # of a source's validation, and of its test text, that training is compared with
-FILTER_BITS = 24
-MULTIPLIERS = np.frombuffer(hashlib.shake_128(b"passages").digest(8 * 32), "<u8") | np.uint64(1)
 
 
 def passage_length(vocab_size: int) -> int:
-    """In tokens. Fewer would match stock phrases. A small vocabulary needs more, as its tokens are nearly bytes."""
-    return 64 if vocab_size <= 4096 else 32
+    """In letters. Fewer would match stock phrases. A model of single bytes has a short context, so it gets half."""
+    return 56 if vocab_size <= 512 else 112
 
 
 def whole_documents(blocks: Iterable[np.ndarray], bos: int) -> Iterator[np.ndarray]:
@@ -51,29 +48,6 @@ def whole_documents(blocks: Iterable[np.ndarray], bos: int) -> Iterator[np.ndarr
         yield np.concatenate(begun)
 
 
-def picked_places(tokens: np.ndarray) -> np.ndarray:
-    """About one place in PICKED_ONE_IN, by a hash of the three tokens there."""
-    low = tokens.astype(np.uint16, copy=False)
-    first = low[:-2]  # (tokens - 2,), as are the next two
-    second = low[1:-1]
-    third = low[2:]
-    mixed = first * np.uint16(40503) + second * np.uint16(25943) + third * np.uint16(52429)  # it wraps at 2**16
-    is_picked = mixed < 2**16 // PICKED_ONE_IN
-    return np.flatnonzero(is_picked & (first != second))  # in a run of one token, all would be picked
-
-
-def passage_hashes(tokens: np.ndarray, places: np.ndarray, length: int) -> np.ndarray:
-    """A 64-bit hash of the `length` tokens that start at each place."""
-    hashes = np.empty(len(places), np.uint64)
-    batch_size = 2**14  # so that the copies stay in the cache
-    for start in range(0, len(places), batch_size):
-        batch = slice(start, start + batch_size)
-        passages = sliding_window_view(tokens, length)[places[batch]]  # (places, length)
-        words = passages.view("<u8")  # (places, words) of 64 bits
-        hashes[batch] = words @ MULTIPLIERS[: words.shape[1]]
-    return hashes
-
-
 def find(table: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which keys are in a sorted table, and the rows of those."""
     if not len(table):
@@ -86,26 +60,18 @@ def find(table: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class Documents:
-    lengths: np.ndarray  # (documents,) tokens, with the BOS
+    lengths: np.ndarray  # (documents,) letters
     digests: np.ndarray  # (documents,)
     passages: np.ndarray  # (passages,) hashes
     owners: np.ndarray  # (passages,) the document of each
 
     @classmethod
-    def of(cls, tokens: np.ndarray, bos: int, length: int) -> Documents:
-        """`tokens` are whole documents, and `length` is a passage's."""
-        starts = np.flatnonzero(tokens == bos)
-        stops = np.append(starts[1:], len(tokens))[: len(starts)]
-        view = tokens.data
-        spans = zip(starts.tolist(), stops.tolist(), strict=True)
-        hashes = [hashlib.sha256(view[start:stop]).digest() for start, stop in spans]
-        digests = b"".join([digest[:8] for digest in hashes])
-
-        places = picked_places(tokens)
-        owners = np.searchsorted(starts, places, side="right") - 1  # the document in which each place lies
-        fits = places + length <= stops[owners]  # a passage must end within its document
-        passages = passage_hashes(tokens, places[fits], length)
-        return cls(stops - starts, np.frombuffer(digests, "<u8"), passages, owners[fits])
+    def of(cls, text: Text, length: int) -> Documents:
+        """`length` is a passage's."""
+        places = text.picked_places(round(length / PICKED_PER_PASSAGE), length)
+        places = places[text.is_in_one_document(Spans(places, np.full(len(places), length)))]
+        passages = text.passage_hashes(places, length)
+        return cls(text.documents.lengths, text.digests(text.documents), passages, text.owners(places))
 
     @classmethod
     def joined(cls, parts: list[Documents]) -> Documents:
@@ -146,15 +112,54 @@ class SharedPassages(NamedTuple):
         return SharedPassages(self.owners[is_wanted], self.rows[is_wanted])
 
 
+class SharedRows(NamedTuple):
+    """The rows or the lines that a block's documents share with one held-out split, with one entry for each."""
+
+    owners: np.ndarray  # the document in the block
+    held: Spans  # in the split's letters
+
+
 @dataclass(frozen=True)
 class Matches:
     """What the comparison found. Each array has one entry for each document of a block."""
 
-    lengths: np.ndarray
+    lengths: np.ndarray  # in tokens, with the BOS
     digests: np.ndarray
     is_repeat: np.ndarray
     is_short: np.ndarray  # too short to have been more than a heading or a phrase
     shared: SharedPassages  # without templates
+    rows: list[SharedRows]  # by held-out split, without templates
+    lines: list[SharedRows]  # by held-out split
+
+
+def template_frequency(document_count: int) -> float:
+    """A template, such as a licence, is in so many documents. The root suits a small text: 5 of 25, or 30 of 900."""
+    return max(3, min(math.sqrt(document_count), USUAL_COUNT))
+
+
+class SplitRows:
+    """One held-out split, compared row by row."""
+
+    def __init__(self, text: Text, training: Text, frequency: float) -> None:
+        """A row is a template if `frequency` different documents of `training` have it."""
+        self.held = HeldRows(text)
+        found = self.held.copied_rows(training)
+        owners = training.owners(found.places)
+        digests = training.digests(training.documents)[owners]
+        pairs = np.unique(np.stack([found.held.starts, digests.view(np.int64)]), axis=1)  # (2, different pairs)
+        starts, counts = np.unique(pairs[0], return_counts=True)
+        self.template_starts = starts[counts >= frequency]
+
+    def rows_in(self, text: Text) -> SharedRows:
+        found = self.held.copied_rows(text)
+        return shared_rows(text, found.where(~np.isin(found.held.starts, self.template_starts)))
+
+    def lines_in(self, text: Text) -> SharedRows:
+        return shared_rows(text, self.held.copied_lines(text))
+
+
+def shared_rows(text: Text, found: Copies) -> SharedRows:
+    return SharedRows(text.owners(found.places), found.held)
 
 
 class HeldOut:
@@ -164,7 +169,7 @@ class HeldOut:
         self,
         splits: list[Iterable[np.ndarray]],
         training: Iterable[np.ndarray],
-        bos: int,
+        spelling: Spelling,
         vocab_size: int,
         harmless: Iterable[np.ndarray] = (),
     ) -> None:
@@ -172,10 +177,11 @@ class HeldOut:
 
         The passages of `harmless` may recur anywhere, and are not compared.
         """
-        self.bos = bos
+        self.spelling = spelling
         self.length = passage_length(vocab_size)
-        self.harmless = np.unique(self.documents(harmless).passages)
-        parts = [self.documents(blocks).without(self.harmless) for blocks in splits]
+        self.harmless = np.unique(Documents.of(self.text_of(harmless), self.length).passages)
+        texts = [self.text_of(blocks) for blocks in splits]
+        parts = [Documents.of(text, self.length).without(self.harmless) for text in texts]
         self.splits = [(part.digests, part.lengths) for part in parts]
         self.split_passages = [np.unique(part.passages) for part in parts]
         held = Documents.joined(parts)
@@ -183,30 +189,25 @@ class HeldOut:
         self.passage_counts = held.passage_counts()
 
         passages, first = np.unique(held.passages, return_index=True)
-        both = Documents.joined([held, self.documents(training)])
+        sample = self.text_of(training)
+        both = Documents.joined([held, Documents.of(sample, self.length)])
         document_count = len(np.unique(both.digests))
         frequencies = both.documents_with(passages)  # (passages,) how many documents have each
-        # A template, such as a licence, is in many documents. The root suits a small text: 5 of 25, or 30 of 900.
-        is_template = frequencies >= max(3, min(math.sqrt(document_count), USUAL_COUNT))
+        is_template = frequencies >= template_frequency(document_count)
         is_usual = frequencies >= min(USUAL_SHARE * document_count, USUAL_COUNT)
         is_distinctive = ~(is_template & is_usual)
         self.passages = passages[is_distinctive]
         self.owners = held.owners[first[is_distinctive]]
         self.is_template = is_template[is_distinctive]
+        self.table = Table(self.passages)
+        self.split_rows = [SplitRows(text, sample, template_frequency(document_count)) for text in texts if text.length]
 
-        # A filter on a hash's top bits, which spares most passages the search of a large table.
-        self.may_be_held = np.zeros(2**FILTER_BITS, bool)
-        self.may_be_held[top_bits(self.passages)] = True
-
-    def documents(self, blocks: Iterable[np.ndarray]) -> Documents:
-        nothing = Documents.of(np.zeros(0, np.uint16), self.bos, self.length)
-        parts = [Documents.of(block, self.bos, self.length) for block in blocks]
-        return Documents.joined([nothing, *parts])
+    def text_of(self, blocks: Iterable[np.ndarray]) -> Text:
+        return self.spelling.text(np.concatenate([np.zeros(0, np.uint16), *blocks]))
 
     def passages_in(self, documents: Documents) -> SharedPassages:
-        likely = np.flatnonzero(self.may_be_held[top_bits(documents.passages)])
-        is_held, rows = find(self.passages, documents.passages[likely])
-        owners = documents.owners[likely[is_held]]
+        theirs, rows = self.table.matches(documents.passages)
+        owners = documents.owners[theirs]
         owners, rows = np.unique(np.stack([owners, rows]), axis=1)  # a passage counts once in a document
         return SharedPassages(owners, rows)
 
@@ -231,12 +232,19 @@ class HeldOut:
         return is_much
 
     def compare(self, block: np.ndarray) -> Matches:
-        documents = Documents.of(block, self.bos, self.length).without(self.harmless)
+        text = self.spelling.text(block)
+        documents = Documents.of(text, self.length).without(self.harmless)
         is_same, _ = find(self.digests, documents.digests)
-        is_short = documents.lengths < self.length // 2
         found = self.passages_in(documents)
-        is_repeat = is_same | self.shares_much(documents, found)
-        return Matches(documents.lengths, documents.digests, is_repeat, is_short, self.without_templates(found))
+        return Matches(
+            lengths=np.diff(np.flatnonzero(block == self.spelling.bos), append=len(block)),
+            digests=documents.digests,
+            is_repeat=is_same | self.shares_much(documents, found),
+            is_short=documents.lengths < self.length // 2,
+            shared=self.without_templates(found),
+            rows=[split.rows_in(text) for split in self.split_rows],
+            lines=[split.lines_in(text) for split in self.split_rows],
+        )
 
     def are_few(self, is_in_training: np.ndarray) -> bool:
         """Whether the passages that are marked, among `self.passages`, are within the limit for each held-out split."""
@@ -247,17 +255,24 @@ class HeldOut:
                 return False
         return True
 
+    def are_few_rows(self, covered: list[Spans]) -> bool:
+        """`covered` has the letters of each held-out split that are in training so."""
+        return self.largest_share(covered) < MOST_SHARED
+
+    def are_few_lines(self, covered: list[Spans]) -> bool:
+        return self.largest_share(covered) < MOST_IN_LINES
+
+    def largest_share(self, covered: list[Spans]) -> float:
+        shares = [split.held.share(spans) for split, spans in zip(self.split_rows, covered, strict=True)]
+        return max(shares, default=0.0)
+
     def are_negligible(self, digests: np.ndarray) -> bool:
         """Whether the documents with these digests are next to nothing of each held-out split."""
         for held_digests, lengths in self.splits:
-            repeated_tokens = lengths[np.isin(held_digests, digests)].sum()
-            if repeated_tokens > NEGLIGIBLE_SHARE * lengths.sum():
+            repeated_letters = lengths[np.isin(held_digests, digests)].sum()
+            if repeated_letters > NEGLIGIBLE_SHARE * lengths.sum():
                 return False
         return True
-
-
-def top_bits(hashes: np.ndarray) -> np.ndarray:
-    return hashes >> np.uint64(64 - FILTER_BITS)
 
 
 def is_most(shared: np.ndarray, passages: np.ndarray) -> np.ndarray:

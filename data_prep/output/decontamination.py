@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..common import ALL, map_in_threads
-from ..overlap import TEMPLATE_TOKENS, HeldOut, Matches, whole_documents
+from ..letters import Spans
+from ..overlap import TEMPLATE_TOKENS, HeldOut, Matches, SharedRows, whole_documents
 from ..progress import Progress
+from ..tokenizers.builtin import Tokenizer
 from .writers import Tokens
 
 MOST_THREADS = 4  # more would wait for the GIL
@@ -31,6 +33,8 @@ class Leniency:
 
     short_repeats: bool  # such as headings
     small_overlaps: bool  # documents that share too little with held-out text to be repeats
+    rows: bool  # documents that hold a short held-out one, or that are a short piece of one
+    lines: bool  # documents that have a line of a held-out one
 
 
 @dataclass
@@ -39,6 +43,8 @@ class Scan:
 
     at: int  # the next token to compare
     is_in_training: np.ndarray  # (held-out passages,) whether a document that is kept has it
+    in_rows: list[Spans]  # by held-out split, the letters that the kept documents have as rows
+    in_lines: list[Spans]  # and as lines
     kept: int = 0  # tokens
     documents_left_out: int = 0
     gaps: list[np.ndarray] = field(default_factory=lambda: [np.zeros((0, 2), np.int64)])
@@ -61,6 +67,11 @@ def runs_of(is_left_out: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return edges[np.flatnonzero(np.diff(is_left_out, prepend=False, append=False))].reshape(-1, 2)
 
 
+def with_those_of(is_kept: np.ndarray, covered: list[Spans], found: list[SharedRows]) -> list[Spans]:
+    """`covered`, and what the kept documents share. Both lists are by held-out split."""
+    return [spans.union(held.where(is_kept[owners])) for spans, (owners, held) in zip(covered, found, strict=True)]
+
+
 @dataclass
 class Decontamination:
     fill: Fill
@@ -76,6 +87,9 @@ class Decontamination:
         is_left_out = matches.is_repeat & ~is_kept_anyway
         if not keeps.small_overlaps:
             is_left_out[matches.shared.owners] = True
+        for is_allowed, found in ((keeps.rows, matches.rows), (keeps.lines, matches.lines)):
+            for shared in found:
+                is_left_out[shared.owners] |= not is_allowed
         kept_lengths = np.where(is_left_out, 0, matches.lengths)  # (documents,)
         kept = scan.kept + np.cumsum(kept_lengths)  # (documents,) the training tokens after each
         needed = min(int(np.searchsorted(kept, self.budget)) + 1, len(kept))
@@ -84,14 +98,17 @@ class Decontamination:
         scan.gaps.append(runs_of(is_left_out[:needed], edges))
         scan.documents_left_out += int(is_left_out[:needed].sum())
         scan.short_repeats = np.union1d(scan.short_repeats, matches.digests[:needed][is_kept_anyway[:needed]])
+        is_kept = ~is_left_out & (np.arange(len(is_left_out)) < needed)
         owners, rows = matches.shared
-        is_trained_on = (owners < needed) & ~is_left_out[owners]
-        scan.is_in_training[rows[is_trained_on]] = True
+        scan.is_in_training[rows[is_kept[owners]]] = True
+        scan.in_rows = with_those_of(is_kept, scan.in_rows, matches.rows)
+        scan.in_lines = with_those_of(is_kept, scan.in_lines, matches.lines)
         scan.kept = int(kept[needed - 1])
         scan.at = int(edges[-1])
 
     def scan(self, held: HeldOut, keeps: Leniency) -> Scan:
-        scan = Scan(self.start, is_in_training=np.zeros(len(held.passages), bool))
+        nothing = [Spans.none()] * len(held.split_rows)
+        scan = Scan(self.start, np.zeros(len(held.passages), bool), in_rows=nothing, in_lines=nothing)
         threads = min(self.workers, MOST_THREADS)
         more = self.budget  # tokens to ask for in the next round
         while scan.kept < self.budget:
@@ -114,22 +131,26 @@ class Decontamination:
         if self.holds_conversations:
             # A short one is a whole question with its answer, and different ones often share a prompt, which no
             # loss is taken on.
-            return self.scan(held, Leniency(short_repeats=False, small_overlaps=True))
-        keeps = Leniency(short_repeats=True, small_overlaps=True)
+            return self.scan(held, Leniency(short_repeats=False, small_overlaps=True, rows=False, lines=True))
+        keeps = Leniency(short_repeats=True, small_overlaps=True, rows=True, lines=True)
         while True:
             scan = self.scan(held, keeps)
             allowed = Leniency(
                 short_repeats=keeps.short_repeats and held.are_negligible(scan.short_repeats),
                 small_overlaps=keeps.small_overlaps and held.are_few(scan.is_in_training),
+                rows=keeps.rows and held.are_few_rows(scan.in_rows),
+                lines=keeps.lines and held.are_few_lines(scan.in_lines),
             )
             if allowed == keeps:
                 return scan
             keeps = allowed
 
-    def run(self, held_out: list[Iterable[np.ndarray]], vocab_size: int, harmless: Iterable[np.ndarray]) -> Selection:
+    def run(
+        self, held_out: list[Iterable[np.ndarray]], tokenizer: Tokenizer, harmless: Iterable[np.ndarray]
+    ) -> Selection:
         text = self.fill(self.start + self.budget)
         sample = documents_within(text.part(self.start, len(text)), min(self.budget, TEMPLATE_TOKENS))
-        held = HeldOut(held_out, sample, text.bos, vocab_size, harmless)
+        held = HeldOut(held_out, sample, tokenizer.spelling(), tokenizer.vocab_size, harmless)
         scan = self.clean_scan(held)
         length = scan.kept if self.holds_conversations else min(scan.kept, self.budget)  # the last one stays whole
         stop = self.start + length

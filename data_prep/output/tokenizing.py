@@ -158,7 +158,7 @@ class Tokenization:
         decontamination = Decontamination(
             self.fill_training, start, budget, args.workers, self.progress, args.holds_conversations
         )
-        return decontamination.run([val, test], self.tokenizer.vocab_size, harmless)
+        return decontamination.run([val, test], self.tokenizer, harmless)
 
     def note_repeats(self, selection: Selection) -> None:
         if selection.documents_left_out:

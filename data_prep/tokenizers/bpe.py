@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ..common import ALL, BadSource, Source, batches, documents_of, say, well_formed
+from ..letters import Spelling
 from ..overlap import TEMPLATE_TOKENS, HeldOut
 from ..progress import Progress
 from ..request import NO_OWN_VALIDATION, Request
@@ -113,7 +114,7 @@ class BpeTraining:
         template_bytes = min(sample_bytes(self.args, self.size), TEMPLATE_TOKENS)
         training = as_bytes(self.texts(skip), template_bytes)
         vocab_size, bos = SIZES["bytes"]
-        return HeldOut(list(splits), training, bos, vocab_size)
+        return HeldOut(list(splits), training, Spelling.of_bytes(bos), vocab_size)
 
     def sample(self, skip: int, held: HeldOut) -> Iterator[str]:
         """The text to learn from, after the first `skip` documents."""

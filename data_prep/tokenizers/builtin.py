@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from ..common import UserError, sha256_of, well_formed, write_atomically
+from ..letters import Spelling
 
 OPENAI = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
 GPT2_FILES = {  # tiktoken's name: the hub's name for the same bytes, and their SHA-256
@@ -63,6 +64,13 @@ class Tokenizer:
     @property
     def dtype(self) -> np.dtype:
         return dtype_for(self.vocab_size)
+
+    def spelling(self) -> Spelling:
+        if self.name == "bytes":
+            return Spelling.of_bytes(self.bos)
+        if self.name == "gpt2":
+            return Spelling.of_gpt2(cached_file("encoder.json").read_bytes(), self.bos)
+        return Spelling.of_tokenizer(self.files["tokenizer.json"], self.bos)
 
 
 def cache_folder() -> Path:

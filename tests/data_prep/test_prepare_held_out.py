@@ -34,9 +34,8 @@ from data_prep.common import BadSource
 from data_prep.output import writers
 from data_prep.sources import local, survey
 from harness.data import Data
-from harness.data_faults import leak_fault
+from harness.data_faults import leak_fault, validation_in
 from harness.flags import parse_config
-from harness.overlap import find_overlap
 
 TRAIN, VAL, TEST = prose(60, seed=1), prose(12, seed=2), prose(12, seed=3)
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
@@ -106,7 +105,7 @@ def test_no_layout_brings_held_out_text_into_training(corpus, val_tokens):
         train, val = sides(files, Path(scratch), f"--val-tokens={10**6 if 'val' in truth else val_tokens}")
         assert manifest_of(Path(scratch, "out"))["own_validation"] == ("val" in truth)
         data = Data(parse_config([f"--input-bin={scratch}/out"], gpt.Config)[0])
-        assert not find_overlap(data.val, data.train, data.bos).is_leak  # the trainer's own measure
+        assert not validation_in(data, data.train).is_leak  # the trainer's own measure
     if "val" in truth:
         assert set(val) == set(truth["val"])
         assert set(train) == set(truth["train"])

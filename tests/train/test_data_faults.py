@@ -21,6 +21,7 @@ from harness.describe import describe
 from harness.errors import UserError
 from harness.files import read_json
 from harness.flags import parse_config
+from harness.letters import Spelling
 from harness.loading import import_trainer
 from harness.overlap import MOST_PROBES, find_overlap
 from harness.program import Program
@@ -122,7 +123,8 @@ def test_100b_tokens_take_few_reads(offset):
         return tokens
 
     huge = Corpus([Shard("train.bin", 10**11, read)])
-    found = find_overlap(Corpus([Shard("val.bin", len(val), lambda start, stop: val[start:stop])]), huge, BOS)
+    small = Corpus([Shard("val.bin", len(val), lambda start, stop: val[start:stop])])
+    found = find_overlap(small, huge, Spelling.of_ids(BOS + 1, BOS))
     assert (found.is_leak, round(found.share, 2)) == ((True, 1.0) if offset else (False, 0.0))
     assert len(reads) < MOST_PROBES / 3 and sum(reads) < 4 * len(val)
 

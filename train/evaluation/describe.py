@@ -38,9 +38,9 @@ from evaluation.request import (
     loss_data_from_text,
     parse,
 )
-from harness.data import GPT2_MERGES, GPT2_VOCABULARY
 from harness.errors import MissingData, UserError
 from harness.token_files import find_files
+from harness.vocabulary import GPT2_MERGES, GPT2_VOCABULARY
 from inference.saved_model import SavedModel
 from train_gpt import Config, count_passes, layer_order
 

@@ -6,7 +6,7 @@ was fine-tuned from. So it is found whatever tokenizer it came in.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from harness.corpus import Corpus
 from harness.data import Data
-from harness.overlap import find_overlap
+from harness.overlap import find_overlap, spelling_for
 from harness.token_formats import Shard
 from harness.trained_on import may_reach_into_training, trained_sets
 from inference.saved_model import SavedModel
@@ -39,19 +39,11 @@ def as_corpus(documents: Sequence[str], encode: Callable[[str], list[int]], bos:
     return Corpus([Shard("the text", len(tokens), lambda start, stop: tokens[start:stop])])
 
 
-def as_prepared(documents: Sequence[str], saved: SavedModel) -> Iterator[Corpus]:
-    """A single text may have been cut into documents at its blank lines, or at each line."""
-    encode = saved.codec().encode
-    yield as_corpus(documents, encode, saved.about["bos"])
-    for separator in ("\n\n", "\n"):
-        if len(documents) == 1 and separator in documents[0]:
-            yield as_corpus(documents[0].split(separator), encode, saved.about["bos"])
-
-
 def find_training_text(saved: SavedModel, data: Data | None, documents: Sequence[str], place: str) -> Finding:
     """Among the documents, or without any in the data's validation tokens. The training tokens may be at `place`."""
     runs = [saved.folder, *(Path(source["folder"]) for source in saved.about.get("lineage", []))]
-    forms: list[Corpus] = []
+    bos = saved.about["bos"]
+    scored = None
     finding = Finding("absent")
     sets = ((run, each) for run in runs for each in trained_sets(run, Config(), saved.about, [place]))
     for run, (recorded, trained) in sets:
@@ -65,10 +57,10 @@ def find_training_text(saved: SavedModel, data: Data | None, documents: Sequence
             elif finding.verdict != "gone":
                 finding = Finding("unknown", f"{run} has no record of its training tokens")
             continue
-        if not forms:
-            forms = [data.val] if data and not documents else list(as_prepared(documents, saved))
-        overlaps = [find_overlap(form, trained, saved.about["bos"]) for form in forms]
-        if leaks := [overlap for overlap in overlaps if overlap.is_leak]:
-            worst = max(leaks, key=lambda overlap: overlap.share)
-            return Finding("found", f"{run.name} was trained on {worst.share:.0%} of it, in {worst.file}")
+        if not scored:
+            scored = data.val if data and not documents else as_corpus(documents, saved.codec().encode, bos)
+        spelling = spelling_for(saved.about["tokenizer"], saved.about["vocab"], bos, saved.tokenizer_json())
+        overlap = find_overlap(scored, trained, spelling)
+        if overlap.is_leak:
+            return Finding("found", f"{run.name} was trained on {overlap.share:.0%} of it, in {overlap.file}")
     return finding

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from export import hf_chat
-from harness.data import GPT2_MERGES, GPT2_VOCABULARY
 from harness.errors import UserError
+from harness.vocabulary import GPT2_MERGES, GPT2_VOCABULARY
 from inference.saved_model import SavedModel
 
 PAD = "<|pad|>"

@@ -20,7 +20,7 @@ from harness.mixtures import extra_places, one_set
 from harness.splits import by_split, split_of
 from harness.token_files import SUFFIXES, find_files
 from harness.token_formats import PREPARE, File, Shard, damaged, datatrove_shard, open_shard, refuse_pointer
-from harness.vocabulary import OutsideVocabulary, TokenFolder, settle_vocabulary, vocabulary_in_run
+from harness.vocabulary import GPT2_VOCABULARY, OutsideVocabulary, TokenFolder, settle_vocabulary, vocabulary_in_run
 
 OFFICIAL_FILES = (  # SHA-256 of Slowrun's training and validation files, in the current layout and the old one
     (
@@ -33,8 +33,6 @@ OFFICIAL_FILES = (  # SHA-256 of Slowrun's training and validation files, in the
     ),
 )
 TOKENIZER_FILES = ("tokenizer.json", "token_bytes.json")  # prepare_data writes them for all but gpt2 and bytes
-GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its vocab.json in tiktoken's cache
-GPT2_MERGES = "6d1cbeee0f20b3d9449abfede4726ed8212e3aee"  # and that of its merges
 
 
 def spans_folders(files: list[File]) -> bool:

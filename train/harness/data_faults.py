@@ -19,7 +19,7 @@ from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
 from harness.mixtures import extra_places
-from harness.overlap import find_overlap
+from harness.overlap import Overlap, find_overlap, spelling_for
 from harness.saved_files import has_saved
 from harness.splits import by_split, split_of
 from harness.token_formats import PREPARE
@@ -144,10 +144,16 @@ def is_kept_apart(data: Data) -> bool:
     return True
 
 
+def validation_in(data: Data, trained: Corpus) -> Overlap:
+    """`trained` holds tokens of the same tokenizer."""
+    stored = data.tokenizer_files().get("tokenizer.json")
+    return find_overlap(data.val, trained, spelling_for(data.tokenizer, data.vocab, data.bos, stored))
+
+
 def leak_fault(data: Data) -> str:
     if is_kept_apart(data):
         return ""
-    overlap = find_overlap(data.val, data.train, data.bos)
+    overlap = validation_in(data, data.train)
     if not overlap.is_leak:
         return ""
     where = data.files["val"][0].name if data.files["val"] else "held out from the end"
@@ -163,7 +169,7 @@ def sets_of(cfg: Any, data: Data) -> list[Data]:
 
 def leak_between(validated: Data, trained: Data) -> str:
     """Two sets of a mixture were prepared apart, so nothing has kept one's validation text out of the other."""
-    overlap = find_overlap(validated.val, trained.train, validated.bos)
+    overlap = validation_in(validated, trained.train)
     if not overlap.is_leak:
         return ""
     return (
@@ -181,7 +187,7 @@ def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
                 "may hold the validation text: put that data back to compare with, or give --input-val-bin other text"
             )
         return ""
-    overlap = find_overlap(data.val, trained.tokens, data.bos)
+    overlap = validation_in(data, trained.tokens)
     if not overlap.is_leak:
         return ""
     return (

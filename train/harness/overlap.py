@@ -1,173 +1,213 @@
 """Find how much of one corpus, such as the validation tokens, stands in another, at any offset.
 
-Every window of about fifty words has a hash. Those whose hash is low are marks: the same text has the same marks
-wherever it stands, so a small part of the windows speaks for all. Each distinct mark counts once, so that a licence or
-a system prompt in every document counts as one passage.
+Both are compared by their letters. Some passages of about fifty words are marks: the same text has the same marks
+wherever it stands, so a small part of the passages speaks for all. Each distinct mark counts once, so that a licence or
+a system prompt in every document counts as one passage. Documents and lines that are shorter are compared whole.
 """
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
+from harness.letters import MOST_IN_LINES, MOST_SHARED, HeldRows, Spans, Spelling, Table, Text
+from harness.vocabulary import GPT2_VOCABULARY
 
-# Stray repeats are single documents, and a small share. More than that is a leak, and so is a run of documents.
-MOST_REPEATED = 0.05
-LEAST_SLICE = 0.005  # of the tokens
+# Stray repeats are single documents. A run of documents is a leak, even if it is a small share.
+LEAST_SLICE = 0.005  # of the letters
 LEAST_SLICE_DOCUMENTS = 4
+PASSAGE = 224  # letters
 
+# All of these are in tokens.
 REMOTE_SCAN_LIMIT = 2**25
-MOST_MARKED = 2**27  # tokens, from the start
-HASHED_AT_ONCE = 2**16  # their hashes stay in the CPU's cache
-READ_AT_ONCE = 2**22
+MOST_MARKED = 2**27  # from the start
+MOST_IN_ROW_INDEX = 2**24  # likewise
+READ_AT_ONCE = 2**20
+MARGIN = 256  # by which blocks overlap, so that a passage at the end of one is whole
 PROBE_TOKENS = 1024
+
 CHEAP_PROBES = 2**12
 MOST_PROBES = 2**15
-MULTIPLIERS = np.random.RandomState(0).randint(2**62, 2**63, 10, np.uint64) | np.uint64(1)
 
 
 @dataclass(frozen=True)
 class Overlap:
-    share: float  # of the distinct windows; a lower bound if the other corpus was too large to read through
+    share: float  # of the distinct text; a lower bound if the other corpus was too large to read through
     is_leak: bool
     file: str  # of the other corpus, where most was found
 
 
-def window_hashes(tokens: np.ndarray, window: int) -> np.ndarray:
-    """A hash for each place where a window fits. Each pass doubles the window, whose length is a power of two."""
-    hashes = (tokens.astype(np.uint64) + np.uint64(1)) * MULTIPLIERS[0]
-    for doubling in range(window.bit_length() - 1):
-        half = 2**doubling
-        hashes = hashes[:-half] * MULTIPLIERS[doubling + 1] + hashes[half:]
-    return hashes
+@functools.cache
+def spelling_for(tokenizer: str, vocab: int, bos: int, stored: bytes | None) -> Spelling:
+    """`stored` is the tokenizer.json of the data or the run, if it has one."""
+    if tokenizer == "bytes":
+        return Spelling.of_bytes(bos)
+    if stored:
+        return Spelling.of_tokenizer(stored, bos)
+    cached = Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), GPT2_VOCABULARY)
+    if tokenizer == "gpt2" and cached.exists():
+        return Spelling.of_gpt2(cached.read_bytes(), bos)
+    return Spelling.of_ids(vocab, bos)
+
+
+def blocks_of(corpus: Corpus, length: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The first `length` tokens, in blocks that each come with their place."""
+    for at in range(0, length, READ_AT_ONCE):
+        yield at, corpus.read(at, min(at + READ_AT_ONCE, length) + MARGIN)
 
 
 class Marks:
     """The marks of one corpus, and which of them have been found in another."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self.corpus = corpus
-        self.length = min(corpus.length, MOST_MARKED)
-        is_spelt_out = corpus.read(0, HASHED_AT_ONCE).max(initial=0) < 1024  # a token is about a character
-        self.window = 256 if is_spelt_out else 64
-        one_in = min(64, max(8, self.length // 2**14))  # windows for each mark; a small corpus gets denser marks
-        self.highest = np.uint64(2**64 // one_in)  # a window whose hash is below this is a mark
-
+    def __init__(self, corpus: Corpus, spelling: Spelling) -> None:
+        self.tokens = min(corpus.length, MOST_MARKED)
+        self.one_in = min(128, max(8, self.tokens // 2**13))  # passages; a small corpus gets denser marks
+        self.letters = 0
         hashes = []
         places = []
-        for at, tokens in self.blocks_of(corpus, 0, self.length):
-            block_hashes, block_places = self.marks_in(tokens, at)
-            hashes.append(block_hashes)
-            places.append(block_places)
+        document_starts = []
+        for _, tokens in blocks_of(corpus, self.tokens):
+            text = spelling.text(tokens)
+            own_length = text.length - spelling.text(tokens[READ_AT_ONCE:]).length  # the margin is the next block's
+            picked = text.picked_places(self.one_in, PASSAGE)
+            picked = picked[picked < own_length]
+            hashes.append(text.passage_hashes(picked, PASSAGE))
+            places.append(self.letters + picked)
+            starts = text.documents.starts
+            document_starts.append(self.letters + starts[starts < own_length])
+            self.letters += own_length
         self.places = np.concatenate(places)  # of every mark, in the order of the text
-        # The distinct marks, sorted, and for each place the index of its mark among them.
-        self.hashes, self.index_at_place = np.unique(np.concatenate(hashes), return_inverse=True)
-        self.is_found = np.zeros(len(self.hashes), bool)
-        self.best_find = (0, 0)  # the most new marks in one block of the other corpus, and the place of one
+        self.document_starts = np.concatenate(document_starts)
+        # The distinct marks, and for each place the index of its mark among them.
+        distinct, self.index_at_place = np.unique(np.concatenate(hashes), return_inverse=True)
+        self.table = Table(distinct)
+        self.is_found = np.zeros(len(distinct), bool)
 
-    def blocks_of(self, corpus: Corpus, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Blocks of tokens, each with its place. They overlap, so that each window is whole in one."""
-        for at in range(start, stop, READ_AT_ONCE):
-            end = min(at + READ_AT_ONCE, stop)
-            yield at, corpus.read(at, end + self.window - 1)
+    def look_in(self, text: Text) -> tuple[np.ndarray, bool]:
+        """Note the marks that a text has. Returns the places of the new ones, and whether it is mostly ours."""
+        places = text.picked_places(self.one_in, PASSAGE)
+        theirs, ours = self.table.matches(text.passage_hashes(places, PASSAGE))
+        is_new = ~self.is_found[ours]
+        self.is_found[ours] = True
+        return places[theirs[is_new]], 2 * len(theirs) >= len(places)
 
-    def marks_in(self, tokens: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
-        """The hashes and the places of the marks among these tokens, which stand at `start` in their corpus."""
-        hashes = []
-        places = []
-        for at in range(0, max(1, len(tokens)), HASHED_AT_ONCE):
-            block = tokens[at : at + HASHED_AT_ONCE + self.window - 1]
-            every = window_hashes(block, self.window)
-            chosen = np.flatnonzero(every < self.highest)
-            hashes.append(every[chosen])
-            places.append(start + at + chosen)
-        return np.concatenate(hashes), np.concatenate(places)
+    def share(self) -> float:
+        return int(self.is_found.sum()) / max(1, len(self.is_found))
 
-    def look_in(self, tokens: np.ndarray, start: int) -> bool:
-        """Note the marks that these tokens have. Returns whether they are mostly ours, and not all known already."""
-        hashes, places = self.marks_in(tokens, start)
-        order = hashes.argsort()  # a search for sorted keys stays in the cache
-        sorted_hashes = hashes[order]
-        nearest = self.hashes.searchsorted(sorted_hashes).clip(max=len(self.hashes) - 1)
-        is_ours = self.hashes[nearest] == sorted_hashes
-        is_new = is_ours & ~self.is_found[nearest]
-        self.is_found[nearest[is_new]] = True
-        if not is_new.any():
-            return False
-        new_places = places[order][is_new]
-        self.best_find = max(self.best_find, (len(new_places), int(new_places[0])))
-        return bool(is_ours.mean() >= 0.5)
-
-    def follow(self, other: Corpus, at: int) -> None:
-        """Read on to both sides of a probe that found our text, in growing blocks, for as long as it is ours."""
-        for direction in (1, -1):
-            edge = at + PROBE_TOKENS if direction > 0 else at
-            size = PROBE_TOKENS
-            while 0 < edge < other.length:
-                next_edge = max(0, edge + direction * size)
-                start = min(edge, next_edge)
-                stop = max(edge, next_edge)
-                tokens = other.read(start, stop + self.window - 1)
-                if not self.look_in(tokens, start):
-                    break
-                edge += direction * size
-                size = min(2 * size, READ_AT_ONCE)
-
-    def probe_places(self, other: Corpus) -> list[int]:
-        """Where to sample a corpus that is too large to read through.
-
-        Up to MOST_PROBES, the probes are so close that no copy of our tokens fits between two. The ends of the files
-        are probed too, as a part that was cut off lies there.
-        """
-        size = PROBE_TOKENS + self.window
-        needed = other.length // max(1, self.length - size) + 2
-        wanted = max(needed, min(10 * needed, CHEAP_PROBES))  # ten times as many also find a tenth of a copy
-        spaced = np.linspace(0, other.length - size, min(wanted, MOST_PROBES)).astype(np.int64)
-        edges = np.array(other.edges) - other.start
-        places = np.concatenate([spaced, edges, edges - size])
-        return np.unique(places.clip(0, other.length - size)).tolist()
-
-    def search(self, other: Corpus) -> None:
-        scan_limit = REMOTE_SCAN_LIMIT if other.remote else SCAN_LIMIT
-        if other.length <= scan_limit:
-            for at, tokens in self.blocks_of(other, 0, other.length):
-                self.look_in(tokens, at)
-            return
-        places = self.probe_places(other)
-        for first in range(0, len(places), 1024):
-            some = places[first : first + 1024]
-            probes = other.read_many((at, at + PROBE_TOKENS + self.window - 1) for at in some)
-            for at, tokens in zip(some, probes, strict=True):
-                if self.look_in(tokens, at):
-                    self.follow(other, at)
-
-    def has_found_a_slice(self, bos: int) -> bool:
+    def has_found_a_slice(self) -> bool:
         """Whether several documents were found one after another, as when two cuts of one text differ a little."""
         is_found = np.concatenate([[False], self.is_found[self.index_at_place], [False]])
         # With False at both ends, the changes come in pairs: where a run of found marks starts, and where it has ended.
         changes = np.flatnonzero(is_found[1:] != is_found[:-1])
         starts = self.places[changes[0::2]]
         stops = self.places[changes[1::2] - 1]
-        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-            if stop - start >= LEAST_SLICE * self.length:
-                documents = np.count_nonzero(self.corpus.read(start, stop) == bos)
-                if documents >= LEAST_SLICE_DOCUMENTS:
-                    return True
-        return False
+        documents = np.searchsorted(self.document_starts, stops) - np.searchsorted(self.document_starts, starts)
+        is_long = stops - starts >= LEAST_SLICE * self.letters
+        return bool(np.any(is_long & (documents >= LEAST_SLICE_DOCUMENTS)))
 
 
-def find_overlap(corpus: Corpus, other: Corpus, bos: int) -> Overlap:
+class Search:
+    """The search for one corpus in another."""
+
+    def __init__(self, corpus: Corpus, other: Corpus, spelling: Spelling) -> None:
+        self.corpus = corpus
+        self.other = other
+        self.spelling = spelling
+        self.marks = Marks(corpus, spelling)
+        self.share_in_rows = 0.0
+        self.share_in_lines = 0.0
+        self.best_find = (0, 0)  # the most finds in one block of the other corpus, and the token of one
+
+    def note(self, places: np.ndarray, tokens: np.ndarray, start: int) -> None:
+        """`places` are those of finds in the text of the tokens, which stand at `start` in the other corpus."""
+        if len(places) > self.best_find[0]:
+            middle = int(np.sort(places)[len(places) // 2])
+            self.best_find = (len(places), start + self.spelling.token_at(tokens, middle))
+
+    def read_through(self) -> None:
+        held = HeldRows(self.spelling.text(self.corpus.read(0, MOST_IN_ROW_INDEX)))
+        in_rows = Spans.none()  # our letters that were found so
+        in_lines = Spans.none()
+        for at, tokens in blocks_of(self.other, self.other.length):
+            text = self.spelling.text(tokens)
+            new_marks, _ = self.marks.look_in(text)
+            rows = held.copied_rows(text)
+            lines = held.copied_lines(text)
+            in_rows = in_rows.union(rows.held)
+            in_lines = in_lines.union(lines.held)
+            self.note(np.concatenate([new_marks, rows.places, lines.places]), tokens, at)
+        self.share_in_rows = held.share(in_rows)
+        self.share_in_lines = held.share(in_lines)
+
+    def look_for_marks(self, tokens: np.ndarray, start: int) -> bool:
+        """Returns whether the tokens are mostly ours, and not all known already."""
+        new_marks, is_mostly_ours = self.marks.look_in(self.spelling.text(tokens))
+        self.note(new_marks, tokens, start)
+        return bool(len(new_marks)) and is_mostly_ours
+
+    def follow(self, at: int) -> None:
+        """Read on to both sides of a probe that found our text, in growing blocks, for as long as it is ours."""
+        for direction in (1, -1):
+            edge = at + PROBE_TOKENS if direction > 0 else at
+            size = PROBE_TOKENS
+            while 0 < edge < self.other.length:
+                next_edge = max(0, edge + direction * size)
+                start = min(edge, next_edge)
+                stop = max(edge, next_edge)
+                if not self.look_for_marks(self.other.read(start, stop + MARGIN), start):
+                    break
+                edge += direction * size
+                size = min(2 * size, READ_AT_ONCE)
+
+    def probe_places(self) -> list[int]:
+        """Where to sample a corpus that is too large to read through.
+
+        Up to MOST_PROBES, the probes are so close that no copy of our tokens fits between two. The ends of the files
+        are probed too, as a part that was cut off lies there.
+        """
+        other = self.other
+        size = PROBE_TOKENS + MARGIN
+        needed = other.length // max(1, self.marks.tokens - size) + 2
+        wanted = max(needed, min(10 * needed, CHEAP_PROBES))  # ten times as many also find a tenth of a copy
+        spaced = np.linspace(0, other.length - size, min(wanted, MOST_PROBES)).astype(np.int64)
+        edges = np.array(other.edges) - other.start
+        places = np.concatenate([spaced, edges, edges - size])
+        return np.unique(places.clip(0, other.length - size)).tolist()
+
+    def probe(self) -> None:
+        places = self.probe_places()
+        for first in range(0, len(places), 1024):
+            some = places[first : first + 1024]
+            probes = self.other.read_many((at, at + PROBE_TOKENS + MARGIN) for at in some)
+            for at, tokens in zip(some, probes, strict=True):
+                if self.look_for_marks(tokens, at):
+                    self.follow(at)
+
+    def overlap(self) -> Overlap:
+        share = max(self.marks.share(), self.share_in_rows)
+        is_leak = share >= MOST_SHARED or self.marks.has_found_a_slice()
+        if self.share_in_lines >= MOST_IN_LINES:
+            is_leak = True
+            share = max(share, self.share_in_lines)
+        _, place = self.best_find
+        shard_index = int(np.searchsorted(self.other.edges, self.other.start + place, side="right")) - 1
+        return Overlap(share, is_leak, self.other.shards[shard_index].name)
+
+
+def find_overlap(corpus: Corpus, other: Corpus, spelling: Spelling) -> Overlap:
     """How much of `corpus` stands in `other`."""
-    marks = Marks(corpus) if corpus.length else None
-    if not marks or not len(marks.hashes):
+    if not corpus.length or not other.length:
         return Overlap(0.0, False, "")
-    marks.search(other)
-    share = float(marks.is_found.mean())
-    _, place = marks.best_find
-    shard_index = int(np.searchsorted(other.edges, other.start + place, side="right")) - 1
-    shard = other.shards[shard_index]
-    is_leak = share >= MOST_REPEATED or marks.has_found_a_slice(bos)
-    return Overlap(share, is_leak, shard.name)
+    search = Search(corpus, other, spelling)
+    scan_limit = REMOTE_SCAN_LIMIT if other.remote else SCAN_LIMIT
+    if other.length <= scan_limit:
+        search.read_through()
+    else:
+        search.probe()
+    return search.overlap()

@@ -18,6 +18,8 @@ from harness.token_formats import File, Shard
 
 TOKENIZERS = {"bytes": (257, 256), "gpt2": (50257, 50256), "llama3": (128256, 128000)}  # vocabulary, BOS
 UNKNOWN = "unknown"
+GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its vocab.json in tiktoken's cache
+GPT2_MERGES = "6d1cbeee0f20b3d9449abfede4726ed8212e3aee"  # and that of its merges
 GLANCE = 8192  # tokens
 WIDE_LLMC = struct.pack("<i", 20240801)  # llm.c writes this header for Llama 3's tokens
 

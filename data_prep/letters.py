@@ -1,0 +1,1 @@
+../train/harness/letters.py
