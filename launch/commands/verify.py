@@ -142,6 +142,9 @@ def check_data(point: PointState, older: DataFaults) -> Iterator[Check]:
     found_now = older.get(point.folder, [])
     if found_now is None:
         yield Check("data", True, "its data has gone; its release did not check that for validation text in training")
+    if "assumed_unseen" in data:
+        sources = shortlist(data["assumed_unseen"])
+        yield Check("data", True, f"by --assume-unseen, its validation text was not checked against that of {sources}")
     for fault in found_now or data.get("warnings", []):
         yield Check("data", False, fault)
 

@@ -185,6 +185,11 @@ def pin_data_flags(draft: Draft, run: Description, data: str) -> None:
             draft.flags.append(f"{flag}={path}")
     if run.extra_data:
         draft.flags = with_extra_data(draft.flags, run)
+    given = last_value(draft.flags, "--init-data")
+    if given:
+        places = [place.strip() for place in given.split(",") if place.strip()]
+        places = [place if "://" in place else os.path.abspath(os.path.expanduser(place)) for place in places]
+        draft.flags = [*without(draft.flags, "--init-data"), f"--init-data={','.join(places)}"]
 
 
 def with_extra_data(flags: list[str], run: Description) -> list[str]:

@@ -161,6 +161,7 @@ def test_parameters_that_the_source_lacks_are_named(source, data, tmp_path, caps
 def test_a_source_goes_on_with_its_own_model(saved, data, tmp_path, name):
     base = shutil.copytree(saved(name).folder, tmp_path / "base")
     flags = ["--max-train-steps=4", "--warmup-ratio=0.5", "--mg-every=0"][: 2 if name == "edited_release" else 3]
+    flags.append("--assume-unseen")  # the source was never trained, so it has no record of its data
     before = evaluate_here(base, tmp_path / "before", f"--input-bin={data}")["val_loss"]
     fine_tune_here(base, data, tmp_path / "run", *flags, stop_at=2)
     own = own_text(base / "trainer.py")

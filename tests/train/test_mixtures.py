@@ -18,7 +18,7 @@ import train_nanochat
 from evaluation.training_text import find_training_text
 from harness import packing
 from harness.batches import Loader
-from harness.data_faults import admit_data, note_start
+from harness.data_faults import Start, admit_data, note_start
 from harness.errors import UserError
 from harness.flags import parse_config
 from harness.mixtures import divide_rows
@@ -192,6 +192,6 @@ def test_a_run_knows_its_extra_sets_afterwards(sets, mixed_run, tmp_path):
     saved = SavedModel.open(mixed_run)
     assert find_training_text(saved, seen, [], "").verdict == "found"
     assert find_training_text(saved, open_set(sets / "code")[1], [], "").verdict == "absent"
-    note_start(seen, saved.about, [{"run": "run", "folder": str(mixed_run)}])
+    note_start(seen, Start(saved.about, [{"run": "run", "folder": str(mixed_run)}], needs_their_tokens=True))
     with pytest.raises(UserError, match="run, which this run starts from, was trained on 100% of the validation text"):
         admit_data(cfg, seen)

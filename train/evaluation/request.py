@@ -394,6 +394,9 @@ def check_unseen(args: argparse.Namespace, subject: Subject, loss_data: LossData
     recorded = read_json(subject.saved.folder / "config.json").get("data", {})
     is_own = loss_data.data is not None and is_own_validation(subject.saved, loss_data.data)
     was_admitted = is_own and recorded.get("checked") and not recorded["warnings"]
+    if was_admitted and "assumed_unseen" in recorded:
+        subject.notes.append(f"this text was not checked against that of {', '.join(recorded['assumed_unseen'])}")
+        return "unknown"
     if was_admitted or args.unseen == loss_data.about["sha256"]:
         return "absent"
     verdict, why = find_training_text(subject.saved, loss_data.data, loss_data.documents, args.input_bin)

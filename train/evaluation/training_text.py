@@ -7,7 +7,6 @@ was fine-tuned from. So it is found whatever tokenizer it came in.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -41,18 +40,20 @@ def as_corpus(documents: Sequence[str], encode: Callable[[str], list[int]], bos:
 
 def find_training_text(saved: SavedModel, data: Data | None, documents: Sequence[str], place: str) -> Finding:
     """Among the documents, or without any in the data's validation tokens. The training tokens may be at `place`."""
-    runs = [saved.folder, *(Path(source["folder"]) for source in saved.about.get("lineage", []))]
+    sources = [{"run": saved.folder.name, "folder": saved.folder}, *saved.about.get("lineage", [])]
     bos = saved.about["bos"]
     scored = None
     finding = Finding("absent")
-    sets = ((run, each) for run in runs for each in trained_sets(run, Config(), saved.about, [place]))
+    sets = (
+        (source["run"], each) for source in sources for each in trained_sets(source, Config(), saved.about, [place])
+    )
     for run, (recorded, trained) in sets:
         if not trained:
             split = "val" if data and data.files["val"] else "train"
             if data and may_reach_into_training(data, data.manifest_of(split), recorded):
-                why = f"{run.name} was trained on another cut of the same source, which is no longer there to compare"
+                why = f"{run} was trained on another cut of the same source, which is no longer there to compare"
                 return Finding("found", why)
-            if recorded.get("surveys"):
+            if recorded:
                 finding = Finding("gone", f"the training tokens of {run} are not at hand")
             elif finding.verdict != "gone":
                 finding = Finding("unknown", f"{run} has no record of its training tokens")
@@ -62,5 +63,5 @@ def find_training_text(saved: SavedModel, data: Data | None, documents: Sequence
         spelling = spelling_for(saved.about["tokenizer"], saved.about["vocab"], bos, saved.tokenizer_json())
         overlap = find_overlap(scored, trained, spelling)
         if overlap.is_leak:
-            return Finding("found", f"{run.name} was trained on {overlap.share:.0%} of it, in {overlap.file}")
+            return Finding("found", f"{run} was trained on {overlap.share:.0%} of it, in {overlap.file}")
     return finding

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from harness.mixtures import extra_places
 from harness.overlap import Overlap, find_overlap, spelling_for
 from harness.saved_files import has_saved
 from harness.splits import by_split, split_of
+from harness.token_files import absolute
 from harness.token_formats import PREPARE
 from harness.trained_on import TrainedSet, may_reach_into_training, trained_sets
 
@@ -144,10 +145,18 @@ def is_kept_apart(data: Data) -> bool:
     return True
 
 
+def stored_tokenizer(data: Data) -> bytes | None:
+    """The tokenizer.json that prepare_data left beside the tokens, if it left one."""
+    if not any(manifest and "tokenizer.json" in manifest["files"] for manifest in manifests_of(data)):
+        return None
+    file = next(file for name, file in data.near.items() if name.endswith("/tokenizer.json"))
+    return file.read(0, file.size)
+
+
 def validation_in(data: Data, trained: Corpus) -> Overlap:
     """`trained` holds tokens of the same tokenizer."""
-    stored = data.tokenizer_files().get("tokenizer.json")
-    return find_overlap(data.val, trained, spelling_for(data.tokenizer, data.vocab, data.bos, stored))
+    spelling = spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
+    return find_overlap(data.val, trained, spelling)
 
 
 def leak_fault(data: Data) -> str:
@@ -178,13 +187,49 @@ def leak_between(validated: Data, trained: Data) -> str:
     )
 
 
+class Start(NamedTuple):
+    """The trained weights that a run starts from."""
+
+    about: dict[str, Any]  # what they say of themselves
+    lineage: list[dict[str, Any]]  # the runs that they come from
+    needs_their_tokens: bool  # false if the submission has seen those runs' training tokens, or the job will
+
+
+def note_start(data: Data, start: Start) -> None:
+    vars(data)["starts_from"] = start
+
+
+def sets_behind(cfg: Any, start: Start) -> Iterator[tuple[str, TrainedSet]]:
+    """Each set that the first weights were trained on, with the name of the run that was."""
+    named = [absolute(place.strip()) for place in getattr(cfg, "init_data", "").split(",")]
+    places = [*named, cfg.input_bin, *extra_places(cfg).values()]
+    for source in start.lineage:
+        for trained in trained_sets(source, cfg, start.about, places):
+            yield source["run"], trained
+
+
+def cannot_compare(source: str, trained: TrainedSet) -> str:
+    """`source` is the name of the run that was trained on that set."""
+    assume = "If you are sure that it never saw the validation text, add --assume-unseen"
+    if not trained.recorded:
+        return (
+            f"nothing says what {source}, which this run starts from, was trained on, so the loss may be too low: "
+            f"give INIT_FROM weights that lie in their run's folder. {assume}"
+        )
+    return (
+        f"the training tokens of {source}, which this run starts from, are no longer at "
+        f"{trained.recorded['places'][0]}, so the loss cannot be checked against them: "
+        f"put them back, or name their place as --init-data. {assume}"
+    )
+
+
 def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
     """`source` is the name of the run that was trained on that set."""
     if not trained.tokens:
         if is_from_text(data) and may_reach_into_training(data, data.manifest, trained.recorded):
             return (
-                f"{source}, which this run starts from, was trained on another cut of the same source, which "
-                "may hold the validation text: put that data back to compare with, or give --input-val-bin other text"
+                f"{source}, which this run starts from, was trained on another cut of the same source, which may "
+                "hold the validation text: name that data's place as --init-data, or give --input-val-bin other text"
             )
         return ""
     overlap = validation_in(data, trained.tokens)
@@ -198,20 +243,31 @@ def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
 
 def inherited_leak(cfg: Any, data: Data) -> str:
     """A run that starts from trained weights must not be validated on the text that those were trained on."""
-    about = vars(data).get("starts_from", {})
-    places = [cfg.input_bin, *extra_places(cfg).values()]
-    for source in about.get("lineage", []):
-        for trained in trained_sets(Path(source["folder"]), cfg, about, places):
-            for its_data in sets_of(cfg, data):
-                fault = leak_from_source(its_data, source["run"], trained)
-                if fault:
-                    return fault
+    start = vars(data).get("starts_from")
+    if not start:
+        return ""
+    for source, trained in sets_behind(cfg, start):
+        for its_data in sets_of(cfg, data):
+            fault = leak_from_source(its_data, source, trained)
+            if fault:
+                return fault
+        if trained.tokens:
+            continue
+        if getattr(cfg, "assume_unseen", False):
+            data.facts["assumed_unseen"] = list(dict.fromkeys([*data.facts.get("assumed_unseen", []), source]))
+        elif start.needs_their_tokens:
+            return cannot_compare(source, trained)
     return ""
 
 
-def note_start(data: Data, about: dict[str, Any], lineage: list[dict[str, Any]]) -> None:
-    """For `inherited_leak`: what the first weights say of themselves, and the runs that they come from."""
-    vars(data)["starts_from"] = about | {"lineage": lineage}
+def refuse_lost_tokens(cfg: Any, start: Start) -> None:
+    """While the run's own data is still being prepared, this spares a job that could only be refused."""
+    if cfg.assume_unseen or getattr(cfg, "allow_bad_data", False) or not start.needs_their_tokens:
+        return
+    to_come = {cfg.input_bin, *extra_places(cfg).values()}
+    for source, trained in sets_behind(cfg, start):
+        if not trained.tokens and to_come.isdisjoint(trained.recorded.get("places", [])):
+            raise UserError(cannot_compare(source, trained))
 
 
 def faults_of(cfg: Any, data: Data) -> list[str]:
@@ -263,6 +319,8 @@ def admit_data(cfg: Any, data: Data) -> None:
     recorded = read_json(folder / "config.json").get("data", {}) if has_begun else {}
     if recorded.get("checked"):
         faults = recorded["warnings"]
+        if "assumed_unseen" in recorded:
+            data.facts["assumed_unseen"] = recorded["assumed_unseen"]
     elif os.environ.get("SLOWRUN_DATA_SHA256") and not may_go_on:
         # These very tokens were admitted at submission, but the run that this starts from may have been queued then.
         leak = inherited_leak(cfg, data)

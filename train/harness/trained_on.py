@@ -19,7 +19,7 @@ from harness.vocabulary import same_tokens
 class TrainedSet(NamedTuple):
     """One of the sets that a run was trained on."""
 
-    recorded: dict[str, Any]  # its "surveys" and its "manifest", from the run's config.json
+    recorded: dict[str, Any]  # an entry of its training record; empty if the run has none
     tokens: Corpus | None  # None if they have gone
 
 
@@ -33,36 +33,71 @@ def without_repeats(places: list[Any]) -> list[str]:
     return [place for place in dict.fromkeys(places) if place]
 
 
-def places_of_data(run: Path, also: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Where the run's first set may lie, as pairs of --input-bin and --input-val-bin."""
-    saved = read_json(run / "config.json")
+def places_of_data(run: Path, saved: dict[str, Any]) -> list[str]:
+    """Where the run's first set may lie. `saved` is its config.json."""
     own = saved["config"] | saved.get("data_places", {})
     submitted = [submission.get("settings", {}).get("DATA_DIR") for submission in submissions_of(run)]
-    for place in without_repeats([own["input_bin"], *submitted, *also]):
-        for val in dict.fromkeys([own["input_val_bin"], ""]):
-            yield place, val
+    return without_repeats([own["input_bin"], *submitted])
 
 
-def places_of_extra_set(run: Path, name: str, also: Sequence[str]) -> Iterator[tuple[str, str]]:
-    saved = read_json(run / "config.json")
+def places_of_extra_set(run: Path, saved: dict[str, Any], name: str) -> list[str]:
     lists = [saved["data_places"]["extra_data"]]  # values of --extra-data
     for submission in submissions_of(run):
         for word in submission.get("flags", []):
             if word.startswith("--extra-data="):
                 lists.append(word.removeprefix("--extra-data="))
-    own = [parse_places(text).get(name) for text in lists]
-    for place in without_repeats([*own, *also]):
-        yield place, ""
+    return without_repeats([parse_places(text).get(name) for text in lists])
 
 
-def candidates(run: Path, cfg: Any, also: Sequence[str] = (), name: str = "") -> Iterator[Data]:
-    """What lies today where the run's first set may be, or the extra one of that name, opened as the run did."""
-    eval_tokens = read_json(run / "config.json")["config"]["eval_tokens"]
-    places = places_of_extra_set(run, name, also) if name else places_of_data(run, also)
-    for place, val in places:
-        as_the_run = {"run_dir": str(run), "eval_tokens": eval_tokens, "input_bin": place, "input_val_bin": val}
-        with contextlib.suppress(UserError, OSError):  # it has gone, or is other data now
-            yield Data(overridden(cfg, WITHOUT_A_MIXTURE | as_the_run))
+def cut_of(manifest: dict[str, Any] | None) -> dict[str, Any] | None:
+    """What `may_reach_into_training` needs of a manifest."""
+    if not manifest:
+        return None
+    return {
+        "source": manifest["source"]["name"],
+        "schema_version": manifest.get("schema_version"),
+        "val_documents": manifest["splits"].get("val", {}).get("documents", 0),
+    }
+
+
+def training_record(run: Path) -> list[dict[str, Any]]:
+    """For each set that a run was trained on: what its tokens are, and where they lay. Empty if that is unknown.
+
+    A fine-tuned run keeps its source's record in its lineage, as the source may be deleted, or replaced by another.
+    """
+    saved = read_json(run / "config.json")
+    facts = saved.get("data", {})
+    if not facts.get("surveys"):
+        return []
+
+    def entry(places: list[str], val: str, surveys: dict[str, Any], manifest: dict[str, Any] | None) -> dict[str, Any]:
+        return {
+            "places": places,
+            "input_val_bin": val,
+            "eval_tokens": saved["config"]["eval_tokens"],
+            "surveys": {split: survey for split, survey in surveys.items() if split != "extra"},
+            "cut": cut_of(manifest),
+        }
+
+    own = saved["config"] | saved.get("data_places", {})
+    record = [entry(places_of_data(run, saved), own["input_val_bin"], facts["surveys"], facts.get("manifest"))]
+    for extra, surveys in zip(facts.get("extra", []), facts["surveys"].get("extra", []), strict=True):
+        record.append(entry(places_of_extra_set(run, saved, extra["name"]), "", surveys, extra["manifest"]))
+    return record
+
+
+def candidates(run: Path, recorded: dict[str, Any], cfg: Any, also: Sequence[str] = ()) -> Iterator[Data]:
+    """What lies today where a set of the run's record may be, or at the places in `also`, opened as the run did."""
+    for place in without_repeats([*recorded["places"], *also]):
+        for val in dict.fromkeys([recorded["input_val_bin"], ""]):
+            as_the_run = {
+                "run_dir": str(run),
+                "eval_tokens": recorded["eval_tokens"],
+                "input_bin": place,
+                "input_val_bin": val,
+            }
+            with contextlib.suppress(UserError, OSError):  # it has gone, or is other data now
+                yield Data(overridden(cfg, WITHOUT_A_MIXTURE | as_the_run))
 
 
 def training_tokens(surveys: dict[str, Any], found: Iterator[Data]) -> Corpus | None:
@@ -76,23 +111,20 @@ def training_tokens(surveys: dict[str, Any], found: Iterator[Data]) -> Corpus | 
     return None
 
 
-def trained_sets(run: Path, cfg: Any, about: dict[str, Any], also: Sequence[str] = ()) -> Iterator[TrainedSet]:
+def trained_sets(source: dict[str, Any], cfg: Any, about: dict[str, Any], also: Sequence[str]) -> Iterator[TrainedSet]:
     """The sets that a run was trained on. Each is looked for where the run had it, and at the places in `also`.
 
-    cfg    any config of the present trainer
-    about  what the weights say of themselves
+    source  an entry of a lineage; before format 3 it had no record, so the run's folder must tell
+    cfg     any config of the present trainer
+    about   what the weights say of themselves
     """
-    first = read_json(run / "config.json").get("data", {})
-    if not first.get("surveys"):
-        yield TrainedSet(first, None)
-        return
-    extra = zip(first.get("extra", []), first["surveys"].get("extra", []), strict=True)
+    run = Path(source["folder"])
+    record = source["data"] if "data" in source else training_record(run)
+    if not record:
+        yield TrainedSet({}, None)
     its_tokenizer = overridden(cfg, {"vocab_size": about["vocab"], "tokenizer": about["tokenizer"], "bos_id": -1})
-    sets = [first]
-    for facts, surveys in extra:
-        sets.append(facts | {"surveys": surveys})
-    for recorded in sets:
-        found = candidates(run, its_tokenizer, also, recorded.get("name", ""))
+    for recorded in record:
+        found = candidates(run, recorded, its_tokenizer, also)
         yield TrainedSet(recorded, training_tokens(recorded["surveys"], found))
 
 
@@ -105,14 +137,14 @@ def may_reach_into_training(data: Data, ours: dict[str, Any] | None, recorded: d
     ours      the manifest of the validation tokens in `data`
     recorded  the field of that name in the run's TrainedSet
     """
-    theirs = recorded.get("manifest")
-    if not ours or not theirs or ours["source"]["name"] != theirs["source"]["name"]:
+    theirs = recorded.get("cut")
+    if not ours or not theirs or ours["source"]["name"] != theirs["source"]:
         return False
     if not data.files["val"] or "val" not in recorded["surveys"]:
         return True
     if same_tokens(data.facts["surveys"]["val"], recorded["surveys"]["val"]) or ours.get("own_validation"):
         return False
-    is_same_order = ours.get("schema_version") == theirs.get("schema_version")
+    is_same_order = ours.get("schema_version") == theirs["schema_version"]
     if not is_same_order:
         return True
-    return ours["splits"]["val"]["documents"] > theirs["splits"]["val"]["documents"]
+    return ours["splits"]["val"]["documents"] > theirs["val_documents"]

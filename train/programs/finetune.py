@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,13 @@ from torch import Tensor
 from harness.batches import Loader
 from harness.config import held_out_rows
 from harness.data import Data
-from harness.data_faults import holds_conversations, note_start
+from harness.data_faults import Start, holds_conversations, note_start, refuse_lost_tokens
 from harness.entry import start
-from harness.errors import UserError
+from harness.errors import MissingData, UserError
 from harness.program import Json, Program
 from harness.ranks import World
 from harness.recipes import as_a_recipe
+from harness.saved_files import has_saved
 from harness.vocabulary import OutsideVocabulary, UnknownTokenizer
 from programs.finetune_config import HAS_WARMUP, FineTuneConfig, recipe_for, refuse_another_shape
 from programs.finetune_weights import (
@@ -127,12 +129,18 @@ def refuse_unfit_for_chat(cfg: FineTuneConfig) -> None:
         raise UserError("rows cannot be held out of conversations: leave --mixture-rows out")
 
 
+def start_of(source: Source) -> Start:
+    """Once the submission has compared the validation text with the source's training tokens, a job can do without."""
+    was_compared = bool(os.environ.get("SLOWRUN_DATA_SHA256")) and not source.was_awaited
+    return Start(source.about, source.lineage, needs_their_tokens=not (was_compared or source.is_planned))
+
+
 def check_data(cfg: FineTuneConfig, source: Source, data: Data) -> None:
     has_chat_tokens = bool((data.manifest or {}).get("special_tokens"))
     check_tokens(source, data.tokenizer, data.vocab, room=CHAT_TOKENS if has_chat_tokens else 0)
     if holds_conversations(data):
         refuse_unfit_for_chat(cfg)
-    note_start(data, source.about, source.lineage)
+    note_start(data, start_of(source))
 
 
 class FineTuner(Trainer):
@@ -252,6 +260,10 @@ class FineTuning(Program):
     def open_data(self, cfg: FineTuneConfig) -> Data:
         try:
             data = super().open_data(cfg)
+        except MissingData:
+            if not has_saved(Path(cfg.run_dir)):
+                refuse_lost_tokens(cfg, start_of(self.source))
+            raise
         except UnknownTokenizer:  # its advice, a flag of the model's shape, would be refused
             check_tokens(self.source, "unknown", 0)
             raise

@@ -84,6 +84,8 @@ class FineTuneConfig(Config):
     init_sha256: str = opt("", "the digest of those weights; it is set for you")
     init_lr_factor: float = opt(0.5, "a factor on every learning rate; 1 if --lr-multiplier is given")
     init_optimizer: bool = opt(False, "go on from the optimizer's state in the source's last checkpoint")
+    init_data: str = opt("", "where the source's training tokens lie now; commas separate several places", free=True)
+    assume_unseen: bool = opt(False, "start although the source's training tokens cannot be checked", free=True)
     if not HAS_WARMUP:
         warmup_ratio: float = opt(0.0, "first part of the run, in which the learning rate rises", high=1)
 

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 from harness.errors import DamagedFile, UserError
 from harness.files import read_json, sha256_of, write_json
 from harness.saved_files import has_saved, newest_weights, read_header, run_folder_of
-from programs.awaited_source import PLANNED_DIGEST, awaited_folder, has_completed, planned_weights, take_copy
+from harness.trained_on import training_record
+from programs.awaited_source import (
+    AWAITED_RECORD,
+    PLANNED_DIGEST,
+    awaited_folder,
+    has_completed,
+    planned_weights,
+    take_copy,
+)
 
 INIT_RECORD = "init.json"  # in the fine-tuned run's folder
 ORIGIN_RECORD = "origin.json"  # beside a copy of the source's weights: where they are from
@@ -51,6 +59,7 @@ class Source:
                 "weights": os.path.relpath(path, folder),
                 "sha256": digest,
                 "steps": steps,
+                "data": training_record(folder),
             }
         return Source(given, str(path), about, shapes, [origin, *about.get("lineage", [])])
 
@@ -68,6 +77,11 @@ class Source:
     def is_planned(self) -> bool:
         """Whether its run has yet to complete, so that all this is only what the launcher expects of it."""
         return self.lineage[0]["sha256"].startswith(PLANNED_DIGEST)
+
+    @property
+    def was_awaited(self) -> bool:
+        """Whether its run had yet to complete when this one was submitted."""
+        return Path(self.given).with_name(AWAITED_RECORD).exists()
 
     def record_in(self, folder: Path) -> None:
         copy = Path(self.given)

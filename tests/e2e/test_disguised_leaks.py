@@ -1,0 +1,141 @@
+"""Validation text that is in training in another form, or that a source run has seen, never gives a verified loss."""
+
+import json
+import random
+import shutil
+import textwrap
+
+import pytest
+from support import BRIEF, metrics, prepare
+from support.preparing import EVERYTHING, jsonl, made, manifest_of, prose, put, texts_in
+from support.trained import train_here
+
+from data_prep.tokenizers import builtin
+
+QUICK = ["--max-train-steps=2", "--mg-every=0"]
+CLEAN = prose(60, seed=1)
+SENTENCES = prose(48, seed=2, words=8)
+PAGES = prose(5, seed=3, words=80)
+SUMS = [f"{a}+{b}={a + b}" for a in range(10, 22) for b in range(10, 22)]
+
+
+def grouped(rows, separator):
+    rows = random.Random(0).sample(rows, len(rows))
+    return [separator.join(rows[at : at + 6]) for at in range(0, len(rows), 6)]
+
+
+def in_order(rows, separator):
+    return [separator.join(rows[at : at + 6]) for at in range(0, len(rows), 6)]
+
+
+DISGUISES = {  # the validation documents, and their copies in training
+    "rows inside longer documents": (SENTENCES, grouped(SENTENCES, " ")),
+    "tiny rows as lines": (SUMS, grouped(SUMS, "\n")),
+    "documents cut into rows": (in_order(SENTENCES, " "), SENTENCES[::-1]),
+    "rows in another order": (SENTENCES, SENTENCES[::-1]),
+    "lines in other documents": (in_order(SENTENCES, "\n"), grouped(SENTENCES, "\n")),
+    "wrapped": (PAGES, [textwrap.fill(page, 30) for page in PAGES]),
+    "with other spaces and case": (PAGES, [page.replace(" ", " \t").title() for page in PAGES]),
+}
+
+
+@pytest.mark.parametrize("kind", DISGUISES)
+def test_prepare_data_leaves_the_copies_out(kind, tmp_path):
+    val, copies = DISGUISES[kind]
+    corpus = put(tmp_path / "corpus", {"train.jsonl": jsonl(copies + CLEAN), "val.jsonl": jsonl(val)})
+    out = made(corpus, tmp_path / "out", *EVERYTHING)
+    assert (texts_in(out, "train"), texts_in(out, "val")) == (CLEAN, val)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokenizer", ["gpt2", "bpe:600"])
+def test_whatever_the_tokenizer(tokenizer, box, tmp_path):
+    copies = [*grouped(SENTENCES, " "), *DISGUISES["wrapped"][1]]
+    corpus = put(tmp_path / "corpus", {"train.jsonl": jsonl(copies + CLEAN), "val.jsonl": jsonl(SENTENCES + PAGES)})
+    box("prepare_data", DATA_SOURCE=corpus, DATA_DIR=tmp_path / "out", TOKENIZER=tokenizer, TRAIN_TOKENS="all")
+    manifest = manifest_of(tmp_path / "out")
+    assert manifest["overlap_check"]["documents_left_out"] == len(copies)
+    assert manifest["splits"]["train"]["documents"] == len(CLEAN)
+
+
+def test_a_stray_row_and_a_row_that_is_a_template_cost_no_training_text(tmp_path):
+    licence = prose(1, seed=4, words=30)[0]
+    train = [f"{CLEAN[0]} {SENTENCES[0]}", *(f"{licence} {text}" for text in CLEAN[1:])]
+    corpus = put(tmp_path / "corpus", {"train.jsonl": jsonl(train), "val.jsonl": jsonl([licence, *SENTENCES])})
+    assert texts_in(made(corpus, tmp_path / "out", *EVERYTHING), "train") == train
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokenizer", ["bytes", "gpt2"])
+@pytest.mark.parametrize("kind", DISGUISES)
+def test_token_files_with_the_copies_are_refused(kind, tokenizer, box, tmp_path):
+    val, copies = DISGUISES[kind]
+    encode = builtin.load(tokenizer).encode
+    folder = put(tmp_path / "own", {"train.bin": encode(copies + CLEAN).tobytes(), "val.bin": encode(val).tobytes()})
+    assert "is also in the training tokens" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=folder)
+
+
+def prepared(folder, train, val):
+    corpus = put(folder.with_suffix(".text"), {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
+    return prepare(corpus, folder, "--train-tokens=all")
+
+
+@pytest.mark.slow
+def test_so_is_a_mixture_whose_other_set_has_the_rows(box, tmp_path):
+    first = prepared(tmp_path / "first", CLEAN, SENTENCES)
+    second = prepared(tmp_path / "second", SENTENCES[::-1], PAGES)
+    flags = [*BRIEF, f"--extra-data={second}", "--data-weights=1:1"]
+    assert "100% of the validation text of" in box.refuses("train_tiny", "--", *flags, DATA_DIR=first)
+
+
+@pytest.fixture
+def base(box, tmp_path):
+    """A run that was trained on CLEAN, data that is validated on some of that, and data that is not."""
+    train_here(prepared(tmp_path / "first", CLEAN, PAGES), box.runs / "base", *QUICK)
+    prepared(tmp_path / "seen", prose(60, seed=5), CLEAN[:9])
+    prepared(tmp_path / "new", prose(60, seed=6), prose(9, seed=7))
+    return box.runs / "base"
+
+
+@pytest.mark.slow
+def test_a_fine_tuning_needs_its_sources_tokens_wherever_they_are(box, base, tmp_path):
+    (tmp_path / "first").rename(tmp_path / "moved")
+    seen = {"INIT_FROM": "base", "DATA_DIR": tmp_path / "seen"}
+    message = box.refuses("train", **seen)
+    assert f"are no longer at {tmp_path}/first" in message and "--init-data" in message
+    assert "was trained on 100% of the validation text" in box.refuses("train", "--", "--init-data=moved", **seen)
+
+    box("train", "--", *QUICK, "--init-data=moved", INIT_FROM="base", DATA_DIR=tmp_path / "new", RUN_NAME="tuned")
+    assert "not checked" not in box("verify", "tuned").stdout
+    assert json.loads((box.runs / "tuned/config.json").read_text())["config"]["init_data"] == f"{tmp_path}/moved"
+
+
+@pytest.mark.slow
+def test_an_ancestor_counts_although_another_run_has_taken_its_place(box, base, tmp_path):
+    box("train", "--", *QUICK, INIT_FROM="base", DATA_DIR=tmp_path / "new", RUN_NAME="tuned")
+    shutil.rmtree(base)
+    for _ in ("deleted", "replaced"):
+        message = box.refuses("train", INIT_FROM="tuned", DATA_DIR=tmp_path / "seen")
+        assert "base, which this run starts from, was trained on 100%" in message
+        assert "base was trained on 100%" in box.refuses("eval", MODEL="tuned", DATA_DIR=tmp_path / "seen")
+        train_here(tmp_path / "new", base, *QUICK)
+
+
+@pytest.mark.slow
+def test_weights_without_a_record_need_the_users_word_which_verify_and_eval_repeat(box, base, tmp_path):
+    weights = put(tmp_path / "sent", {"model.safetensors": (base / "model.safetensors").read_bytes()})
+    shutil.copy(base / "trainer.py", weights)
+    settings = {"INIT_FROM": weights / "model.safetensors", "DATA_DIR": tmp_path / "new"}
+    assert "nothing says what sent" in box.refuses("train", **settings)
+
+    box("train", "--", *QUICK, "--assume-unseen", RUN_NAME="tuned", **settings)
+    assert metrics(box.runs / "tuned")["data"]["assumed_unseen"] == ["sent"]
+    assert "was not checked against that of sent" in box("verify", "tuned").stdout
+    box("eval", MODEL="tuned", DATA_DIR=tmp_path / "new", RUN_NAME="scored")
+    assert json.loads((box.runs / "scored/eval.json").read_text())["data"]["training_text"] == "unknown"
+
+
+@pytest.mark.slow
+def test_lost_tokens_are_noticed_before_the_new_data_is_there(box, base, tmp_path):
+    shutil.rmtree(tmp_path / "first")
+    assert "are no longer at" in box.refuses("train", INIT_FROM="base", DATA_DIR=tmp_path / "to_come")
