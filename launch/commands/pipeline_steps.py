@@ -81,7 +81,7 @@ class Layout:
     def take_up(self, step: Step, run: Run) -> None:
         """A step that has a run already: it is outdated, completed, still active, or to be resumed."""
         consent.require(run.folder)
-        points = state.states_of(run, patient=True)
+        points = resume.states_after_a_cancel(run)
         change = step_changes.change_since(run, step.request.definition, self.made_from(step))
         change = change or self.change_of_data(step, run, points)
         if change:

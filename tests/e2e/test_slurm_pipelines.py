@@ -67,6 +67,15 @@ def test_it_is_queued_whole_or_not_at_all_and_cancelled_and_continued_as_one(box
     assert states(box) == ["completed"] * 3 and starts(box, "p.b") == [["new"]] and len(starts(box, "p.a")) == 2
 
 
+def test_submitted_straight_after_a_cancel_it_waits_for_the_jobs_to_end(box, cluster):
+    write_pipeline(box, step("a", SBATCH_ARGS="--begin=now+1hour"))
+    box("p.toml")
+    cancelled = cluster.queue()
+    box("cancel", "p", PATH=cluster.wrapped(box.folder, "scancel", '(sleep 5; $REAL "$@") &>/dev/null &'))
+    assert "waiting for the cancelled job" in box("p.toml").stdout
+    assert cluster.queue() and set(cluster.queue()).isdisjoint(cancelled)
+
+
 def test_a_fine_tuning_waits_for_its_source_also_after_a_resume(box, cluster, data):
     box.env["DATA_DIR"] = data
     box("train_tiny", "--", *FLAGS, "--max-train-steps=4", RUN_NAME="base", SBATCH_ARGS="--begin=now+1hour")
