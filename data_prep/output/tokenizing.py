@@ -13,7 +13,7 @@ from ..common import ALL, BadSource, Source, Unit, batches, documents_of, say
 from ..overlap import whole_documents
 from ..progress import Progress
 from ..request import NO_OWN_VALIDATION, VALIDATION_SHARE, Request
-from ..sources.conversations import system_message_alone
+from ..sources.conversations import system_message_alone, without_system_message
 from ..sources.download import refuse_if_short
 from ..tokenizers.builtin import Tokenizer
 from ..tokenizers.tokenizer_spec import bpe_size
@@ -139,26 +139,31 @@ class Tokenization:
             self.source.notes[f"{split} compared"] = note
         return documents_within(tokens, wanted)
 
-    def system_messages(self, units: list[Unit], blocks: Iterable[np.ndarray]) -> list[np.ndarray]:
-        """Their tokens. `blocks` are the first conversations of these units, in which they cannot be told apart."""
+    def first_conversations(self, units: list[Unit], blocks: Iterable[np.ndarray]) -> list[str]:
+        """`blocks` are the tokens of the first ones of these units, in which a system message cannot be told apart."""
         count = sum(int(np.count_nonzero(block == self.tokenizer.bos)) for block in blocks)
-        documents = itertools.islice(documents_of(units), count)
-        messages = dict.fromkeys(filter(None, map(system_message_alone, documents)))
-        return [self.tokenizer.encode(batch) for batch in batches(messages)]
+        return list(itertools.islice(documents_of(units), count))
+
+    def encode_distinct(self, documents: Iterable[str | None]) -> list[np.ndarray]:
+        distinct = dict.fromkeys(filter(None, documents))
+        return [self.tokenizer.encode(batch) for batch in batches(distinct)]
 
     def select(self, val: Iterable[np.ndarray], val_units: list[Unit], start: int, budget: int) -> Selection:
         """`val` is the start of `val_units`."""
         args = self.args
-        test: Iterable[np.ndarray] = self.own_text("test")
+        held_out = [val, self.own_text("test")]
         harmless = []
-        if args.holds_conversations:  # different ones may share a long system message, which is never scored
-            val = list(val)
-            test = list(test)
-            harmless = self.system_messages(val_units, val) + self.system_messages(self.source.test_units, test)
+        if args.holds_conversations:
+            val, test = map(list, held_out)
+            documents = self.first_conversations(val_units, val)
+            documents += self.first_conversations(self.source.test_units, test)
+            # A system message is never scored. Different conversations may share one, and a repeat may have another.
+            harmless = self.encode_distinct(map(system_message_alone, documents))
+            held_out = [val, test, self.encode_distinct(map(without_system_message, documents))]
         decontamination = Decontamination(
             self.fill_training, start, budget, args.workers, self.progress, args.holds_conversations
         )
-        return decontamination.run([val, test], self.tokenizer, harmless)
+        return decontamination.run(held_out, self.tokenizer, harmless)
 
     def note_repeats(self, selection: Selection) -> None:
         if selection.documents_left_out:

@@ -114,7 +114,7 @@ def standard_form(messages: list[Any]) -> list[Message]:
         raise Malformed("it has no assistant message, and so nothing to train on")
     if system:
         turns[0]["content"] = f"{system['content']}\n\n{turns[0]['content']}"
-        turns[0]["system_length"] = len(system["content"])  # in characters, for `system_message_alone`
+        turns[0]["system_length"] = len(system["content"])  # in characters, by which it is cut off again
     return turns
 
 
@@ -134,6 +134,15 @@ def system_message_alone(document: str) -> str | None:
         return None
     system = {"role": "system", "content": first["content"][: first["system_length"]]}
     return as_document([system, *exchange("", "")])
+
+
+def without_system_message(document: str) -> str | None:
+    """The rest of a conversation. None if it has no system message."""
+    first, *others = turns_in(document)
+    if not first.get("system_length"):
+        return None
+    question = {"role": "user", "content": first["content"][first["system_length"] :].removeprefix("\n\n")}
+    return as_document([question, *others])
 
 
 def texts_in(turns: list[Message]) -> list[str]:

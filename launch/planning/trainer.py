@@ -185,11 +185,21 @@ def pin_data_flags(draft: Draft, run: Description, data: str) -> None:
             draft.flags.append(f"{flag}={path}")
     if run.extra_data:
         draft.flags = with_extra_data(draft.flags, run)
-    given = last_value(draft.flags, "--init-data")
+    pin_places(draft, "--init-data")
+
+
+def absolute(path: str) -> str:
+    if not path or "://" in path:
+        return path
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def pin_places(draft: Draft, flag: str) -> None:
+    """For a flag that has commas between its paths."""
+    given = last_value(draft.flags, flag)
     if given:
-        places = [place.strip() for place in given.split(",") if place.strip()]
-        places = [place if "://" in place else os.path.abspath(os.path.expanduser(place)) for place in places]
-        draft.flags = [*without(draft.flags, "--init-data"), f"--init-data={','.join(places)}"]
+        places = [absolute(place.strip()) for place in given.split(",")]
+        draft.flags = [*without(draft.flags, flag), f"{flag}={','.join(places)}"]
 
 
 def with_extra_data(flags: list[str], run: Description) -> list[str]:

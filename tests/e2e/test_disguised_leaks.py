@@ -5,12 +5,16 @@ import random
 import shutil
 import textwrap
 
+import numpy as np
 import pytest
 from support import BRIEF, metrics, prepare
 from support.preparing import EVERYTHING, jsonl, made, manifest_of, prose, put, texts_in
 from support.trained import train_here
 
+import train_gpt as gpt
 from data_prep.tokenizers import builtin
+from harness.data import Data
+from harness.data_faults import leak_between
 
 QUICK = ["--max-train-steps=2", "--mg-every=0"]
 CLEAN = prose(60, seed=1)
@@ -107,7 +111,14 @@ def test_a_fine_tuning_needs_its_sources_tokens_wherever_they_are(box, base, tmp
 
     box("train", "--", *QUICK, "--init-data=moved", INIT_FROM="base", DATA_DIR=tmp_path / "new", RUN_NAME="tuned")
     assert "not checked" not in box("verify", "tuned").stdout
-    assert json.loads((box.runs / "tuned/config.json").read_text())["config"]["init_data"] == f"{tmp_path}/moved"
+    assert "base was trained on 100%" in box.refuses("eval", MODEL="tuned", DATA_DIR=tmp_path / "seen")
+    assert "nor at" in box.refuses("train", "--", "--init-data=mistyped", **seen)
+
+    scoring = {"MODEL": "base", "DATA_DIR": tmp_path / "new", "RUN_NAME": "scored"}
+    assert "name their place as --training-data" in box.refuses("eval", **scoring)
+    box("eval", "--", "--training-data=moved", **scoring)
+    scored = json.loads((box.runs / "scored/eval.json").read_text())["data"]
+    assert (scored["path"], scored["training_text"]) == (f"{tmp_path}/new", "absent")
 
 
 @pytest.mark.slow
@@ -139,3 +150,89 @@ def test_weights_without_a_record_need_the_users_word_which_verify_and_eval_repe
 def test_lost_tokens_are_noticed_before_the_new_data_is_there(box, base, tmp_path):
     shutil.rmtree(tmp_path / "first")
     assert "are no longer at" in box.refuses("train", INIT_FROM="base", DATA_DIR=tmp_path / "to_come")
+
+
+# Sliding windows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "stride"), [(64, 1), (128, 16), (128, 64)])
+def test_windows_over_one_text_that_were_split_at_random_are_refused(width, stride, box, tmp_path):
+    ids = np.random.default_rng(0).integers(65, size=1000 * stride + width)
+    windows = np.lib.stride_tricks.sliding_window_view(ids, width)[::stride]
+    flags = ["train_tiny", "--", *BRIEF, "--vocab-size=65"]
+
+    def save(train, val):
+        np.save(tmp_path / "train.npy", np.ascontiguousarray(train))
+        np.save(tmp_path / "val.npy", np.ascontiguousarray(val))
+
+    shuffled = np.random.default_rng(1).permutation(windows)
+    save(shuffled[100:], shuffled[:100])
+    assert "is also in the training tokens" in box.refuses(*flags, DATA_DIR=tmp_path)
+    save(windows[:800], windows[900:])
+    box(*flags, DATA_DIR=tmp_path, DRY_RUN=1)
+
+
+# Conversations
+
+QUESTIONS = prose(340, seed=8, words=7)
+PAIRS = list(zip(QUESTIONS, prose(340, seed=9, words=7), strict=True))
+
+
+def chats(pairs, system):
+    roles = ("system", "user", "assistant")
+    rows = []
+    for pair in pairs:
+        messages = [{"role": role, "content": content} for role, content in zip(roles, (system, *pair), strict=True)]
+        rows.append(json.dumps({"messages": messages}) + "\n")
+    return "".join(rows)
+
+
+def opened(folder):
+    return Data(gpt.Config(input_bin=str(folder)))
+
+
+def prepared_chats(folder, train, val, *flags):
+    corpus = put(folder.with_suffix(".text"), {"train.jsonl": train, "val.jsonl": val})
+    return made(corpus, folder, *EVERYTHING, *flags)
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "gpt2"])
+def test_a_conversation_under_another_system_prompt_is_a_repeat(tokenizer, tmp_path):
+    train = chats(PAIRS, "You are a concise assistant.")
+    val = chats(PAIRS[:40], "You are a helpful assistant.")
+    manifest = manifest_of(prepared_chats(tmp_path / "out", train, val, f"--tokenizer={tokenizer}"))
+    assert (manifest["overlap_check"]["documents_left_out"], manifest["splits"]["train"]["documents"]) == (40, 300)
+
+
+@pytest.mark.slow
+def test_replies_that_the_source_has_read_as_text_are_refused(box, tmp_path):
+    texts = [f"Question: {question}\nAnswer: {answer}" for question, answer in PAIRS[:100]]
+    train_here(
+        prepared(tmp_path / "first", texts, PAGES),
+        box.runs / "base",
+        *QUICK,
+        "--seq-len=256",
+        "--total-batch-size=1024",
+    )
+    seen = prepared_chats(tmp_path / "seen", chats(PAIRS[100:], "Hi."), chats(PAIRS[:40], "Hi."))
+    assert "was trained on 100% of the validation text" in box.refuses("train", INIT_FROM="base", DATA_DIR=seen)
+
+
+LABELLED = [
+    (f"{question} {PAGES[1]}", "positive" if number % 2 else "negative") for number, question in enumerate(QUESTIONS)
+]
+
+
+@pytest.mark.parametrize("pairs", [PAIRS, LABELLED], ids=["answers", "labels after a long instruction"])
+def test_two_sets_may_share_their_prompts(pairs, tmp_path):
+    first = prepared_chats(tmp_path / "first", chats(pairs[:100], PAGES[0]), chats(pairs[100:140], PAGES[0]))
+    second = prepared_chats(tmp_path / "second", chats(pairs[140:300], PAGES[0]), chats(pairs[300:], PAGES[0]))
+    assert not leak_between(opened(first), opened(second))
+
+
+def test_but_not_their_conversations_although_the_replies_are_labels(tmp_path):
+    pairs = [(question, "yes") for question in QUESTIONS]
+    first = prepared_chats(tmp_path / "first", chats(pairs[:100], PAGES[0]), chats(pairs[100:140], PAGES[0]))
+    second = prepared_chats(tmp_path / "second", chats(pairs[130:300], PAGES[0]), chats(pairs[300:], PAGES[0]))
+    assert "25% of the validation text" in leak_between(opened(first), opened(second))

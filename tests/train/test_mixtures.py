@@ -190,8 +190,8 @@ def test_a_run_knows_its_extra_sets_afterwards(sets, mixed_run, tmp_path):
 
     cfg, seen = open_set(write_set(tmp_path / "seen", documents_of("math", 99), documents_of("code", 300)[:100]))
     saved = SavedModel.open(mixed_run)
-    assert find_training_text(saved, seen, [], "").verdict == "found"
-    assert find_training_text(saved, open_set(sets / "code")[1], [], "").verdict == "absent"
+    assert find_training_text(saved, seen, [], []).verdict == "found"
+    assert find_training_text(saved, open_set(sets / "code")[1], [], []).verdict == "absent"
     note_start(seen, Start(saved.about, [{"run": "run", "folder": str(mixed_run)}], needs_their_tokens=True))
     with pytest.raises(UserError, match="run, which this run starts from, was trained on 100% of the validation text"):
         admit_data(cfg, seen)

@@ -23,6 +23,7 @@ from harness.errors import MissingData, UserError
 from harness.files import read_json
 from harness.flags import Parser
 from harness.kernels import DTYPES
+from harness.trained_on import places_in
 from harness.vocabulary import UNKNOWN, UnknownTokenizer, recorded_surveys, same_tokens
 from inference.conversation import ChatFormat
 from inference.saved_model import SavedModel
@@ -73,6 +74,12 @@ def make_parser() -> Parser:
         "--same-tokenizer",
         action="store_true",
         help="trust that tokens without a manifest are of the model's tokenizer",
+    )
+    add(
+        "--training-data",
+        metavar="PLACES",
+        default="",
+        help="where the model's training tokens lie now, if they have moved; commas separate several places",
     )
     add("--allow-training-text", action="store_true", help="score even text that the model was trained on")
     add("--text", metavar="FILE", type=Path, help="score this file of plain text in place of the validation tokens")
@@ -399,7 +406,8 @@ def check_unseen(args: argparse.Namespace, subject: Subject, loss_data: LossData
         return "unknown"
     if was_admitted or args.unseen == loss_data.about["sha256"]:
         return "absent"
-    verdict, why = find_training_text(subject.saved, loss_data.data, loss_data.documents, args.input_bin)
+    places = [*places_in(args.training_data), args.input_bin]
+    verdict, why = find_training_text(subject.saved, loss_data.data, loss_data.documents, places)
     if verdict == "found" and not args.allow_training_text:
         raise UserError(
             f"the loss on {loss_data.about['path']} would be too low, as {why}. Score it on its own validation "
@@ -407,8 +415,8 @@ def check_unseen(args: argparse.Namespace, subject: Subject, loss_data: LossData
         )
     if verdict == "gone" and not args.allow_training_text:
         raise UserError(
-            f"{loss_data.about['path']} may be text that the model was trained on, and {why} to compare with: "
-            "put them back or name their place as DATA_DIR, or add --allow-training-text to score it unchecked"
+            f"{loss_data.about['path']} may be text that the model was trained on, and {why}: "
+            "put them back or name their place as --training-data, or add --allow-training-text to score it unchecked"
         )
     if verdict == "found":
         subject.notes.append(f"this is training text: {why}")

@@ -13,8 +13,8 @@ import numpy as np
 
 from harness.corpus import Corpus
 from harness.data import Data
-from harness.overlap import find_overlap, spelling_for
-from harness.token_formats import Shard
+from harness.leaks import corpus_of, find_leak
+from harness.overlap import spelling_for
 from harness.trained_on import may_reach_into_training, trained_sets
 from inference.saved_model import SavedModel
 from train_gpt import Config
@@ -28,40 +28,39 @@ class Finding(NamedTuple):
     why: str = ""
 
 
+def encoded(text: str, encode: Callable[[str], list[int]]) -> np.ndarray:
+    pieces = (text[at : at + ENCODED_AT_ONCE] for at in range(0, len(text), ENCODED_AT_ONCE))
+    return np.concatenate([np.array(encode(piece), np.int64) for piece in pieces])
+
+
 def as_corpus(documents: Sequence[str], encode: Callable[[str], list[int]], bos: int) -> Corpus:
-    ids = []
-    for text in filter(None, documents):
-        ids.append(np.array([bos], np.uint32))
-        pieces = (text[at : at + ENCODED_AT_ONCE] for at in range(0, len(text), ENCODED_AT_ONCE))
-        ids += [np.array(encode(piece), np.uint32) for piece in pieces]
-    tokens = np.concatenate([np.empty(0, np.uint32), *ids])
-    return Corpus([Shard("the text", len(tokens), lambda start, stop: tokens[start:stop])])
+    return corpus_of([encoded(text, encode) for text in documents if text], bos)
 
 
-def find_training_text(saved: SavedModel, data: Data | None, documents: Sequence[str], place: str) -> Finding:
-    """Among the documents, or without any in the data's validation tokens. The training tokens may be at `place`."""
+def find_training_text(
+    saved: SavedModel, data: Data | None, documents: Sequence[str], places: Sequence[str]
+) -> Finding:
+    """Among the documents, or without any in the data's validation tokens. The training tokens may be at `places`."""
     sources = [{"run": saved.folder.name, "folder": saved.folder}, *saved.about.get("lineage", [])]
     bos = saved.about["bos"]
+    manifest = data.manifest_of("val" if data.files["val"] else "train") if data else None
     scored = None
     finding = Finding("absent")
-    sets = (
-        (source["run"], each) for source in sources for each in trained_sets(source, Config(), saved.about, [place])
-    )
+    sets = ((source["run"], each) for source in sources for each in trained_sets(source, Config(), saved.about, places))
     for run, (recorded, trained) in sets:
         if not trained:
-            split = "val" if data and data.files["val"] else "train"
-            if data and may_reach_into_training(data, data.manifest_of(split), recorded):
+            if data and may_reach_into_training(data, manifest, recorded):
                 why = f"{run} was trained on another cut of the same source, which is no longer there to compare"
                 return Finding("found", why)
             if recorded:
-                finding = Finding("gone", f"the training tokens of {run} are not at hand")
+                finding = Finding("gone", f"the training tokens of {run} are not at hand at {recorded['places'][0]}")
             elif finding.verdict != "gone":
                 finding = Finding("unknown", f"{run} has no record of its training tokens")
             continue
         if not scored:
             scored = data.val if data and not documents else as_corpus(documents, saved.codec().encode, bos)
         spelling = spelling_for(saved.about["tokenizer"], saved.about["vocab"], bos, saved.tokenizer_json())
-        overlap = find_overlap(scored, trained, spelling)
+        overlap = find_leak(scored, trained, spelling, manifest)
         if overlap.is_leak:
             return Finding("found", f"{run} was trained on {overlap.share:.0%} of it, in {overlap.file}")
     return finding

@@ -18,13 +18,13 @@ from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
+from harness.leaks import find_leak
 from harness.mixtures import extra_places
-from harness.overlap import Overlap, find_overlap, spelling_for
+from harness.overlap import Overlap, spelling_for
 from harness.saved_files import has_saved
 from harness.splits import by_split, split_of
-from harness.token_files import absolute
 from harness.token_formats import PREPARE
-from harness.trained_on import TrainedSet, may_reach_into_training, trained_sets
+from harness.trained_on import TrainedSet, may_reach_into_training, places_in, trained_sets
 
 FILLER_RUN = 256  # tokens
 ZEROS_RUN = 4 * FILLER_RUN
@@ -156,7 +156,7 @@ def stored_tokenizer(data: Data) -> bytes | None:
 def validation_in(data: Data, trained: Corpus) -> Overlap:
     """`trained` holds tokens of the same tokenizer."""
     spelling = spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
-    return find_overlap(data.val, trained, spelling)
+    return find_leak(data.val, trained, spelling, manifests_of(data)[-1])
 
 
 def leak_fault(data: Data) -> str:
@@ -199,16 +199,19 @@ def note_start(data: Data, start: Start) -> None:
     vars(data)["starts_from"] = start
 
 
+def named_places(cfg: Any) -> list[str]:
+    return places_in(getattr(cfg, "init_data", ""))
+
+
 def sets_behind(cfg: Any, start: Start) -> Iterator[tuple[str, TrainedSet]]:
     """Each set that the first weights were trained on, with the name of the run that was."""
-    named = [absolute(place.strip()) for place in getattr(cfg, "init_data", "").split(",")]
-    places = [*named, cfg.input_bin, *extra_places(cfg).values()]
+    places = [*named_places(cfg), cfg.input_bin, *extra_places(cfg).values()]
     for source in start.lineage:
         for trained in trained_sets(source, cfg, start.about, places):
             yield source["run"], trained
 
 
-def cannot_compare(source: str, trained: TrainedSet) -> str:
+def cannot_compare(cfg: Any, source: str, trained: TrainedSet) -> str:
     """`source` is the name of the run that was trained on that set."""
     assume = "If you are sure that it never saw the validation text, add --assume-unseen"
     if not trained.recorded:
@@ -216,10 +219,10 @@ def cannot_compare(source: str, trained: TrainedSet) -> str:
             f"nothing says what {source}, which this run starts from, was trained on, so the loss may be too low: "
             f"give INIT_FROM weights that lie in their run's folder. {assume}"
         )
+    searched = ", nor at ".join([trained.recorded["places"][0], *named_places(cfg)])
     return (
-        f"the training tokens of {source}, which this run starts from, are no longer at "
-        f"{trained.recorded['places'][0]}, so the loss cannot be checked against them: "
-        f"put them back, or name their place as --init-data. {assume}"
+        f"the training tokens of {source}, which this run starts from, are no longer at {searched}, so the loss cannot "
+        f"be checked against them: put them back, or name their place as --init-data. {assume}"
     )
 
 
@@ -232,12 +235,18 @@ def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
                 "hold the validation text: name that data's place as --init-data, or give --input-val-bin other text"
             )
         return ""
+    theirs = trained.recorded["surveys"]
+    if "val" in theirs and all(theirs[split] == data.facts["surveys"].get(split) for split in ("train", "val")):
+        return ""  # it is this very set, which has a check of its own
     overlap = validation_in(data, trained.tokens)
     if not overlap.is_leak:
         return ""
+    fix = "give --input-val-bin other text"
+    if getattr(data, "name", ""):
+        fix = f"leave the set {data.name} out, or prepare it with other validation text"
     return (
         f"{source}, which this run starts from, was trained on {overlap.share:.0%} of the validation "
-        f"text (in {overlap.file}), so the loss would be too low: give --input-val-bin other text"
+        f"text (in {overlap.file}), so the loss would be too low: {fix}"
     )
 
 
@@ -256,7 +265,7 @@ def inherited_leak(cfg: Any, data: Data) -> str:
         if getattr(cfg, "assume_unseen", False):
             data.facts["assumed_unseen"] = list(dict.fromkeys([*data.facts.get("assumed_unseen", []), source]))
         elif start.needs_their_tokens:
-            return cannot_compare(source, trained)
+            return cannot_compare(cfg, source, trained)
     return ""
 
 
@@ -267,7 +276,7 @@ def refuse_lost_tokens(cfg: Any, start: Start) -> None:
     to_come = {cfg.input_bin, *extra_places(cfg).values()}
     for source, trained in sets_behind(cfg, start):
         if not trained.tokens and to_come.isdisjoint(trained.recorded.get("places", [])):
-            raise UserError(cannot_compare(source, trained))
+            raise UserError(cannot_compare(cfg, source, trained))
 
 
 def faults_of(cfg: Any, data: Data) -> list[str]:

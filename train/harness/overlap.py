@@ -43,6 +43,9 @@ class Overlap:
     file: str  # of the other corpus, where most was found
 
 
+NO_OVERLAP = Overlap(0.0, False, "")
+
+
 @functools.cache
 def spelling_for(tokenizer: str, vocab: int, bos: int, stored: bytes | None) -> Spelling:
     """`stored` is the tokenizer.json of the data or the run, if it has one."""
@@ -200,13 +203,16 @@ class Search:
         return Overlap(share, is_leak, self.other.shards[shard_index].name)
 
 
+def is_read_through(corpus: Corpus) -> bool:
+    return corpus.length <= (REMOTE_SCAN_LIMIT if corpus.remote else SCAN_LIMIT)
+
+
 def find_overlap(corpus: Corpus, other: Corpus, spelling: Spelling) -> Overlap:
     """How much of `corpus` stands in `other`."""
     if not corpus.length or not other.length:
-        return Overlap(0.0, False, "")
+        return NO_OVERLAP
     search = Search(corpus, other, spelling)
-    scan_limit = REMOTE_SCAN_LIMIT if other.remote else SCAN_LIMIT
-    if other.length <= scan_limit:
+    if is_read_through(other):
         search.read_through()
     else:
         search.probe()

@@ -22,7 +22,7 @@ from harness.config import RunConfig, flag, is_free
 from harness.data import Data
 from harness.errors import UserError
 from harness.files import FORMAT_VERSION, as_json, atomic, read_json, write_json
-from harness.forks import changes_in_data
+from harness.forks import FIXED, changes_in_data
 from harness.mixtures import extra_places, spelled
 from harness.older_formats import has_old_recipes, settings_then
 from harness.ranks import World
@@ -174,12 +174,11 @@ def refuse_changes(cfg: RunConfig, data: Data) -> None:
         return
     now = as_json(asdict(cfg))
     before = as_json(asdict(type(cfg)())) | settings_then(saved["config"], now)
-    changes = []
-    for setting in fields(cfg):
-        name = setting.name
-        if not is_free(setting) and before[name] != now[name]:
-            changes.append(f"{flag(name)} was {before[name]}, now {now[name]}")
+    changed = [its.name for its in fields(cfg) if not is_free(its) and before[its.name] != now[its.name]]
+    changes = [f"{flag(name)} was {before[name]}, now {now[name]}" for name in changed]
     fix = f"branch off it: bash submit.sh fork {shlex.quote(str(folder))} -- FLAGS"
+    if {*FIXED, *cfg.fixed_in_a_fork()}.intersection(changed):
+        fix = "start a new run"
     if data_changes := changes_in_data(saved, data):
         fix = "train on from its weights in a new run, with INIT_FROM"
     if changes or data_changes:

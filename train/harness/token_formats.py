@@ -76,6 +76,7 @@ class Shard(NamedTuple):
     name: str
     length: int
     read: Callable[[int, int], np.ndarray]  # from, to
+    row_length: int = 0  # of a 2-D array, whose rows are laid end to end
 
 
 def damaged(name: str, why: str) -> UserError:
@@ -103,6 +104,10 @@ def array_shard(file: File, dtype: Any, offset: int, length: int) -> Shard:
     return Shard(file.name, length, read)
 
 
+def row_length_in(shape: tuple[int, ...]) -> int:
+    return shape[-1] if len(shape) > 1 else 0
+
+
 def unshuffle_old_layout(saved: dict[str, Any], split: str) -> np.ndarray:
     """Slowrun's old files hold rows that were shuffled with a seed that is not stored."""
     chunks = []
@@ -123,16 +128,17 @@ def torch_shard(file: File) -> Shard:
     try:
         saved = torch.load(file.name, map_location="cpu", weights_only=True, mmap=file.read(0, 2) == b"PK")
         if not isinstance(saved, dict):
-            tokens = saved.numpy().ravel()
+            array = saved.numpy()
         elif "chunks" in saved:
-            tokens = unshuffle_old_layout(saved, split_of(file.name))
+            array = unshuffle_old_layout(saved, split_of(file.name))
         else:
-            tokens = saved["tokens"].numpy().ravel()
+            array = saved["tokens"].numpy()
     except Exception:  # a bad archive can raise nearly anything
         raise damaged(file.name, "it holds neither Slowrun's data nor a tensor (objects are never unpickled)") from None
+    tokens = array.ravel()
     if tokens.dtype.kind not in "iu":
         raise UserError(f"{file.name} holds {tokens.dtype} values, not token ids. Make tokens with: {PREPARE}")
-    return Shard(file.name, len(tokens), lambda start, stop: tokens[start:stop])
+    return Shard(file.name, len(tokens), lambda start, stop: tokens[start:stop], row_length_in(array.shape))
 
 
 def megatron_shard(file: File, index: File) -> Shard:
@@ -163,7 +169,7 @@ def numpy_shard(file: File, head: bytes) -> Shard:
         raise damaged(file.name, "its .npy header cannot be read") from None
     if by_column:
         raise UserError(f"{file.name} is in Fortran order: save numpy.ascontiguousarray of it instead")
-    return array_shard(file, dtype, stream.tell(), math.prod(shape))
+    return array_shard(file, dtype, stream.tell(), math.prod(shape))._replace(row_length=row_length_in(shape))
 
 
 def packed_shard(file: File, head: bytes) -> Shard:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
 from harness.mixtures import WITHOUT_A_MIXTURE, parse_places
+from harness.token_files import absolute
 from harness.vocabulary import same_tokens
 
 
@@ -31,6 +33,11 @@ def submissions_of(run: Path) -> list[dict[str, Any]]:
 def without_repeats(places: list[Any]) -> list[str]:
     """The places that are not empty, each once, in their order."""
     return [place for place in dict.fromkeys(places) if place]
+
+
+def places_in(text: str) -> list[str]:
+    """The absolute places in a flag's value, which has commas between them."""
+    return without_repeats([absolute(place.strip()) for place in text.split(",")])
 
 
 def places_of_data(run: Path, saved: dict[str, Any]) -> list[str]:
@@ -84,6 +91,15 @@ def training_record(run: Path) -> list[dict[str, Any]]:
     for extra, surveys in zip(facts.get("extra", []), facts["surveys"].get("extra", []), strict=True):
         record.append(entry(places_of_extra_set(run, saved, extra["name"]), "", surveys, extra["manifest"]))
     return record
+
+
+def with_places(lineage: list[dict[str, Any]], places: list[str]) -> list[dict[str, Any]]:
+    """The lineage, with more places at which its runs' tokens may lie."""
+    amended = copy.deepcopy(lineage)
+    for source in amended:
+        for recorded in source.get("data", []):
+            recorded["places"] = without_repeats([*recorded["places"], *places])
+    return amended
 
 
 def candidates(run: Path, recorded: dict[str, Any], cfg: Any, also: Sequence[str] = ()) -> Iterator[Data]:

@@ -29,6 +29,7 @@ from harness.program import Json, Program
 from harness.ranks import World
 from harness.recipes import as_a_recipe
 from harness.saved_files import has_saved
+from harness.trained_on import places_in, with_places
 from harness.vocabulary import OutsideVocabulary, UnknownTokenizer
 from programs.finetune_config import HAS_WARMUP, FineTuneConfig, recipe_for, refuse_another_shape
 from programs.finetune_weights import (
@@ -152,6 +153,7 @@ class FineTuner(Trainer):
         if not holds_conversations(self.data):  # only packing tells how many rows those fill
             check_sizes(cfg, init, self.data.train.length, self.data.val.length)
         self.init = init
+        self.lineage = with_places(init.lineage, places_in(cfg.init_data))  # so that they need not be named again
         self.schedule_class: Any = functools.partial(FineTuneSchedule, init)
 
     def make_loader(self) -> Loader:
@@ -215,13 +217,13 @@ class FineTuner(Trainer):
             world.say(f"note: {self.init.name} has no state that fits these, so theirs starts fresh: {listed(fresh)}")
 
     def about(self) -> dict[str, Any]:
-        about = super().about() | {"lineage": self.init.lineage}
+        about = super().about() | {"lineage": self.lineage}
         if not about.get("special_tokens"):  # text does not name the chat tokens that the source has
             about["special_tokens"] = self.init.about.get("special_tokens", {})
         return about
 
     def report(self, status: str, **more: Any) -> None:
-        lineage = self.init.lineage
+        lineage = self.lineage
         is_warm = bool(self.schedule.earlier_steps)
         super().report(status, init_from=lineage[0], lineage=lineage, optimizer_warm_start=is_warm, **more)
 

@@ -60,12 +60,6 @@ class Work:
     runs_code: bool = False
 
 
-def absolute(path: str) -> str:
-    if not path or "://" in path:
-        return path
-    return os.path.abspath(os.path.expanduser(path))
-
-
 def is_on_volume(draft: Draft, path: str) -> bool:
     return draft.traits.has_volume and Path(path).is_relative_to(draft.site.kubernetes.mount)
 
@@ -83,8 +77,9 @@ def pin_paths(draft: Draft) -> None:
     for flag in ("--text", "--input-bin", "--input-val-bin", "--questions", "--chat-data"):
         path = trainer.last_value(draft.flags, flag)
         if path:
-            draft.flags = [*trainer.without(draft.flags, flag), f"{flag}={absolute(path)}"]
-    draft.pin(EVAL_BUNDLE=absolute(draft.settings["EVAL_BUNDLE"]))
+            draft.flags = [*trainer.without(draft.flags, flag), f"{flag}={trainer.absolute(path)}"]
+    trainer.pin_places(draft, "--training-data")
+    draft.pin(EVAL_BUNDLE=trainer.absolute(draft.settings["EVAL_BUNDLE"]))
 
 
 def find_model(draft: Draft) -> FoundModel | None:
@@ -95,8 +90,8 @@ def find_model(draft: Draft) -> FoundModel | None:
         return None
     name = given.removeprefix("hf:")
     if name != given:
-        if os.path.isdir(absolute(name)):
-            draft.pin(MODEL=f"hf:{absolute(name)}")
+        if os.path.isdir(trainer.absolute(name)):
+            draft.pin(MODEL=f"hf:{trainer.absolute(name)}")
         return None
     if not can_see(draft, given):
         return None
