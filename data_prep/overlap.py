@@ -129,7 +129,7 @@ class Matches:
     is_short: np.ndarray  # too short to have been more than a heading or a phrase
     shared: SharedPassages  # without templates
     rows: list[SharedRows]  # by held-out split, without templates
-    lines: list[SharedRows]  # by held-out split
+    lines: list[SharedRows]  # likewise
 
 
 def template_frequency(document_count: int) -> float:
@@ -141,24 +141,27 @@ class SplitRows:
     """One held-out split, compared row by row."""
 
     def __init__(self, text: Text, training: Text, frequency: float) -> None:
-        """A row is a template if `frequency` different documents of `training` have it."""
+        """A row or a line is a template if `frequency` different documents have it."""
         self.held = HeldRows(text)
-        found = self.held.copied_rows(training)
-        owners = training.owners(found.places)
-        digests = training.digests(training.documents)[owners]
-        pairs = np.unique(np.stack([found.held.starts, digests.view(np.int64)]), axis=1)  # (2, different pairs)
-        starts, counts = np.unique(pairs[0], return_counts=True)
-        self.template_starts = starts[counts >= frequency]
+        digests = training.digests(training.documents).view(np.int64)
+
+        def template_starts(found: Copies) -> np.ndarray:
+            pairs = np.stack([found.held.starts, digests[training.owners(found.places)]])  # (2, finds)
+            starts, counts = np.unique(np.unique(pairs, axis=1)[0], return_counts=True)
+            return starts[1 + counts >= frequency]  # the held-out document has it too
+
+        self.template_rows = template_starts(self.held.copied_rows(training))
+        self.template_lines = template_starts(self.held.copied_lines(training))
 
     def rows_in(self, text: Text) -> SharedRows:
-        found = self.held.copied_rows(text)
-        return shared_rows(text, found.where(~np.isin(found.held.starts, self.template_starts)))
+        return shared_rows(text, self.held.copied_rows(text), self.template_rows)
 
     def lines_in(self, text: Text) -> SharedRows:
-        return shared_rows(text, self.held.copied_lines(text))
+        return shared_rows(text, self.held.copied_lines(text), self.template_lines)
 
 
-def shared_rows(text: Text, found: Copies) -> SharedRows:
+def shared_rows(text: Text, found: Copies, template_starts: np.ndarray) -> SharedRows:
+    found = found.where(~np.isin(found.held.starts, template_starts))
     return SharedRows(text.owners(found.places), found.held)
 
 

@@ -346,7 +346,8 @@ def test_archives_in_archives_have_a_limit(tmp_path):
         in_folder(put(tmp_path, {"a.tar": content}))
 
 
-IDS = np.array([256, *b"a document"] * 200, "<u2")
+NUMBERED = [f"text {number:05d}" for number in range(200)]
+IDS = np.array([token for text in NUMBERED for token in (256, *text.encode())], "<u2")
 TOKEN_FOLDERS = {
     "datatrove": {
         "00000_tokens.ds": IDS.tobytes(),
@@ -370,7 +371,7 @@ def test_other_programs_token_folders_are_not_taken_for_text(tmp_path, kind):
 @pytest.mark.parametrize("kind", TOKEN_FOLDERS)
 def test_other_programs_token_folders_are_converted(tmp_path, kind):
     out = made(put(tmp_path / "tokens", TOKEN_FOLDERS[kind]), tmp_path / "out", "--format=llmc")
-    assert texts_in(out, "train") + texts_in(out, "val") == ["a document"] * 200
+    assert texts_in(out, "train") + texts_in(out, "val") == NUMBERED
 
 
 @pytest.mark.slow
