@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import math
 import os
 import re
 import statistics
@@ -39,6 +40,7 @@ OUR_KEYS = ("code", "data", "validation", "hardware", "micro_batch", "ranks")
 DEFINING_SETTINGS = ("TRAINER", "SHIPPED_TRAINER", "DATA_DIR", "INIT_FROM", "CHAINS")
 SEED_IN_A_RECIPE = r"(?m)^seed = (.+)$"
 SEED_IN_A_NAME = r"(?:^|_)seed=([^_]+)"
+NEARLY_ALL = 0.98  # of the validation tokens: two samples as large have nearly the same loss
 
 Seed = int | str | None  # None: another program's, which was given no --seed
 
@@ -53,18 +55,38 @@ def has_conversations(saved: Json) -> bool:
     return manifest.get("content") == "conversations"
 
 
+def tokens_at_hand(surveys: Json, config: Json) -> int:
+    """For validation. Without files for it, the trainer holds out at most a tenth of the training tokens."""
+    if "val" in surveys:
+        return surveys["val"]["tokens"]
+    return min(config.get("eval_tokens", 0), surveys.get("train", {}).get("tokens", 0) // 10)
+
+
+def sampled_rows(tokens: int, config: Json) -> str:
+    """Which contiguous rows of so many tokens are scored; empty if they are nearly all.
+
+    The trainer takes a sample for --eval-tokens, and rounds it down to the part of --row-multiple that divides a batch.
+    """
+    length = config.get("seq_len", 1)
+    count = min(tokens // (length + 1), max(1, config.get("eval_tokens", 0) // length))
+    multiple = math.gcd(config.get("row_multiple", 1), config.get("total_batch_size", 0) // length)
+    if count >= multiple:
+        count -= count % multiple
+    if count * (length + 1) >= NEARLY_ALL * tokens:
+        return ""
+    return f", as {count:,} rows of {length}"
+
+
 def scored_tokens(surveys: Json, saved: Json) -> str:
     """Of one of a run's sets of data. Losses can be compared only if this is the same."""
     config = saved["config"]
-    train = surveys.get("train", {})
     most = config.get("eval_tokens", 0)
+    at_hand = tokens_at_hand(surveys, config)
+    count = min(most, at_hand)
     if "val" in surveys:
-        count = min(most, surveys["val"]["tokens"])
         validation = f"{count:,} of {digest_of(surveys['val'])}"
     else:
-        # Without validation files, the trainer holds out at most a tenth of the training tokens.
-        count = min(most, train.get("tokens", 0) // 10)
-        validation = f"the last {count:,} of {digest_of(train)}"
+        validation = f"the last {count:,} of {digest_of(surveys.get('train', {}))}"
     if has_conversations(saved):
         # They are packed in one way, whatever --packing says. The rows' length decides which replies are cut.
         length = config["seq_len"]
@@ -74,6 +96,8 @@ def scored_tokens(surveys: Json, saved: Json) -> str:
     elif config.get("packing", "contiguous") != "contiguous":
         # Rows that start with a document are easier, and their length decides which tokens are discarded.
         validation += f", packed {config['packing']} in rows of {config['seq_len']}"
+    else:
+        validation += sampled_rows(at_hand, config)
     return validation
 
 

@@ -11,19 +11,15 @@ from ..formatting import plural, shortlist
 from ..paths import COMMAND
 from ..runs.code import self_checks
 from . import significance
-from .arms import Arm, Result, has_conversations, share_chains
+from .arms import Arm, Result, has_conversations, share_chains, tokens_at_hand
 from .significance import ALPHA, MOST_SEEDS, Difference
 
 # Arms with different validation tokens cannot be compared, until `eval` has scored both on one text.
 
 
 def validation_tokens(result: Result) -> int:
-    surveys = result.saved["data"]["surveys"]
-    if "val" in surveys:
-        at_hand = surveys["val"]["tokens"]
-    else:  # the trainer has held out the end of the training tokens
-        at_hand = surveys["train"]["tokens"] // 10
-    return min(at_hand, result.saved["config"]["eval_tokens"])
+    config = result.saved["config"]
+    return min(tokens_at_hand(result.saved["data"]["surveys"], config), config["eval_tokens"])
 
 
 def bytes_per_token(result: Result) -> float | None:
@@ -167,9 +163,17 @@ class Comparison:
         return f"no clear difference: even {MOST_SEEDS:,} seeds would not settle one of this size"
 
     @property
+    def advice_on_rows(self) -> list[str]:
+        length, multiple = row_layout(self.arm)
+        baselines_length, baselines_multiple = row_layout(self.baseline)
+        if length != baselines_length or multiple == baselines_multiple:
+            return []
+        return [f"The batch of {self.arm.name} rounds its validation rows otherwise. With --row-multiple 1, none does."]
+
+    @property
     def notes(self) -> list[str]:
         if self.measured == "incomparable" and (advice := same_text_advice(self.baseline, self.arm)):
-            return [advice]
+            return [advice, *self.advice_on_rows]
         if not self.found:
             return []
         name = self.arm.name
@@ -184,7 +188,7 @@ class Comparison:
             notes.append(f"{name}: unpaired seeds are left out of the difference: {shortlist(unmatched, 8)}.")
         if row_layout(self.arm) != row_layout(self.baseline):
             notes.append(
-                f"{name} may be scored on somewhat other rows of the validation tokens, as its --seq-len differs, "
+                f"{name} may be scored on up to 2% other validation tokens, as its --seq-len differs, "
                 "or the part of --row-multiple that divides its batch."
             )
         return notes

@@ -453,3 +453,13 @@ def test_the_advice_for_runs_on_conversations_has_no_flag_that_eval_refuses_for_
     commands = [line for line in command("compare", "few", "more").splitlines() if " eval -- " in line]
     assert len(commands) == 2
     assert all(line.endswith("--eval-tokens 64") for line in commands)
+
+
+@pytest.mark.slow
+def test_batches_that_round_the_validation_rows_differently_get_no_verdict(box, command):
+    flags = ["--", "--n-layer=2", "--n-embd=32", "--seq-len=32", "--max-train-steps=2", "--mg-every=0"]
+    box("train_tiny", *flags, SWEEP="total-batch-size=1920,2048", RUN_NAME="rounded")
+    said = command("compare", "rounded")
+    assert "not comparable" in said and "With --row-multiple 1" in said
+    box("train_tiny", *flags, "--row-multiple=1", SWEEP="total-batch-size=1920,2048", RUN_NAME="whole")
+    assert "cannot tell from a single seed" in command("compare", "whole")
