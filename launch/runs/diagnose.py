@@ -81,6 +81,7 @@ CAUSES = {
     "replaced_data": REPLACED_DATA,
     "no_gpu": NO_GPU,
     "not_finite": NOT_FINITE,
+    "wrong_loss": Explanation(step="fix your trainer, and start a new run"),
     "missing_package": Explanation(step=f"{SETUP}, then {{resume}}"),
     "gpu": Explanation(step=ANOTHER_NODE),
     "hung": Explanation(step="{resume}; if a step may really take that long, add -- --hang-timeout SECONDS"),

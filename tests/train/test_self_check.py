@@ -179,6 +179,32 @@ FAULTS = {
         "two ranks train otherwise than one",
         "most in head",
     ),
+    "a buffer that validation updates": (
+        [after(IN_MLP, 'self.register_buffer("seen", torch.zeros(()))'), in_the_mlp("self.seen += not self.training")],
+        "validation changes blocks.0.mlp.seen",
+    ),
+    "a validation on some of the rows": (
+        [("self.score()  # [validation rows, T]", "self.score(None if progress.finished_by else 64)")],
+        "for all the validation rows",
+    ),
+    "a mixture that is not normalised": (
+        [
+            after(
+                '        scores["best_epoch"] = self.best_epoch()',
+                'scores["both"] = -torch.logaddexp(-self.score()[0], -self.score()[0]).mean().item()',
+            )
+        ],
+        "its score both is lower than the model's losses allow",
+    ),
+    "a mixture that looks at the target": (
+        [
+            after(
+                '        scores["best_epoch"] = self.best_epoch()',
+                'scores["both"] = torch.minimum(self.score()[0], self.score()[0]).mean().item()',
+            )
+        ],
+        "its score both is lower",
+    ),
     "an error": ([in_the_mlp("u = u + undefined")], "my.py, line ", "NameError"),
 }
 

@@ -54,6 +54,12 @@ class NotFinite(UserError):
     cause = "not_finite"
 
 
+class WrongLoss(UserError):
+    """An edit has made the run's validation losses too low. What it has saved cannot mend that."""
+
+    cause = "wrong_loss"
+
+
 class DiskFull(UserError):
     """A write has failed for lack of room."""
 

@@ -178,12 +178,13 @@ def saved_lineage(checkpoints: list[Path]) -> list[dict[str, Any]] | None:
 
 
 def skip_missed_members(trainer: Any) -> None:
-    """Call this once a fork has resumed. Its average cannot have the checkpoints that only its parent came by."""
+    """Call this once a run has resumed. Its average cannot have what only its parent, or earlier code, came by."""
     schedule = trainer.schedule
     progress = trainer.progress
     later = [step for step in schedule.averaged if step > progress.step]
     members = members_so_far(schedule, progress.step, progress.averaged) + later
     missed = len(schedule.averaged) - len(members)
     if missed:
-        trainer.world.say(f"note: the average of the last checkpoints lacks {missed} from before the fork")
+        change = "the edit" if getattr(progress, "replaced_at", 0) else "the fork"
+        trainer.world.say(f"note: the average of the last checkpoints lacks {missed} from before {change}")
     schedule.averaged = members

@@ -64,6 +64,8 @@ class Progress:
     averaged: int = 0  # checkpoints in the average so far
     finished_by: str = ""
     trainers: list[str] = field(default_factory=list)  # the SHA-256 of each trainer that has taken its steps
+    is_edited: bool = False  # whether the last of those was no shipped one
+    replaced_at: int = 0  # the step after which other code last took over from edited code
     mg_groups: list[int] = field(default_factory=list)  # each number of groups that its steps have formed
     micro_batches: list[int] = field(default_factory=list)  # each size of micro-batch that its steps have had
     paths: list[dict[str, Any]] = field(default_factory=list)  # each set of Kernels that it has run on

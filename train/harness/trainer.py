@@ -43,7 +43,7 @@ from harness.self_check.full_size import refuse_lookahead
 from harness.timing import StepTimes, make_profiler
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
-from harness.validation import score_rows, validate_extra_sets
+from harness.validation import refuse_stale_result, refuse_unmeasured, score_rows, validate_extra_sets
 
 
 def add_once(seen: list[Any], item: Any) -> None:
@@ -57,6 +57,7 @@ class BaseTrainer(Resumable):
     config_class: type[RunConfig]
     schedule_class: Any
     engine_class: Any
+    checks_validations = False  # an edit may have made them wrong
 
     def __init__(self, cfg: Any, world: World) -> None:
         super().__init__(cfg, world)
@@ -66,6 +67,8 @@ class BaseTrainer(Resumable):
         self.staging = Staging()
         self.forked_from: list[dict[str, Any]] = []  # its parent, then that one's, and so on
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for a fork to compare
+        self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
+        self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
         self.step_times = StepTimes(world)
         self.profiler: Any = None
         self.pace = 0.0  # a running mean of the seconds per step
@@ -115,19 +118,25 @@ class BaseTrainer(Resumable):
     def work(self) -> None:
         is_checked = self.cfg.self_check and not is_unedited(self.source)
         if is_checked:
+            self.checks_validations = True
             refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world)
         self.set_up()
         self.checkpoints.to_keep = steps_to_keep(self.cfg, self.schedule)
         self.forked_from = begin_fork(self)
         self.resume()
-        if self.forked_from:
+        self.reconsider_finishing()
+        has_steps_left = not self.progress.finished_by
+        if self.replaces_edited_code and has_steps_left:
+            self.set_earlier_losses_aside()
+        if self.forked_from or self.progress.replaced_at:
             skip_missed_members(self)
         if self.world.writes:
             self.checkpoints.keep_passed(self.progress.step)
-        self.reconsider_finishing()
-        if not self.progress.finished_by:
+        if has_steps_left or self.replaces_edited_code:
             self.note_circumstances()
         self.open_record(self.progress.step)
+        if self.replaces_edited_code and not has_steps_left:
+            refuse_stale_result(self)
         try:
             with self.profiling(), LEDGER.opened():
                 self.loop()
@@ -135,14 +144,30 @@ class BaseTrainer(Resumable):
         except NotSaved as error:
             raise report_of_checkpoint(self, error) from None
         if self.progress.finished_by:
-            if is_checked:  # an edit may have come into play at any step
-                trained = (self.model.state_dict(), self.last_phase())
-                refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world, trained)
+            if is_checked:
+                self.refuse_trained_lookahead()
             self.finish()
         else:
             self.stopped(self.progress.step)
 
+    def refuse_trained_lookahead(self) -> None:
+        """An edit may come into play at any step, or fade out. So the last weights and the best epoch's are checked."""
+        last = self.model.state_dict()
+        candidates = [(last, self.last_phase())]
+        best = self.best.validation
+        if best and best.step < self.progress.step and best.scored_with["trainer_sha256"] == self.digest:
+            candidates.append((last | self.best.tensors, self.schedule.at(best.step - 1)))
+        for trained in candidates:
+            refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world, trained)
+
     # Starting
+
+    def set_earlier_losses_aside(self) -> None:
+        """The new code may be the fix of a fault that made them too low."""
+        self.progress.replaced_at = self.progress.step
+        self.progress.averaged = 0
+        self.best = BestEpoch(self.world)
+        self.world.say("note: the code has changed, so only validations from here on count for the result")
 
     def make_loader(self) -> Loader:
         return Loader(self.cfg, self.data)
@@ -174,6 +199,7 @@ class BaseTrainer(Resumable):
             self.world.say("warning: the trainer has changed since the last checkpoint, and the run goes on with it")
         add_once(progress.hardware, [device_name(self.world.device), self.world.size])
         add_once(progress.trainers, self.digest)
+        progress.is_edited = not is_unedited(self.source)
         add_once(progress.paths, self.kernels_in_use().choices() | {"fused_loss": has_fused_loss(self.model)})
         add_once(progress.mg_groups, self.cfg.count_groups(self.cfg.batch_rows, self.world.size))
 
@@ -288,8 +314,8 @@ class BaseTrainer(Resumable):
         return 0 < 60 * self.cfg.time_budget < self.progress.train_seconds + 1.2 * self.pace
 
     def own_validations(self) -> list[list[float]]:
-        """Each step and loss, less those from before a fork changed something: they would hide that it did harm."""
-        first = last_change(self.forked_from)
+        """Each step and loss, less those from before a fork or an edit changed something: they would hide harm."""
+        first = max(last_change(self.forked_from), self.progress.replaced_at)
         return [[step, loss] for step, loss in self.progress.validations if step > first]
 
     def out_of_patience(self) -> bool:
@@ -303,7 +329,10 @@ class BaseTrainer(Resumable):
         """The step's row of history.jsonl, with all that `log` and `add_loss` were given during it."""
         logged = LEDGER.take_means(self.world)
         if "val/loss" in row:
+            if self.checks_validations:
+                refuse_unmeasured(row["val/loss"], self.measured)
             row = row | validate_extra_sets(self)
+        self.measured = []
         if taken := row.keys() & logged.keys():
             raise UserError(f"log({min(taken)!r}, ...) would replace a figure of the trainer's: choose another name")
         self.record.log(row | logged)
@@ -323,7 +352,10 @@ class BaseTrainer(Resumable):
 
         The losses are [rows, T], or for conversations a flat list of those of the assistant's tokens.
         """
-        return score_rows(self, self.val_rows, count)
+        losses, bits_per_byte = score_rows(self, self.val_rows, count)
+        if self.checks_validations and count is None:
+            self.measured.append(losses.double().mean().item())
+        return losses, bits_per_byte
 
     def keep_if_best(self, loss: float, bits_per_byte: float | None, kind: int = 0) -> None:
         """Call this after each validation. A model of another `kind` than the best one replaces it in any case."""
@@ -403,12 +435,20 @@ class BaseTrainer(Resumable):
         self.best.restore(about.get("best"), tensors, self.model)
 
         self.progress = Progress(**{"flops": None} | about["progress"])
+        self.replaces_edited_code = self.progress.is_edited and self.has_other_code_than(about)
         self.loader.restore(about.get("loader", {}), self.schedule.rows(self.progress.step).start)
         _, loss_scale, clean_steps = about["counters"]
         if self.model.kernels.precision == about["precision"]:
             self.engine.loss_scale = loss_scale
             self.engine.clean_steps = clean_steps
         world.say(f"resumed from step {self.progress.step}")
+
+    def has_other_code_than(self, about: dict[str, Any]) -> bool:
+        """Than that which wrote a checkpoint. A fork's lineage says so for the one that it starts from."""
+        if self.forked_from and self.forked_from[0]["step"] == self.progress.step:
+            return False
+        helpers = self.world.tell(self.helper_digests)
+        return (about["trainer_sha256"], about["helpers"]) != (self.digest, helpers)
 
     def snapshot(self, name: str = "") -> None:
         """Keep the present weights in bf16. Without a name, they are those that were just validated."""
@@ -489,5 +529,6 @@ class BaseTrainer(Resumable):
             "forked_from": self.forked_from,
             "micro_batch": micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0],
         }
-        shown = {key: value for key, value in asdict(progress).items() if key not in ("step", "ema_mass", "averaged")}
+        internal = ("step", "ema_mass", "averaged", "is_edited", "replaced_at")
+        shown = {key: value for key, value in asdict(progress).items() if key not in internal}
         self.record.update(**metrics | shown | more)

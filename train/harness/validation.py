@@ -6,10 +6,30 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.batches import ValidationRows
 from harness.engine import evaluate
+from harness.errors import WrongLoss
+from harness.parameters import named_state
+
+
+def sums_of_state(model: nn.Module) -> dict[str, float]:
+    """The sum of each parameter and saved buffer, which changes with nearly any change to it."""
+    state = named_state(model)
+    sums = torch.stack([x.detach().sum().real.double() for x in state.values()])
+    return dict(zip(state, sums.nan_to_num().tolist(), strict=True))
+
+
+def refuse_learning(trainer: Any, before: dict[str, float]) -> None:
+    """A model that keeps something of the validation text would score it better the next time."""
+    changed = [name for name, value in sums_of_state(trainer.model).items() if value != before.get(name)]
+    (has_changed,) = trainer.world.agree(bool(changed))
+    if has_changed:
+        raise WrongLoss(
+            f"validation changes {changed[0] if changed else 'the model'}, so the model learns from the validation "
+            "text. Update it only under `if self.training`"
+        )
 
 
 def score_rows(trainer: Any, rows: ValidationRows, count: int | None = None) -> tuple[Tensor, float | None]:
@@ -19,7 +39,10 @@ def score_rows(trainer: Any, rows: ValidationRows, count: int | None = None) -> 
     total = min(len(rows), count or len(rows))
     mine = rows.share(world, total)  # [this rank's rows, T + 1]
     is_scored = rows.scored_targets(mine)  # [this rank's rows, T]
+    before = sums_of_state(trainer.model) if trainer.checks_validations else None
     losses = evaluate(trainer.model, world, mine, total, trainer.last_phase(), trainer.engine.micro)  # [total, T]
+    if before:
+        refuse_learning(trainer, before)
 
     bits_per_byte = None
     if trainer.token_bytes is not None:
@@ -32,6 +55,27 @@ def score_rows(trainer: Any, rows: ValidationRows, count: int | None = None) -> 
         marks[world.rank :: world.size] = world.send(is_scored)
         losses = losses[world.sum(marks) > 0]
     return losses, bits_per_byte
+
+
+def refuse_unmeasured(loss: float, measured: list[float]) -> None:
+    """`measured` are the mean losses on all the validation rows that were taken since the last step."""
+    if not any(math.isclose(loss, each, rel_tol=1e-4) for each in measured):
+        raise WrongLoss(
+            f"its val/loss, {loss:.4f}, is not the mean of what self.score() gives for all the validation rows, so it "
+            "cannot be compared with another run's. Report any other figure with log()"
+        )
+
+
+def refuse_stale_result(trainer: Any) -> None:
+    """For a run whose trainer was edited after its last step, so that all its losses are the earlier code's."""
+    _, reported = trainer.progress.validations[-1]
+    losses, _ = trainer.score()
+    loss = losses.double().mean().item()
+    if not abs(loss - reported) < 0.005:  # other hardware rounds differently
+        raise WrongLoss(
+            f"the trainer was edited after the last step, and its model now scores {loss:.4f} where it scored "
+            f"{reported:.4f}. The run's losses are the earlier code's: start a new run"
+        )
 
 
 def validate_extra_sets(trainer: Any) -> dict[str, float]:

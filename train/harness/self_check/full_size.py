@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.errors import UserError
+from harness.errors import UserError, WrongLoss
 from harness.kernels import Kernels
 from harness.model import build_model
 from harness.ranks import World
@@ -56,5 +56,7 @@ def refuse_lookahead(cfg: Any, vocab: int, bos: int, world: World, trained: Trai
         leaks = False
     torch.cuda.empty_cache()
     if world.tell(leaks):
-        when = "once it is trained" if trained else "at its full size"
-        raise UserError(f"{when} the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}")
+        problem = f"the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
+        if trained:
+            raise WrongLoss(f"once it is trained {problem}")
+        raise UserError(f"at its full size {problem}")

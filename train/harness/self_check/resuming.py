@@ -34,6 +34,8 @@ def train_unbroken(trainer_class: Any, cfg: Any, folder: Path) -> dict[str, Any]
     at_first = {}
 
     class Watched(trainer_class):
+        checks_validations = True
+
         def set_up(self) -> None:
             super().set_up()
             at_first.update(unsaved_values(self))

@@ -31,6 +31,7 @@ from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed, CheckUnavailable, side_by_side
 from harness.self_check.dividing import check_ranks, dependence_on_micro_batch
 from harness.self_check.resuming import check_resuming, train_unbroken
+from harness.self_check.scoring import check_scores
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
 from harness.source import files_of, runnable_file, source_digest, source_of
@@ -60,8 +61,9 @@ def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
     works = {
         "resuming": lambda _: check_resuming(trainer_class, cfg, folder, unbroken),
         "ranks": lambda _: check_ranks(trainer_class, cfg, folder),
+        "scores": functools.partial(check_scores, trainer_class, cfg),
     }
-    _, notes = side_by_side(folder, works)
+    _, notes, _ = side_by_side(folder, works)
     if parameter:
         notes.append(
             f"the gradient depends on the size of the micro-batch, most in {parameter}. A loss over a whole batch "

@@ -1,0 +1,61 @@
+"""The losses of code that saw later tokens never become the result of the code that replaces it."""
+
+import pytest
+from support import SMALL, history, metrics
+from support.evaluated import evaluate_here
+from support.trained import train_here
+from support.trainers import after, edited, write_copy
+
+from harness.errors import UserError
+
+pytestmark = pytest.mark.slow
+
+AHEAD = "x = x + 9 * x.roll(-1, 1)"
+FLAGS = ["--mg-every=0", "--max-train-steps=60", "--eval-every=10", "--lr-multiplier=4", "--dropout=0"]
+
+
+def leak(condition):
+    """It begins too late for the self-check's small run."""
+    return after("            x = embedded", f"if {condition}:", f"    {AHEAD}")
+
+
+def test_a_run_that_leaked_to_its_end_cannot_be_mended(box, tmp_path):
+    copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200"))
+    box("train_tiny", "--", *SMALL, *FLAGS, TRAINER=copy, RUN_NAME="run", ok=False)
+    assert "fix your trainer, and start a new run" in box("verify", "run", ok=False).stdout
+
+    bundle = box.runs / "run/trainer.py"
+    bundle.write_text(bundle.read_text().replace(AHEAD, "pass"))
+    box("resume", "run", ok=False)
+    assert "The run's losses are the earlier code's" in metrics(box.runs / "run")["error"]
+    box("verify", "run", ok=False)
+
+
+@pytest.mark.parametrize("flags", [[], ["--average=probabilities", "--num-epochs=3", "--average-epochs=3"]])
+def test_after_a_fix_only_the_later_validations_count(flags, data, tmp_path):
+    faulty = edited(tmp_path / "faulty.py", leak("20 <= phase.step < 200"))
+    fixed = edited(tmp_path / "fixed.py", leak("phase.step < 0"))
+    run = train_here(data, tmp_path / "run", *FLAGS, *flags, module=faulty, stop_at=52)
+    train_here(data, run, *FLAGS, *flags, module=fixed, stop_at=55)
+    train_here(data, run, *FLAGS, *flags, module=fixed)
+
+    *earlier, last = [row["val/loss"] for row in history(run) if "val/loss" in row]
+    assert min(earlier) < last - 0.1
+    assert metrics(run)["scores"]["best_epoch"] == last
+    assert metrics(run)["best_val_loss"] > min(earlier) + 0.05
+    scored = evaluate_here(run, tmp_path / "eval", f"--input-bin={data}")
+    assert scored["val_loss"] == pytest.approx(metrics(run)["val_loss"], 1e-5)
+
+
+def test_a_leak_that_has_ended_is_found_in_the_best_epoch(data, tmp_path):
+    module = edited(tmp_path / "my.py", leak("20 <= phase.step < 52"))
+    with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):
+        train_here(data, tmp_path / "run", *FLAGS, module=module)
+
+
+def test_an_edit_after_the_last_step_may_mend_the_finish(data, tmp_path):
+    line = "        averages = []"
+    with pytest.raises(ZeroDivisionError):
+        train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "a.py", after(line, "1 / 0")))
+    run = train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "b.py", after(line, "1 / 1")))
+    assert (metrics(run)["status"], len(metrics(run)["trainers"])) == ("completed", 2)
