@@ -8,12 +8,13 @@ Documents and lines that are too short for that are looked for whole. Memory gro
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from .examples import HeldExamples
 from .letters import MOST_IN_LINES, MOST_SHARED, Copies, HeldRows, Spans, Spelling, Table, Text
 
 PICKED_PER_PASSAGE = 3.5  # so many of the picked passages begin within the length of one
@@ -46,6 +47,10 @@ def whole_documents(blocks: Iterable[np.ndarray], bos: int) -> Iterator[np.ndarr
             yield whole
     if begun:
         yield np.concatenate(begun)
+
+
+def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.uint16), *blocks])
 
 
 def find(table: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -175,15 +180,18 @@ class HeldOut:
         spelling: Spelling,
         vocab_size: int,
         harmless: Iterable[np.ndarray] = (),
+        chat_tokens: Mapping[str, int] | None = None,
     ) -> None:
         """Every block is of whole documents. `training`, the start of the training text, helps to find templates.
 
-        The passages of `harmless` may recur anywhere, and are not compared.
+        The passages of `harmless` may recur anywhere, and are not compared. `chat_tokens` are for conversations.
         """
-        self.spelling = spelling
+        held_tokens = [joined(blocks) for blocks in splits]
+        sample_tokens = joined(training)
+        self.spelling = spelling = spelling.suited_to(sample_tokens)
         self.length = passage_length(vocab_size)
-        self.harmless = np.unique(Documents.of(self.text_of(harmless), self.length).passages)
-        texts = [self.text_of(blocks) for blocks in splits]
+        self.harmless = np.unique(Documents.of(spelling.text(joined(harmless)), self.length).passages)
+        texts = [spelling.text(tokens) for tokens in held_tokens]
         parts = [Documents.of(text, self.length).without(self.harmless) for text in texts]
         self.splits = [(part.digests, part.lengths) for part in parts]
         self.split_passages = [np.unique(part.passages) for part in parts]
@@ -192,21 +200,22 @@ class HeldOut:
         self.passage_counts = held.passage_counts()
 
         passages, first = np.unique(held.passages, return_index=True)
-        sample = self.text_of(training)
+        sample = spelling.text(sample_tokens)
         both = Documents.joined([held, Documents.of(sample, self.length)])
         document_count = len(np.unique(both.digests))
         frequencies = both.documents_with(passages)  # (passages,) how many documents have each
-        is_template = frequencies >= template_frequency(document_count)
+        frequency = template_frequency(document_count)
+        is_template = frequencies >= frequency
         is_usual = frequencies >= min(USUAL_SHARE * document_count, USUAL_COUNT)
         is_distinctive = ~(is_template & is_usual)
         self.passages = passages[is_distinctive]
         self.owners = held.owners[first[is_distinctive]]
         self.is_template = is_template[is_distinctive]
         self.table = Table(self.passages)
-        self.split_rows = [SplitRows(text, sample, template_frequency(document_count)) for text in texts if text.length]
-
-    def text_of(self, blocks: Iterable[np.ndarray]) -> Text:
-        return self.spelling.text(np.concatenate([np.zeros(0, np.uint16), *blocks]))
+        self.split_rows = [SplitRows(text, sample, frequency) for text in texts if text.length]
+        self.examples = None
+        if chat_tokens:
+            self.examples = HeldExamples(joined(held_tokens), sample_tokens, spelling, chat_tokens, frequency)
 
     def passages_in(self, documents: Documents) -> SharedPassages:
         theirs, rows = self.table.matches(documents.passages)
@@ -239,10 +248,13 @@ class HeldOut:
         documents = Documents.of(text, self.length).without(self.harmless)
         is_same, _ = find(self.digests, documents.digests)
         found = self.passages_in(documents)
+        is_repeat = is_same | self.shares_much(documents, found)
+        if self.examples:
+            is_repeat[self.examples.repeats_in(block)] = True
         return Matches(
             lengths=np.diff(np.flatnonzero(block == self.spelling.bos), append=len(block)),
             digests=documents.digests,
-            is_repeat=is_same | self.shares_much(documents, found),
+            is_repeat=is_repeat,
             is_short=documents.lengths < self.length // 2,
             shared=self.without_templates(found),
             rows=[split.rows_in(text) for split in self.split_rows],

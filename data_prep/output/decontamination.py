@@ -150,7 +150,8 @@ class Decontamination:
     ) -> Selection:
         text = self.fill(self.start + self.budget)
         sample = documents_within(text.part(self.start, len(text)), min(self.budget, TEMPLATE_TOKENS))
-        held = HeldOut(held_out, sample, tokenizer.spelling(), tokenizer.vocab_size, harmless)
+        chat_tokens = tokenizer.chat_tokens if self.holds_conversations else None
+        held = HeldOut(held_out, sample, tokenizer.spelling(), tokenizer.vocab_size, harmless, chat_tokens)
         scan = self.clean_scan(held)
         length = scan.kept if self.holds_conversations else min(scan.kept, self.budget)  # the last one stays whole
         stop = self.start + length

@@ -236,3 +236,41 @@ def test_but_not_their_conversations_although_the_replies_are_labels(tmp_path):
     first = prepared_chats(tmp_path / "first", chats(pairs[:100], PAGES[0]), chats(pairs[100:140], PAGES[0]))
     second = prepared_chats(tmp_path / "second", chats(pairs[130:300], PAGES[0]), chats(pairs[300:], PAGES[0]))
     assert "25% of the validation text" in leak_between(opened(first), opened(second))
+
+
+def test_nor_do_equal_numbers_after_one_long_instruction_make_a_leak(tmp_path):
+    pairs = [(f"{question} {PAGES[1]}", str(number % 50)) for number, question in enumerate(QUESTIONS)]
+    first = prepared_chats(tmp_path / "first", chats(pairs[:100], "Hi."), chats(pairs[100:140], "Hi."))
+    second = prepared_chats(tmp_path / "second", chats(pairs[140:300], "Hi."), chats(pairs[300:], "Hi."))
+    assert not leak_between(opened(first), opened(second))
+    third = prepared_chats(tmp_path / "third", chats(pairs[100:300], "Hi."), chats(pairs[300:], "Hi."))
+    assert "100% of the validation text" in leak_between(opened(first), opened(third))
+
+
+TEMPLATES = ["Translate: {}", "Please put the following sentence into French. {}", "{} How is that said in French?"]
+
+
+@pytest.mark.parametrize("words", [10, 30])
+def test_an_example_under_another_template_is_a_repeat(words, tmp_path):
+    examples = list(zip(prose(100, 10, words), prose(100, 11, words), strict=True))
+    rows = [[(template.format(source), reply) for source, reply in examples] for template in TEMPLATES]
+    out = prepared_chats(
+        tmp_path / "out", chats(rows[1] + rows[2], "Hi."), chats(rows[0][:20], "Hi."), "--tokenizer=gpt2"
+    )
+    assert manifest_of(out)["overlap_check"]["documents_left_out"] == 40
+
+
+def test_another_question_with_the_same_answer_is_none(tmp_path):
+    pairs = [
+        (TEMPLATES[1].format(question), f"The answer to your question is {number % 50}.")
+        for number, question in enumerate(QUESTIONS)
+    ]
+    out = prepared_chats(tmp_path / "out", chats(pairs[:300], "Hi."), chats(pairs[300:], "Hi."), "--tokenizer=gpt2")
+    assert manifest_of(out)["overlap_check"]["documents_left_out"] == 0
+
+
+def test_drawings_that_differ_only_in_their_spaces_are_different(tmp_path):
+    rng = random.Random(0)
+    mazes = ["\n".join(f"#{''.join(rng.choices('# ', k=14))}#" for _ in range(16)) for _ in range(100)]
+    corpus = put(tmp_path / "corpus", {"train.jsonl": jsonl(mazes[9:]), "val.jsonl": jsonl(mazes[:10])})
+    assert texts_in(made(corpus, tmp_path / "out", *EVERYTHING), "train") == mazes[10:]

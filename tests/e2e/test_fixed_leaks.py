@@ -27,8 +27,22 @@ def test_a_run_that_leaked_to_its_end_cannot_be_mended(box, tmp_path):
     bundle = box.runs / "run/trainer.py"
     bundle.write_text(bundle.read_text().replace(AHEAD, "pass"))
     box("resume", "run", ok=False)
-    assert "The run's losses are the earlier code's" in metrics(box.runs / "run")["error"]
-    box("verify", "run", ok=False)
+    assert "with code whose losses were wrong" in box("verify", "run", ok=False).stdout
+
+
+def test_nor_can_one_that_was_stopped_at_its_last_step(data, tmp_path):
+    crash = after("        averages = []", "1 / 0")
+    faulty = edited(tmp_path / "faulty.py", leak("20 <= phase.step < 200"), crash)
+    with pytest.raises(ZeroDivisionError):
+        train_here(data, tmp_path / "run", *FLAGS, "--no-self-check", module=faulty)
+    with pytest.raises(UserError, match="The run's losses are the earlier code's"):
+        train_here(data, tmp_path / "run", *FLAGS)
+
+
+def test_validation_rows_of_an_edits_own_are_refused(data, tmp_path):
+    fewer = after("        super().set_up()", "self.val_rows.spans = self.val_rows.spans[:16]")
+    with pytest.raises(UserError, match="not the rows that the run's flags choose"):
+        train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", fewer))
 
 
 @pytest.mark.parametrize("flags", [[], ["--average=probabilities", "--num-epochs=3", "--average-epochs=3"]])
@@ -51,6 +65,9 @@ def test_a_leak_that_has_ended_is_found_in_the_best_epoch(data, tmp_path):
     module = edited(tmp_path / "my.py", leak("20 <= phase.step < 52"))
     with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):
         train_here(data, tmp_path / "run", *FLAGS, module=module)
+    for _ in range(2):
+        with pytest.raises(UserError, match="with code whose losses were wrong"):
+            train_here(data, tmp_path / "run", *FLAGS)
 
 
 def test_an_edit_after_the_last_step_may_mend_the_finish(data, tmp_path):

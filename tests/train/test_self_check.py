@@ -205,6 +205,27 @@ FAULTS = {
         ],
         "its score both is lower",
     ),
+    "a diagnostic among the scores": (
+        [
+            after(
+                '        scores["best_epoch"] = self.best_epoch()',
+                'scores["late"] = self.score()[0][:, 16:].mean().item()',
+            )
+        ],
+        "its score late is neither a mean",
+        "self.complete(..., late=value)",
+    ),
+    "a step on the validation rows": (
+        [
+            after(
+                "        self.after_validation(losses)",
+                "rows = self.val_rows.share(self.world)",
+                "if self.world.size == 1 and progress.step > 2:",
+                "    self.model.head.data[rows[0]] += 0.01",
+            )
+        ],
+        "its final head depends on the validation tokens",
+    ),
     "an error": ([in_the_mlp("u = u + undefined")], "my.py, line ", "NameError"),
 }
 

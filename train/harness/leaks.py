@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.corpus import Corpus
-from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, Spelling
+from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, Spelling, Text
 from harness.overlap import MOST_IN_ROW_INDEX, NO_OVERLAP, PASSAGE, Overlap, find_overlap, is_read_through
 from harness.token_formats import Shard
 
@@ -40,34 +40,58 @@ def replies_in(tokens: np.ndarray, bos: int, special_tokens: Mapping[str, int]) 
     return list(zip(firsts.tolist(), starts.tolist(), stops.tolist(), strict=True))
 
 
-def find_distinctive(pieces: list[np.ndarray], shortest: int, trained: Corpus, spelling: Spelling) -> Overlap:
-    """Search for the pieces that are no stock phrases, and have `shortest` letters. The share is of all the pieces."""
-    whole = corpus_of(pieces, spelling.bos)
-    text = spelling.text(whole.read(0, whole.length))
-    lengths = text.documents.lengths
+def text_of(pieces: list[np.ndarray], spelling: Spelling) -> Text:
+    corpus = corpus_of(pieces, spelling.bos)
+    return spelling.text(corpus.read(0, corpus.length))
+
+
+def are_stock(text: Text) -> np.ndarray:
+    """For each of its documents."""
     _, index, counts = np.unique(text.digests(text.documents), return_inverse=True, return_counts=True)
-    is_distinctive = (counts[index] < STOCK_COUNT) & (lengths >= shortest)
+    return counts[index] >= STOCK_COUNT
+
+
+def find_distinctive(pieces: list[np.ndarray], is_wanted: np.ndarray, trained: Corpus, spelling: Spelling) -> Overlap:
+    """Search for the wanted pieces that are no stock phrases. The shares are of all the pieces."""
+    text = text_of(pieces, spelling)
+    is_distinctive = is_wanted & ~are_stock(text)
     distinctive = [pieces[number] for number in np.flatnonzero(is_distinctive)]
     overlap = find_overlap(corpus_of(distinctive, spelling.bos), trained, spelling)
-    return replace(overlap, share=overlap.share * int(lengths[is_distinctive].sum()) / max(1, text.length))
+    part = int(text.documents.lengths[is_distinctive].sum()) / max(1, text.length)
+    return replace(overlap, share=part * overlap.share, share_in_rows=part * overlap.share_in_rows)
+
+
+def with_their_prompts(tokens: np.ndarray, places: list[tuple[int, int, int]], spelling: Spelling) -> list[np.ndarray]:
+    """Each reply with about a passage of its prompt, or with more while that is only a stock instruction."""
+    passage_tokens = round(PASSAGE * len(tokens) / max(1, spelling.text(tokens).length))
+    firsts, starts, stops = np.array(places, np.int64).reshape(-1, 3).T
+    begins = np.maximum(firsts, starts - passage_tokens // 2)
+    for passages in (1, 2, 3):
+        prompts = [tokens[begin:start] for begin, start in zip(begins, starts, strict=True)]
+        further = np.maximum(firsts, starts - passages * passage_tokens)
+        begins = np.where(are_stock(text_of(prompts, spelling)), further, begins)
+    return [tokens[begin:stop] for begin, stop in zip(begins, stops, strict=True)]
 
 
 def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_tokens: Mapping[str, int]) -> Overlap:
     """Only the replies are scored. So a shared system prompt is no leak, and a reply under another prompt may be."""
     tokens = val.read(0, MOST_IN_ROW_INDEX)
     places = replies_in(tokens, spelling.bos, special_tokens)
-
-    # A short reply is taken with the end of its prompt, up to about a passage in all.
-    passage_tokens = round(PASSAGE * len(tokens) / max(1, spelling.text(tokens).length))
-    exchanges = [tokens[min(start, max(first, stop - passage_tokens)) : stop] for first, start, stop in places]
-    overlap = find_distinctive(exchanges, 1, trained, spelling)
-    if overlap.share >= MOST_SHARED:
-        return replace(overlap, is_leak=True)
-
-    # Different questions may have one answer, so replies alone have the wider limit of lines.
     replies = [tokens[start:stop] for _, start, stop in places]
-    overlap = find_distinctive(replies, SHORTEST_ROW, trained, spelling)
-    return replace(overlap, is_leak=overlap.share >= MOST_IN_LINES)
+    lengths = text_of(replies, spelling).documents.lengths
+
+    long_ones = find_distinctive(replies, lengths >= PASSAGE, trained, spelling)
+    if long_ones.share >= MOST_SHARED:
+        return replace(long_ones, is_leak=True)
+
+    # These count only if they are found whole, as a passage might be all prompt.
+    exchanges = find_distinctive(with_their_prompts(tokens, places, spelling), lengths < PASSAGE, trained, spelling)
+    if exchanges.share_in_rows >= MOST_SHARED:
+        return replace(exchanges, share=exchanges.share_in_rows, is_leak=True)
+
+    # Different questions may have one answer, so short replies alone have the wider limit of lines.
+    alone = find_distinctive(replies, lengths >= SHORTEST_ROW, trained, spelling)
+    return replace(alone, is_leak=alone.share >= MOST_IN_LINES)
 
 
 # Sliding windows

@@ -20,6 +20,7 @@ LINE_BREAK = 0xFE
 DOCUMENT_BREAK = 0xFF
 REPLACEMENTS = bytes.maketrans(b"\n\x00\xfe\xff", bytes([LINE_BREAK, 0xFB, 0xFC, 0xFD]))
 SPACES = b" \t\r\f\v"
+FEWEST_SIGNS = 9  # different letters; a text with fewer, such as a maze, may be drawn with its spaces
 LONGEST_TOKEN = 16  # letters; the rest of a longer one, such as a rule of dashes, is not compared
 
 WORD = 8  # letters, which are read as one 64-bit number
@@ -43,11 +44,12 @@ MOST_IN_LINES = 1 / 3  # may be there as single lines, many of which recur in an
 class Spelling:
     """The letters of each token."""
 
-    def __init__(self, pieces: list[bytes], bos: int) -> None:
+    def __init__(self, pieces: list[bytes], bos: int, ignored: bytes = SPACES) -> None:
         """`pieces` are the tokens' bytes, by id. An id beyond them, such as an appended chat token, has no letters."""
-        letters = [piece.lower().translate(REPLACEMENTS, SPACES)[:LONGEST_TOKEN] for piece in pieces]
+        letters = [piece.lower().translate(REPLACEMENTS, ignored)[:LONGEST_TOKEN] for piece in pieces]
         letters += [b""] * (max(len(letters), bos + 1) + 1 - len(letters))
         letters[bos] = bytes([DOCUMENT_BREAK])
+        self.pieces = pieces
         self.bos = bos
         self.table = np.array(letters, np.bytes_)  # (ids + 1,) padded with zeros to one width
 
@@ -85,6 +87,13 @@ class Spelling:
         for added in described.get("added_tokens") or []:
             pieces[added["id"]] = b"" if added["special"] else added["content"].encode()
         return cls([pieces.get(number, b"") for number in range(max(pieces) + 1)], bos)
+
+    def suited_to(self, tokens: np.ndarray) -> Spelling:
+        """This spelling, or one that keeps the spaces if a sample of the tokens has few other signs."""
+        signs = np.unique(self.text(tokens[: 2**16]).letters)
+        if np.count_nonzero(signs) >= FEWEST_SIGNS:
+            return self
+        return Spelling(self.pieces, self.bos, ignored=b"\r")
 
     def padded(self, tokens: np.ndarray) -> np.ndarray:
         """(tokens, width) bytes."""

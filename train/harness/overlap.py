@@ -41,6 +41,7 @@ class Overlap:
     share: float  # of the distinct text; a lower bound if the other corpus was too large to read through
     is_leak: bool
     file: str  # of the other corpus, where most was found
+    share_in_rows: float = 0.0  # the part that was found as whole documents
 
 
 NO_OVERLAP = Overlap(0.0, False, "")
@@ -200,7 +201,7 @@ class Search:
             share = max(share, self.share_in_lines)
         _, place = self.best_find
         shard_index = int(np.searchsorted(self.other.edges, self.other.start + place, side="right")) - 1
-        return Overlap(share, is_leak, self.other.shards[shard_index].name)
+        return Overlap(share, is_leak, self.other.shards[shard_index].name, self.share_in_rows)
 
 
 def is_read_through(corpus: Corpus) -> bool:
@@ -211,7 +212,7 @@ def find_overlap(corpus: Corpus, other: Corpus, spelling: Spelling) -> Overlap:
     """How much of `corpus` stands in `other`."""
     if not corpus.length or not other.length:
         return NO_OVERLAP
-    search = Search(corpus, other, spelling)
+    search = Search(corpus, other, spelling.suited_to(corpus.read(0, READ_AT_ONCE)))
     if is_read_through(other):
         search.read_through()
     else:

@@ -43,7 +43,14 @@ from harness.self_check.full_size import refuse_lookahead
 from harness.timing import StepTimes, make_profiler
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
-from harness.validation import refuse_stale_result, refuse_unmeasured, score_rows, validate_extra_sets
+from harness.validation import (
+    refuse_condemned,
+    refuse_other_rows,
+    refuse_stale_result,
+    refuse_unmeasured,
+    score_rows,
+    validate_extra_sets,
+)
 
 
 def add_once(seen: list[Any], item: Any) -> None:
@@ -121,11 +128,15 @@ class BaseTrainer(Resumable):
             self.checks_validations = True
             refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world)
         self.set_up()
+        if is_checked:
+            refuse_other_rows(self)
         self.checkpoints.to_keep = steps_to_keep(self.cfg, self.schedule)
         self.forked_from = begin_fork(self)
         self.resume()
         self.reconsider_finishing()
         has_steps_left = not self.progress.finished_by
+        if not has_steps_left:
+            refuse_condemned(self)
         if self.replaces_edited_code and has_steps_left:
             self.set_earlier_losses_aside()
         if self.forked_from or self.progress.replaced_at:

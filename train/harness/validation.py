@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from harness.batches import ValidationRows
 from harness.engine import evaluate
-from harness.errors import WrongLoss
+from harness.errors import UserError, WrongLoss
 from harness.parameters import named_state
 
 
@@ -64,6 +64,21 @@ def refuse_unmeasured(loss: float, measured: list[float]) -> None:
             f"its val/loss, {loss:.4f}, is not the mean of what self.score() gives for all the validation rows, so it "
             "cannot be compared with another run's. Report any other figure with log()"
         )
+
+
+def refuse_other_rows(trainer: Any) -> None:
+    if trainer.val_rows.spans != ValidationRows(trainer.cfg, trainer.data).spans:
+        raise UserError(
+            "self.val_rows are not the rows that the run's flags choose, so its loss could not be compared with "
+            "another run's: leave them as they are, and choose fewer with --eval-tokens"
+        )
+
+
+def refuse_condemned(trainer: Any) -> None:
+    """For a run that has no step left. Its best epoch and its averages are those of the code that was refused."""
+    metrics = trainer.world.tell(trainer.saved_metrics())
+    if metrics.get("cause") == WrongLoss.cause:
+        raise WrongLoss("the run has taken all its steps with code whose losses were wrong: start a new run")
 
 
 def refuse_stale_result(trainer: Any) -> None:

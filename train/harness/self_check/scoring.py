@@ -1,20 +1,22 @@
-"""No score that a trainer reports may be lower than its model's losses allow.
+"""A trainer's scores must be losses on all the validation rows, and its training must not depend on those rows.
 
-The losses are made up here, as those of a model that guesses a coin: of each two targets, one has the probability p and
-the other 1 - p. No true mixture of such models has a mean loss below log 2.
+The trainer runs with made-up validation losses, for which every true score is known.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from harness.files import read_json
+from harness.parameters import named_state
 from harness.ranks import World
 from harness.self_check.children import CheckFailed
 
@@ -23,28 +25,76 @@ LOWEST_SCORE = math.log(2) - 0.015  # a mixture whose weights depend on the cont
 
 
 def guessed_losses(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Of each two targets, one has the probability p and the other 1 - p. No true mixture scores below log 2."""
     pairs = (like.numel() + 1) // 2
     bias = BIAS * torch.randn(pairs, generator=generator).sign()
     probabilities = torch.stack([0.5 + bias, 0.5 - bias], dim=1)  # [pairs, 2]
     return -probabilities.flatten()[: like.numel()].log().view_as(like)
 
 
+def uneven_losses(like: Tensor) -> Tensor:
+    """Always the same, so every mixture has their mean. They rise with the row and the position, so no part has."""
+    rows, length = like.shape
+    return 1 + torch.linspace(0, 1, rows)[:, None] + torch.linspace(0, 1, length) ** 2
+
+
+def train_with(trainer_class: Any, cfg: Any, folder: Path, made_up: Callable[[Tensor], Tensor]) -> Any:
+    """The trainer after a run in which `made_up` has replaced its validation losses."""
+
+    class MadeUp(trainer_class):
+        def score(self, count: int | None = None) -> tuple[Tensor, float | None]:
+            losses, _ = super().score(count)
+            factor = 1.0 if count is None else 0.5  # the first rows may be easier than the rest
+            return factor * made_up(losses), None
+
+    trainer = MadeUp(replace(cfg, run_dir=str(folder)), World(torch.device("cpu")))
+    trainer.run()
+    return trainer
+
+
+def scores_of(trainer: Any) -> dict[str, float]:
+    return read_json(trainer.folder / "metrics.json").get("scores", {})
+
+
+def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
+    generator = torch.Generator().manual_seed(0)
+    trainer = train_with(trainer_class, cfg, folder / "guessed", lambda like: guessed_losses(like, generator))
+    for name, score in scores_of(trainer).items():
+        if score < LOWEST_SCORE:
+            raise CheckFailed(
+                f"its score {name} is lower than the model's losses allow. Look for a validation on only some of "
+                "the rows, for a mixture whose weights do not sum to 1, or for one that looks at the target"
+            )
+
+
+def check_means(trainer: Any) -> None:
+    expected = trainer.score()[0].mean().item()
+    for name, score in scores_of(trainer).items():
+        if not math.isclose(score, expected, rel_tol=1e-3):
+            raise CheckFailed(
+                f"its score {name} is neither a mean of all that self.score() gives, nor a mixture of such losses. "
+                f"The lowest score is the run's result, so pass any other figure as self.complete(..., {name}=value)"
+            )
+
+
+def check_independence(trainer_class: Any, cfg: Any, folder: Path, first: Any) -> None:
+    """`first` was trained with the usual validation tokens."""
+    other_tokens = folder / "other_val.npy"
+    np.save(other_tokens, np.load(Path(cfg.input_bin, "val.npy"))[::-1].copy())
+    second = train_with(trainer_class, replace(cfg, input_val_bin=str(other_tokens)), folder / "other", uneven_losses)
+    weights = named_state(second.model)
+    for name, x in named_state(first.model).items():
+        if not torch.equal(x, weights[name]):
+            raise CheckFailed(
+                f"its final {name} depends on the validation tokens, so the model learns from them. "
+                "After a step on those rows, restore the weights and the optimizer's state"
+            )
+
+
 def check_scores(trainer_class: Any, cfg: Any, folder: Path) -> None:
     if not hasattr(trainer_class, "complete"):  # a copy from before the harness scores in a way of its own
         return
-    generator = torch.Generator().manual_seed(0)
-
-    class Guessing(trainer_class):
-        def score(self, count: int | None = None) -> tuple[Tensor, float | None]:
-            losses, bits_per_byte = super().score(count)
-            factor = 1.0 if count is None else 0.5  # the first rows may be easier than the rest
-            return factor * guessed_losses(losses, generator), bits_per_byte
-
-    Guessing(replace(cfg, run_dir=str(folder)), World(torch.device("cpu"))).run()
-    scores = read_json(folder / "metrics.json").get("scores", {})
-    too_low = [name for name, score in scores.items() if score < LOWEST_SCORE]
-    if too_low:
-        raise CheckFailed(
-            f"its score {too_low[0]} is lower than the model's losses allow. Look for a validation on only some of "
-            "the rows, for a mixture whose weights do not sum to 1, or for one that looks at the target"
-        )
+    check_mixtures(trainer_class, cfg, folder)
+    trainer = train_with(trainer_class, cfg, folder / "uneven", uneven_losses)
+    check_means(trainer)
+    check_independence(trainer_class, cfg, folder, trainer)

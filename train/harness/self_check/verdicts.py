@@ -61,9 +61,10 @@ def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
     works = {
         "resuming": lambda _: check_resuming(trainer_class, cfg, folder, unbroken),
         "ranks": lambda _: check_ranks(trainer_class, cfg, folder),
-        "scores": functools.partial(check_scores, trainer_class, cfg),
     }
-    _, notes, _ = side_by_side(folder, works)
+    _, notes = side_by_side(folder, works)
+    # This comes last, as state that lasts from one run to the next would fail it for the wrong reason.
+    side_by_side(folder, {"scores": functools.partial(check_scores, trainer_class, cfg)})
     if parameter:
         notes.append(
             f"the gradient depends on the size of the micro-batch, most in {parameter}. A loss over a whole batch "

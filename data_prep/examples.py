@@ -1,0 +1,89 @@
+"""Find the conversations that put a held-out example under another prompt template.
+
+Such a copy has the same reply. That alone may be chance, as different questions have one answer. So a short reply must
+also have a stretch of its prompt in common with the held-out one, other than a template's own words.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from .letters import SHORTEST_ROW, Spans, Spelling, Table, mixed
+
+UNMISTAKABLE_REPLY = 112  # letters
+PICKED_ONE_IN = 3  # stretches of a prompt
+
+
+@dataclass(frozen=True)
+class Exchanges:
+    """Each reply of at least SHORTEST_ROW letters, with the prompt before it."""
+
+    conversations: np.ndarray  # (exchanges,) the number of the conversation that it is in
+    replies: np.ndarray  # (exchanges,) digests
+    is_long: np.ndarray  # (exchanges,) whether the reply is unmistakable
+    stretches: np.ndarray  # (stretches,) hashes, from the prompts of the other replies
+    owners: np.ndarray  # (stretches,) the exchange of each
+
+    @classmethod
+    def of(cls, tokens: np.ndarray, spelling: Spelling, chat_tokens: Mapping[str, int]) -> Exchanges:
+        """`tokens` are whole conversations."""
+        reply_start = chat_tokens["<|assistant_start|>"]
+        is_break = (tokens == spelling.bos) | (tokens == reply_start) | (tokens == chat_tokens["<|user_start|>"])
+        breaks = tokens[is_break]  # (turns,) the token that begins each
+        text = spelling.text(np.where(is_break, spelling.bos, tokens))  # whose documents are the turns
+        turns = np.flatnonzero((breaks == reply_start) & (text.documents.lengths >= SHORTEST_ROW))
+        replies = text.documents.where(turns)
+        is_long = replies.lengths >= UNMISTAKABLE_REPLY
+
+        exchange_of_prompt = np.full(len(breaks), -1)
+        exchange_of_prompt[turns[~is_long] - 1] = np.flatnonzero(~is_long)
+        places = text.picked_places(PICKED_ONE_IN, SHORTEST_ROW)
+        places = places[exchange_of_prompt[text.owners(places)] >= 0]
+        places = places[text.is_in_one_document(Spans(places, np.full(len(places), SHORTEST_ROW)))]
+        return cls(
+            conversations=np.cumsum(breaks == spelling.bos)[turns] - 1,
+            replies=text.digests(replies),
+            is_long=is_long,
+            stretches=text.passage_hashes(places, SHORTEST_ROW),
+            owners=exchange_of_prompt[text.owners(places)],
+        )
+
+    def keys(self) -> np.ndarray:
+        """(stretches,) a hash of each stretch together with its reply."""
+        return self.stretches + mixed(self.replies[self.owners])
+
+
+def are_frequent(hashes: np.ndarray, others: np.ndarray, frequency: float) -> np.ndarray:
+    """Whether each of `hashes` occurs so often, among them and the others."""
+    distinct, counts = np.unique(np.concatenate([hashes, others]), return_counts=True)
+    return counts[np.searchsorted(distinct, hashes)] >= frequency
+
+
+class HeldExamples:
+    def __init__(
+        self,
+        held: np.ndarray,
+        training: np.ndarray,
+        spelling: Spelling,
+        chat_tokens: Mapping[str, int],
+        frequency: float,
+    ) -> None:
+        """A reply or a stretch is stock text if it occurs `frequency` times in the held-out and the training tokens."""
+        self.spelling = spelling
+        self.chat_tokens = chat_tokens
+        ours = Exchanges.of(held, spelling, chat_tokens)
+        sample = Exchanges.of(training, spelling, chat_tokens)
+        is_stock_reply = are_frequent(ours.replies, sample.replies, frequency)
+        is_template = are_frequent(ours.stretches, sample.stretches, frequency)
+        self.long_replies = Table(ours.replies[ours.is_long & ~is_stock_reply])
+        self.keys = Table(ours.keys()[~is_template & ~is_stock_reply[ours.owners]])
+
+    def repeats_in(self, block: np.ndarray) -> np.ndarray:
+        """The numbers of those of a block's conversations that have a held-out example."""
+        theirs = Exchanges.of(block, self.spelling, self.chat_tokens)
+        with_long_reply, _ = self.long_replies.matches(theirs.replies)
+        stretches, _ = self.keys.matches(theirs.keys())
+        return theirs.conversations[np.concatenate([with_long_reply, theirs.owners[stretches]])]
