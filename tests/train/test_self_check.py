@@ -224,7 +224,7 @@ FAULTS = {
                 "    self.model.head.data[rows[0]] += 0.01",
             )
         ],
-        "its final head depends on the validation tokens",
+        "depends on the validation tokens",
     ),
     "an error": ([in_the_mlp("u = u + undefined")], "my.py, line ", "NameError"),
 }
