@@ -233,6 +233,12 @@ def bundle_digest() -> str:
     return hashlib.sha256(bundle_bytes()).hexdigest()
 
 
+class WrongLoss(UserError):
+    """An edit has made the run's validation losses too low."""
+
+    cause = "wrong_loss"
+
+
 class Resumable(OlderResumable):
     def open_record(self, step: int) -> None:
         if self.world.writes:
