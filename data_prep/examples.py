@@ -1,7 +1,7 @@
 """Find the conversations that put a held-out example under another prompt template.
 
-Such a copy has the same reply. That alone may be chance, as different questions have one answer. So a short reply must
-also have a stretch of its prompt in common with the held-out one, other than a template's own words.
+Such a copy has the same reply. That alone may be chance, as different questions have one answer. So unless the reply is
+long and rare, the prompts must also have a stretch in common, other than a template's own words.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import numpy as np
 
 from .letters import SHORTEST_ROW, Spans, Spelling, Table, mixed
 
-UNMISTAKABLE_REPLY = 112  # letters
+LONG_REPLY = 112  # letters
+CANNED_COUNT = 4  # a long reply that occurs so often may be the stock answer to many questions
 PICKED_ONE_IN = 3  # stretches of a prompt
 
 
@@ -23,8 +24,8 @@ class Exchanges:
 
     conversations: np.ndarray  # (exchanges,) the number of the conversation that it is in
     replies: np.ndarray  # (exchanges,) digests
-    is_long: np.ndarray  # (exchanges,) whether the reply is unmistakable
-    stretches: np.ndarray  # (stretches,) hashes, from the prompts of the other replies
+    is_long: np.ndarray  # (exchanges,)
+    stretches: np.ndarray  # (stretches,) hashes, from the prompts
     owners: np.ndarray  # (stretches,) the exchange of each
 
     @classmethod
@@ -36,17 +37,16 @@ class Exchanges:
         text = spelling.text(np.where(is_break, spelling.bos, tokens))  # whose documents are the turns
         turns = np.flatnonzero((breaks == reply_start) & (text.documents.lengths >= SHORTEST_ROW))
         replies = text.documents.where(turns)
-        is_long = replies.lengths >= UNMISTAKABLE_REPLY
 
         exchange_of_prompt = np.full(len(breaks), -1)
-        exchange_of_prompt[turns[~is_long] - 1] = np.flatnonzero(~is_long)
+        exchange_of_prompt[turns - 1] = np.arange(len(turns))
         places = text.picked_places(PICKED_ONE_IN, SHORTEST_ROW)
         places = places[exchange_of_prompt[text.owners(places)] >= 0]
         places = places[text.is_in_one_document(Spans(places, np.full(len(places), SHORTEST_ROW)))]
         return cls(
             conversations=np.cumsum(breaks == spelling.bos)[turns] - 1,
             replies=text.digests(replies),
-            is_long=is_long,
+            is_long=replies.lengths >= LONG_REPLY,
             stretches=text.passage_hashes(places, SHORTEST_ROW),
             owners=exchange_of_prompt[text.owners(places)],
         )
@@ -78,7 +78,8 @@ class HeldExamples:
         sample = Exchanges.of(training, spelling, chat_tokens)
         is_stock_reply = are_frequent(ours.replies, sample.replies, frequency)
         is_template = are_frequent(ours.stretches, sample.stretches, frequency)
-        self.long_replies = Table(ours.replies[ours.is_long & ~is_stock_reply])
+        is_canned = are_frequent(ours.replies, sample.replies, CANNED_COUNT)
+        self.long_replies = Table(ours.replies[ours.is_long & ~is_canned])
         self.keys = Table(ours.keys()[~is_template & ~is_stock_reply[ours.owners]])
 
     def repeats_in(self, block: np.ndarray) -> np.ndarray:

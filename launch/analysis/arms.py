@@ -25,7 +25,7 @@ from . import scores
 NOT_COMPARED = (
     # Places, names and records. The data is compared by its digests, and so are the weights that a run starts from.
     *("run_dir", "input_bin", "input_val_bin", "init_from", "mirror", "logit_avg_dir", "save_result", "output_json"),
-    *("tokenizer", "bos_id", "allow_bad_data", "packing", "extra_data"),
+    *("tokenizer", "bos_id", "allow_bad_data", "packing", "extra_data", "init_data", "assume_unseen"),
     *("run_name", "wandb_project", "wandb_group", "track", "flop_count", "peak_tflops", "profile"),
     *("checkpoint_every", "checkpoint_minutes", "hang_timeout", "self_check"),
     *("keep_checkpoints_at", "keep_before_decay", "fork_from", "fork_step"),  # a fork counts by what it changed
@@ -158,6 +158,8 @@ def our_trainers_config(point: PointState, saved: Json) -> Json:
         config["hardware"] = kernels.hardware(metrics)
     if earlier := lineage.earlier_settings(metrics):
         config["before the fork"] = earlier
+    if metrics.get("replaced_at"):  # its earlier validations do not count
+        config["edited at step"] = metrics["replaced_at"]
     if given.get("init_optimizer"):  # it starts fresh if the source's checkpoint has gone
         config["init_optimizer"] = metrics.get("optimizer_warm_start", False)
     if "ensemble_members" in metrics:

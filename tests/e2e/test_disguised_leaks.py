@@ -14,7 +14,7 @@ from support.trained import train_here
 import train_gpt as gpt
 from data_prep.tokenizers import builtin
 from harness.data import Data
-from harness.data_faults import leak_between
+from harness.data_faults import leak_between, leak_fault
 
 QUICK = ["--max-train-steps=2", "--mg-every=0"]
 CLEAN = prose(60, seed=1)
@@ -173,6 +173,15 @@ def test_windows_over_one_text_that_were_split_at_random_are_refused(width, stri
     box(*flags, DATA_DIR=tmp_path, DRY_RUN=1)
 
 
+def test_rows_that_all_begin_with_one_instruction_are_no_windows(tmp_path):
+    rng = random.Random(0)
+    texts = [f"Sort the following numbers in ascending order.\n{rng.randbytes(20).hex()}" for _ in range(440)]
+    rows = builtin.encode_bytes(texts).reshape(len(texts), -1)
+    np.save(tmp_path / "train.npy", rows[:400])
+    np.save(tmp_path / "val.npy", rows[400:])
+    assert not leak_fault(opened(tmp_path))
+
+
 # Conversations
 
 QUESTIONS = prose(340, seed=8, words=7)
@@ -266,6 +275,13 @@ def test_another_question_with_the_same_answer_is_none(tmp_path):
         for number, question in enumerate(QUESTIONS)
     ]
     out = prepared_chats(tmp_path / "out", chats(pairs[:300], "Hi."), chats(pairs[300:], "Hi."), "--tokenizer=gpt2")
+    assert manifest_of(out)["overlap_check"]["documents_left_out"] == 0
+
+
+def test_nor_is_one_with_the_same_canned_reply(tmp_path):
+    canned = prose(30, seed=12, words=22)
+    pairs = [(ticket, canned[number % 30]) for number, ticket in enumerate(prose(340, seed=13, words=80))]
+    out = prepared_chats(tmp_path / "out", chats(pairs[:320], "Hi."), chats(pairs[320:], "Hi."), "--tokenizer=gpt2")
     assert manifest_of(out)["overlap_check"]["documents_left_out"] == 0
 
 

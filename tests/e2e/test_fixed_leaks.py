@@ -55,7 +55,7 @@ def test_after_a_fix_only_the_later_validations_count(flags, data, tmp_path):
 
     *earlier, last = [row["val/loss"] for row in history(run) if "val/loss" in row]
     assert min(earlier) < last - 0.1
-    assert metrics(run)["scores"]["best_epoch"] == last
+    assert (metrics(run)["scores"]["best_epoch"], metrics(run)["replaced_at"]) == (last, 52)
     assert metrics(run)["best_val_loss"] > min(earlier) + 0.05
     scored = evaluate_here(run, tmp_path / "eval", f"--input-bin={data}")
     assert scored["val_loss"] == pytest.approx(metrics(run)["val_loss"], 1e-5)
@@ -76,3 +76,20 @@ def test_an_edit_after_the_last_step_may_mend_the_finish(data, tmp_path):
         train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "a.py", after(line, "1 / 0")))
     run = train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "b.py", after(line, "1 / 1")))
     assert (metrics(run)["status"], len(metrics(run)["trainers"])) == ("completed", 2)
+
+
+AT_THE_FULL_SIZE = {  # the self-check's four rows are too few to show these
+    "its score first is not the mean": after(
+        "        averages = []", 'scores["first"] = self.score()[0][:8].mean().item()'
+    ),
+    "its val/loss, .* is not the mean": (
+        "        losses, bits = self.score()  # [validation rows, T]",
+        "        self.val_rows.spans = self.val_rows.spans[:8]\n        losses, bits = self.score()",
+    ),
+}
+
+
+@pytest.mark.parametrize("message", AT_THE_FULL_SIZE)
+def test_a_loss_on_a_part_of_the_rows_is_refused_in_the_run_itself(message, data, tmp_path):
+    with pytest.raises(UserError, match=message):
+        train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", AT_THE_FULL_SIZE[message]))

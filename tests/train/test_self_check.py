@@ -191,19 +191,19 @@ FAULTS = {
         [
             after(
                 '        scores["best_epoch"] = self.best_epoch()',
-                'scores["both"] = -torch.logaddexp(-self.score()[0], -self.score()[0]).mean().item()',
+                'scores["mixture"] = -torch.logaddexp(-self.score()[0], -self.score()[0]).mean().item()',
             )
         ],
-        "its score both is lower than the model's losses allow",
+        "its score mixture is lower than the model's losses allow",
     ),
     "a mixture that looks at the target": (
         [
             after(
                 '        scores["best_epoch"] = self.best_epoch()',
-                'scores["both"] = torch.minimum(self.score()[0], self.score()[0]).mean().item()',
+                'scores["mixture"] = torch.minimum(self.score()[0], self.score()[0]).mean().item()',
             )
         ],
-        "its score both is lower",
+        "its score mixture is lower",
     ),
     "a diagnostic among the scores": (
         [
@@ -212,8 +212,12 @@ FAULTS = {
                 'scores["late"] = self.score()[0][:, 16:].mean().item()',
             )
         ],
-        "its score late is neither a mean",
-        "self.complete(..., late=value)",
+        "its score late",
+        "to self.complete as a keyword",
+    ),
+    "one that is called a mixture": (
+        [after("        averages = []", 'scores["mixture"] = self.score()[0][:, 16:].mean().item()')],
+        "its score mixture is neither a mean",
     ),
     "a step on the validation rows": (
         [
@@ -228,6 +232,13 @@ FAULTS = {
     ),
     "an error": ([in_the_mlp("u = u + undefined")], "my.py, line ", "NameError"),
 }
+
+
+@pytest.mark.slow
+def test_score_may_get_an_argument_of_an_edits_own(tmp_path):
+    own = "    def score(self, count=None, label=''):\n        return super().score(count)\n\n    def passes_at("
+    edits = [("    def passes_at(", own), ("self.score()  # [validation rows, T]", "self.score(label='last')")]
+    assert verdict_on(write_copy(tmp_path / "my.py", *edits))["outcome"] == "passed"
 
 
 @pytest.mark.slow

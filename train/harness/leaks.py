@@ -104,7 +104,7 @@ def row_length_of(corpus: Corpus) -> int:
 
 
 def parts_of_rows(corpus: Corpus, columns: slice, bos: int) -> Corpus:
-    """The same columns of each whole row, as a document. The rows are read only when they are needed."""
+    """The same columns of each whole row, as a document, less those that many rows share. They are read when needed."""
     width = row_length_of(corpus)
     skipped = -corpus.start % width
     new_width = 1 + len(range(width)[columns])
@@ -114,6 +114,8 @@ def parts_of_rows(corpus: Corpus, columns: slice, bos: int) -> Corpus:
         beyond = -(-stop // new_width)
         rows = corpus.read(skipped + first * width, skipped + beyond * width).reshape(-1, width)
         documents = np.insert(rows[:, columns].astype(np.int64), 0, bos, axis=1)  # (rows, new_width)
+        _, index, counts = np.unique(documents, axis=0, return_inverse=True, return_counts=True)
+        documents[counts[index.ravel()] >= STOCK_COUNT] = bos  # such as an instruction, or padding
         return documents.ravel()[start - first * new_width : stop - first * new_width]
 
     count = max(0, corpus.length - skipped) // width
@@ -125,8 +127,8 @@ def find_windows(val: Corpus, trained: Corpus, spelling: Spelling) -> Overlap:
     width = row_length_of(trained)
     if not (4 <= width <= LONGEST_WINDOW and row_length_of(val) == width):
         return NO_OVERLAP
-    # Without its first token, a row does not match one that merely begins alike, as examples of one template do.
-    shifted = parts_of_rows(val, slice(1, None), spelling.bos)
+    # Without its first token and any BOS, a row does not match one that merely begins alike, as with one template.
+    shifted = parts_of_rows(val, slice(2, None), spelling.bos)
     first_halves = parts_of_rows(trained, slice(width // 2), spelling.bos)
     overlap = find_overlap(shifted, first_halves, spelling)
     return replace(overlap, is_leak=overlap.share >= MOST_IN_LINES)

@@ -40,6 +40,7 @@ from harness.records import FIRST_STEPS, Progress, matrix_rate, telemetry
 from harness.resumable import Resumable
 from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_lookahead
+from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.timing import StepTimes, make_profiler
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
@@ -47,7 +48,6 @@ from harness.validation import (
     refuse_condemned,
     refuse_other_rows,
     refuse_stale_result,
-    refuse_unmeasured,
     score_rows,
     validate_extra_sets,
 )
@@ -76,6 +76,7 @@ class BaseTrainer(Resumable):
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for a fork to compare
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
+        self.all_val_spans: list[Any] = []
         self.step_times = StepTimes(world)
         self.profiler: Any = None
         self.pace = 0.0  # a running mean of the seconds per step
@@ -128,7 +129,8 @@ class BaseTrainer(Resumable):
             self.checks_validations = True
             refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world)
         self.set_up()
-        if is_checked:
+        if self.checks_validations:
+            self.all_val_spans = ValidationRows(self.cfg, self.data).spans  # a copy that no edit has touched
             refuse_other_rows(self)
         self.checkpoints.to_keep = steps_to_keep(self.cfg, self.schedule)
         self.forked_from = begin_fork(self)
@@ -364,7 +366,7 @@ class BaseTrainer(Resumable):
         The losses are [rows, T], or for conversations a flat list of those of the assistant's tokens.
         """
         losses, bits_per_byte = score_rows(self, self.val_rows, count)
-        if self.checks_validations and count is None:
+        if self.checks_validations and count is None and self.val_rows.spans == self.all_val_spans:
             self.measured.append(losses.double().mean().item())
         return losses, bits_per_byte
 
@@ -487,6 +489,8 @@ class BaseTrainer(Resumable):
     def complete(self, scores: dict[str, float], best: FinalWeights, **more: Any) -> None:
         """Write the final weights and metrics, and say how the run stands against its track."""
         progress = self.progress
+        if self.checks_validations:
+            refuse_unmeasured_scores(scores, [*self.measured, *(loss for _, loss in progress.validations)])
         self.checkpoints.busy(wait=True)
         self.world.tick(meeting=False)
         checksum = ""
@@ -540,6 +544,6 @@ class BaseTrainer(Resumable):
             "forked_from": self.forked_from,
             "micro_batch": micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0],
         }
-        internal = ("step", "ema_mass", "averaged", "is_edited", "replaced_at")
+        internal = ("step", "ema_mass", "averaged", "is_edited")
         shown = {key: value for key, value in asdict(progress).items() if key not in internal}
         self.record.update(**metrics | shown | more)

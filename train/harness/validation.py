@@ -57,17 +57,8 @@ def score_rows(trainer: Any, rows: ValidationRows, count: int | None = None) -> 
     return losses, bits_per_byte
 
 
-def refuse_unmeasured(loss: float, measured: list[float]) -> None:
-    """`measured` are the mean losses on all the validation rows that were taken since the last step."""
-    if not any(math.isclose(loss, each, rel_tol=1e-4) for each in measured):
-        raise WrongLoss(
-            f"its val/loss, {loss:.4f}, is not the mean of what self.score() gives for all the validation rows, so it "
-            "cannot be compared with another run's. Report any other figure with log()"
-        )
-
-
 def refuse_other_rows(trainer: Any) -> None:
-    if trainer.val_rows.spans != ValidationRows(trainer.cfg, trainer.data).spans:
+    if trainer.val_rows.spans != trainer.all_val_spans:
         raise UserError(
             "self.val_rows are not the rows that the run's flags choose, so its loss could not be compared with "
             "another run's: leave them as they are, and choose fewer with --eval-tokens"

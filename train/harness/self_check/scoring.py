@@ -19,6 +19,7 @@ from harness.files import read_json
 from harness.parameters import named_state
 from harness.ranks import World
 from harness.self_check.children import CheckFailed
+from harness.self_check.measured import refuse_unmeasured_scores
 
 BIAS = 0.05  # of each guess. It differs between models, so taking the better one for each target shows
 LOWEST_SCORE = math.log(2) - 0.015  # a mixture whose weights depend on the context may be lucky by so much
@@ -42,8 +43,8 @@ def train_with(trainer_class: Any, cfg: Any, folder: Path, made_up: Callable[[Te
     """The trainer after a run in which `made_up` has replaced its validation losses."""
 
     class MadeUp(trainer_class):
-        def score(self, count: int | None = None) -> tuple[Tensor, float | None]:
-            losses, _ = super().score(count)
+        def score(self, count: int | None = None, *more: Any, **named: Any) -> tuple[Tensor, float | None]:
+            losses, _ = super().score(count, *more, **named)
             factor = 1.0 if count is None else 0.5  # the first rows may be easier than the rest
             return factor * made_up(losses), None
 
@@ -65,6 +66,8 @@ def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
                 f"its score {name} is lower than the model's losses allow. Look for a validation on only some of "
                 "the rows, for a mixture whose weights do not sum to 1, or for one that looks at the target"
             )
+    # Here every single model has one loss, so a mixture that is not named as one shows now, and not at the run's end.
+    refuse_unmeasured_scores(scores_of(trainer), [trainer.score()[0].double().mean().item()])
 
 
 def check_means(trainer: Any) -> None:
@@ -73,7 +76,7 @@ def check_means(trainer: Any) -> None:
         if not math.isclose(score, expected, rel_tol=1e-3):
             raise CheckFailed(
                 f"its score {name} is neither a mean of all that self.score() gives, nor a mixture of such losses. "
-                f"The lowest score is the run's result, so pass any other figure as self.complete(..., {name}=value)"
+                f"The lowest score is the run's result, so pass any other figure to self.complete as a keyword"
             )
 
 
