@@ -145,7 +145,8 @@ def test_the_pods_fine_tune_and_score_models_on_their_volume(box, kube, saved):
     source = shutil.copytree(saved("nanochat").folder, box.folder / "volume/base")
     assert "the pods cannot see" in box.refuses("eval", MODEL=saved("tiny").folder)
     in_turn = {
-        "tuned": (["train", "--", "--max-train-steps=2"], {"INIT_FROM": source}),
+        # The source was never trained, so it has no record of its data.
+        "tuned": (["train", "--", "--max-train-steps=2", "--assume-unseen"], {"INIT_FROM": source}),
         "score": (["eval", "--", "--tasks=copa"], {"MODEL": "tuned", "EVAL_BUNDLE": write_bundle(box.folder / "b")}),
     }
     for run_name, (words, settings) in in_turn.items():

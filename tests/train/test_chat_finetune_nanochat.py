@@ -69,7 +69,7 @@ def test_conversations_longer_than_the_context_leave_no_row_without_targets(sour
     """There are more of them than the packer's buffer holds."""
     too_long = [each for each in noisy_conversations(600, 3, longest_reply=200) if len(each) > 33]
     chats = write_conversations(tmp_path / "chats", too_long[:104], too_long[104:108])
-    folder = fine_tune_here(source, chats, tmp_path / "run", WHOLE_EPOCH)
+    folder = fine_tune_here(source, chats, tmp_path / "run", WHOLE_EPOCH, "--allow-bad-data")  # all replies are alike
     assert metrics(folder)["steps_completed"] == 104 // 8
     assert min(losses(folder)) > 0
 

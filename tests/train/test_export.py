@@ -307,6 +307,7 @@ def test_an_edit_that_cannot_travel_is_refused_and_leaves_nothing(tmp_path, data
     if "my_layers" in why:  # as the refusal advises
         whole = write_copy(tmp_path / "whole.py", ("F.silu(", "torch.sin("))
         flags = str(refused.value).rpartition(" -- ")[2].split()
+        flags.append("--assume-unseen")  # the source was never trained, so it has no record of its data
         same = fine_tune_here(model.path, data, tmp_path / "same", f"--trainer={whole}", *flags)
         rows = some_rows(2, 32)
         torch.testing.assert_close(SavedModel.open(same).load(CPU).logits(rows), model.load(CPU).logits(rows))
