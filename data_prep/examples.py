@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .letters import SHORTEST_ROW, Spans, Spelling, Table, mixed
+from .letters import SHORTEST_ROW, STOCK_COUNT, Spans, Spelling, Table, mixed
 
 LONG_REPLY = 112  # letters
-CANNED_COUNT = 4  # a long reply that occurs so often may be the stock answer to many questions
 PICKED_ONE_IN = 3  # stretches of a prompt
 
 
@@ -25,6 +24,7 @@ class Exchanges:
     conversations: np.ndarray  # (exchanges,) the number of the conversation that it is in
     replies: np.ndarray  # (exchanges,) digests
     is_long: np.ndarray  # (exchanges,)
+    is_formulaic: np.ndarray  # (exchanges,) whether it is little more than a fixed phrase
     stretches: np.ndarray  # (stretches,) hashes, from the prompts
     owners: np.ndarray  # (stretches,) the exchange of each
 
@@ -47,6 +47,7 @@ class Exchanges:
             conversations=np.cumsum(breaks == spelling.bos)[turns] - 1,
             replies=text.digests(replies),
             is_long=replies.lengths >= LONG_REPLY,
+            is_formulaic=text.own_lengths(replies) < SHORTEST_ROW,
             stretches=text.passage_hashes(places, SHORTEST_ROW),
             owners=exchange_of_prompt[text.owners(places)],
         )
@@ -76,9 +77,9 @@ class HeldExamples:
         self.chat_tokens = chat_tokens
         ours = Exchanges.of(held, spelling, chat_tokens)
         sample = Exchanges.of(training, spelling, chat_tokens)
-        is_stock_reply = are_frequent(ours.replies, sample.replies, frequency)
+        is_stock_reply = ours.is_formulaic | are_frequent(ours.replies, sample.replies, frequency)
         is_template = are_frequent(ours.stretches, sample.stretches, frequency)
-        is_canned = are_frequent(ours.replies, sample.replies, CANNED_COUNT)
+        is_canned = are_frequent(ours.replies, sample.replies, STOCK_COUNT)
         self.long_replies = Table(ours.replies[ours.is_long & ~is_canned])
         self.keys = Table(ours.keys()[~is_template & ~is_stock_reply[ours.owners]])
 

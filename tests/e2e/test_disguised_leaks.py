@@ -256,6 +256,15 @@ def test_nor_do_equal_numbers_after_one_long_instruction_make_a_leak(tmp_path):
     assert "100% of the validation text" in leak_between(opened(first), opened(third))
 
 
+def test_nor_do_equal_numbers_in_a_fixed_phrase(tmp_path):
+    pairs = [
+        (question, f"The final answer is boxed{{{100 + number % 50}}}.") for number, question in enumerate(QUESTIONS)
+    ]
+    first = prepared_chats(tmp_path / "first", chats(pairs[:100], "Hi."), chats(pairs[100:140], "Hi."))
+    second = prepared_chats(tmp_path / "second", chats(pairs[140:300], "Hi."), chats(pairs[300:], "Hi."))
+    assert not leak_between(opened(first), opened(second))
+
+
 TEMPLATES = ["Translate: {}", "Please put the following sentence into French. {}", "{} How is that said in French?"]
 
 

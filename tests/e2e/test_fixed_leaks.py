@@ -1,7 +1,7 @@
 """The losses of code that saw later tokens never become the result of the code that replaces it."""
 
 import pytest
-from support import SMALL, history, metrics
+from support import ROOT, SMALL, history, metrics
 from support.evaluated import evaluate_here
 from support.trained import train_here
 from support.trainers import after, edited, write_copy
@@ -93,3 +93,13 @@ AT_THE_FULL_SIZE = {  # the self-check's four rows are too few to show these
 def test_a_loss_on_a_part_of_the_rows_is_refused_in_the_run_itself(message, data, tmp_path):
     with pytest.raises(UserError, match=message):
         train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", AT_THE_FULL_SIZE[message]))
+
+
+def test_a_fork_with_the_fix_takes_no_member_of_its_parents_average(box, tmp_path):
+    copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200"))
+    averaging = ["--average=probabilities", "--average-epochs=3", "--num-epochs=3", "--keep-checkpoints-at=52"]
+    box("train_tiny", "--", *SMALL, *FLAGS, *averaging, TRAINER=copy, RUN_NAME="faulty", ok=False)
+    box("fork", "faulty", "--step=52", TRAINER=ROOT / "train/train_gpt.py", RUN_NAME="fixed")
+    fixed = metrics(box.runs / "fixed")
+    assert min(loss for step, loss in fixed["validations"] if step <= 52) < fixed["val_loss"] - 0.1
+    assert fixed["best_val_loss"] == pytest.approx(fixed["val_loss"], abs=0.01)

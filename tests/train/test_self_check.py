@@ -1,12 +1,13 @@
 """The self-check refuses wrong edits by their cause, and passes right ones."""
 
 import json
+import re
 import sys
 from dataclasses import asdict
 
 import pytest
 import torch
-from support import SMALL, losses, metrics, refusal, run, train
+from support import ROOT, SMALL, losses, metrics, refusal, run, train
 from support.trained import train_here
 from support.trainers import CPU, EXAMPLES, after, config, edited, example, write_copy
 
@@ -14,7 +15,7 @@ from harness.errors import UserError
 from harness.loading import import_trainer
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed
-from harness.self_check.full_size import sees_later_tokens
+from harness.self_check.full_size import LOOKS_AHEAD, OTHER_LOSS, problem_at_full_size
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
 
@@ -97,7 +98,7 @@ def test_a_leak_is_found_and_named(name, tmp_path):
 def test_a_causal_edit_is_not_taken_for_one(name, tmp_path):
     check_stages(tmp_path, CAUSAL[name])
     module = edited(tmp_path / "my.py", *CAUSAL[name])
-    assert not sees_later_tokens(config(module=module), 257, 256, CPU)
+    assert not problem_at_full_size(config(module=module), 257, 256, CPU)
 
 
 @pytest.mark.slow
@@ -112,7 +113,16 @@ def test_a_leak_that_needs_the_full_context_is_found_there(tmp_path):
     edits = [in_the_model("if x.size(1) > 64:", f"    {AHEAD}")]
     module = edited(tmp_path / "my.py", *edits)
     torch.manual_seed(0)
-    assert sees_later_tokens(config("--seq-len=128", module=module), 257, 256, CPU)
+    assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU) == LOOKS_AHEAD
+
+
+@pytest.mark.parametrize(
+    ("result", "problem"), [("", ""), (" * (rows[:, 1:] != 50256)", OTHER_LOSS), (".clamp(max=10)", OTHER_LOSS)]
+)
+def test_so_is_a_loss_that_is_wrong_only_with_the_full_vocabulary(result, problem, tmp_path):
+    (line,) = re.findall(r"return .*next_token_losses\(self, h, rows,.*", (ROOT / "train/train_gpt.py").read_text())
+    module = edited(tmp_path / "my.py", (line, f"{line}{result} + 0"))
+    assert problem_at_full_size(config("--copy-pointer", module=module), 50257, 50256, CPU) == problem
 
 
 @pytest.mark.slow

@@ -118,6 +118,8 @@ def branch_off(trainer: Any) -> None:
 
     tensors, about = read_tensors(checkpoint / "state.safetensors", already_checked=True)
     progress = about["progress"]
+    if other_code and progress.get("is_edited"):  # the new code may be the fix of a fault that lowered their losses
+        progress["averaged"] = 0
     members = take_average(trainer, parent, tensors, progress)
     if progress["finished_by"] == "steps" and trainer.schedule.steps > step:
         progress["finished_by"] = ""

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from harness.corpus import Corpus
-from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, Spelling, Text
+from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, Spelling, Text
 from harness.overlap import MOST_IN_ROW_INDEX, NO_OVERLAP, PASSAGE, Overlap, find_overlap, is_read_through
 from harness.token_formats import Shard
 
-STOCK_COUNT = 4  # a reply that validation has so often is a label or a stock phrase, which may well recur in training
 LONGEST_WINDOW = 512  # tokens; longer ones share whole passages
 
 
@@ -78,7 +77,8 @@ def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_token
     tokens = val.read(0, MOST_IN_ROW_INDEX)
     places = replies_in(tokens, spelling.bos, special_tokens)
     replies = [tokens[start:stop] for _, start, stop in places]
-    lengths = text_of(replies, spelling).documents.lengths
+    text = text_of(replies, spelling)
+    lengths = text.documents.lengths
 
     long_ones = find_distinctive(replies, lengths >= PASSAGE, trained, spelling)
     if long_ones.share >= MOST_SHARED:
@@ -90,7 +90,7 @@ def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_token
         return replace(exchanges, share=exchanges.share_in_rows, is_leak=True)
 
     # Different questions may have one answer, so short replies alone have the wider limit of lines.
-    alone = find_distinctive(replies, lengths >= SHORTEST_ROW, trained, spelling)
+    alone = find_distinctive(replies, text.own_lengths(text.documents) >= SHORTEST_ROW, trained, spelling)
     return replace(alone, is_leak=alone.share >= MOST_IN_LINES)
 
 

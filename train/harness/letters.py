@@ -32,6 +32,8 @@ SEED = 2 * WORD  # letters that must be equal before two stretches are compared
 SHORTEST_ROW = SEED + WORD  # about five words. A shorter row stands in other text by chance
 LONGEST_ROW = 1024  # a longer one has enough passages to be found by those
 SHORTEST_LINE = 16
+STOCK_COUNT = 4  # a text that occurs so often is a label or a stock phrase, which may well recur in training
+LONGEST_PHRASE = 128
 MOST_PER_KEY = 4  # matches, which bounds the work on a template
 
 MOST_SHARED = 0.05  # of a held-out text may be in training, as a real corpus's stray repeats are
@@ -239,6 +241,23 @@ class Text:
             terms = mixed(mixed(words) + offsets.astype(np.uint64))
             digests[batch] = np.add.reduceat(terms, ends - counts)
         return digests
+
+    def own_lengths(self, spans: Spans) -> np.ndarray:
+        """Each span's length without an opening and an ending that several different ones have, as a fixed phrase."""
+        _, first, index = np.unique(self.digests(spans), return_index=True, return_inverse=True)
+        distinct = spans.where(first)
+        own = distinct.lengths.copy()
+        for from_the_end in (False, True):
+            sharing = np.arange(len(own))  # the spans that are still like others
+            for length in range(WORD, LONGEST_PHRASE + 1, WORD):
+                sharing = sharing[distinct.lengths[sharing] >= length]
+                starts = distinct.stops[sharing] - length if from_the_end else distinct.starts[sharing]
+                _, group, counts = np.unique(
+                    self.passage_hashes(starts, length), return_inverse=True, return_counts=True
+                )
+                sharing = sharing[counts[group] >= STOCK_COUNT]
+                own[sharing] -= WORD
+        return own[index]
 
     @functools.cached_property
     def rows(self) -> Spans:

@@ -39,7 +39,7 @@ from harness.ranks import World, device_name
 from harness.records import FIRST_STEPS, Progress, matrix_rate, telemetry
 from harness.resumable import Resumable
 from harness.saving import Staging, restore_state, state_misfit
-from harness.self_check.full_size import refuse_lookahead
+from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.timing import StepTimes, make_profiler
 from harness.tracks import is_scored_as_the_records, track_result
@@ -127,7 +127,7 @@ class BaseTrainer(Resumable):
         is_checked = self.cfg.self_check and not is_unedited(self.source)
         if is_checked:
             self.checks_validations = True
-            refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world)
+            refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world)
         self.set_up()
         if self.checks_validations:
             self.all_val_spans = ValidationRows(self.cfg, self.data).spans  # a copy that no edit has touched
@@ -158,12 +158,12 @@ class BaseTrainer(Resumable):
             raise report_of_checkpoint(self, error) from None
         if self.progress.finished_by:
             if is_checked:
-                self.refuse_trained_lookahead()
+                self.check_trained_weights()
             self.finish()
         else:
             self.stopped(self.progress.step)
 
-    def refuse_trained_lookahead(self) -> None:
+    def check_trained_weights(self) -> None:
         """An edit may come into play at any step, or fade out. So the last weights and the best epoch's are checked."""
         last = self.model.state_dict()
         candidates = [(last, self.last_phase())]
@@ -171,7 +171,7 @@ class BaseTrainer(Resumable):
         if best and best.step < self.progress.step and best.scored_with["trainer_sha256"] == self.digest:
             candidates.append((last | self.best.tensors, self.schedule.at(best.step - 1)))
         for trained in candidates:
-            refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world, trained)
+            refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world, trained)
 
     # Starting
 

@@ -29,7 +29,7 @@ from harness.older_formats import IN_ATTENTION, IN_MLP, VERSION_1_RECIPES
 from harness.origins import bundle_bytes
 from harness.recipes import as_a_recipe, recipe_files, recipe_named_in, shipped_recipes
 from harness.s3 import find_remote_files
-from harness.self_check.full_size import refuse_lookahead
+from harness.self_check.full_size import refuse_wrong_model
 from harness.source import keep_source
 from train_gpt import (
     FORMAT_VERSION,
@@ -257,7 +257,7 @@ class Trainer(OlderTrainer):
         if self.world.rank == 0:
             admit_data(self.cfg, self.data)
         if self.cfg.self_check:
-            refuse_lookahead(self.cfg, self.data.vocab, self.data.bos, self.world)
+            refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world)
         self.earlier = {}  # the metrics.json of the run's last start
         with contextlib.suppress(UserError):  # all else in a damaged one is rebuilt too
             self.earlier = read_json(self.folder / "metrics.json")

@@ -1,10 +1,11 @@
-"""What the small check cannot see: a leak that only the run's own width, context or length brings about."""
+"""What the small check cannot see: a leak that only the run's own width, vocabulary or length brings about."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from harness.errors import UserError, WrongLoss
@@ -17,18 +18,28 @@ from harness.self_check.small_runs import perturb_weights
 Trained = tuple[dict[str, Tensor], Any]  # a state dict, and the phase that it is scored in
 
 
+LOOKS_AHEAD = f"the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
+OTHER_LOSS = "the validation loss is not the cross-entropy of the model's logits. Make that edit in GPT.head_logits"
+COMPARED_TARGETS = 128  # whole logits might not fit
+
+
 @torch.no_grad()
-def sees_later_tokens(cfg: Any, vocab: int, bos: int, device: torch.device, trained: Trained | None = None) -> bool:
-    """The run's own model is built in fp32, where rounding is far below any leak that training could use."""
+def plain_model(cfg: Any, vocab: int, bos: int, device: torch.device, trained: Trained | None) -> tuple[Any, Any]:
+    """The run's own model and its phase. It is built in fp32, where rounding is far below any leak that matters."""
     torch.manual_seed(cfg.seed)
     model = build_model(cfg, vocab, Kernels(), device).eval()
     model.bos = bos
     if trained:
         state, phase = trained
         model.load_state_dict(state)
-    else:
-        perturb_weights(model, seed=0)
-        phase = model.trial_phase(whole_step=True)
+        return model, phase
+    perturb_weights(model, seed=0)
+    return model, model.trial_phase(whole_step=True)
+
+
+@torch.no_grad()
+def sees_later_tokens(model: Any, phase: Any, vocab: int, device: torch.device) -> bool:
+    cfg = model.cfg
 
     def early_logits(row: Tensor, kept: int) -> Tensor:
         torch.manual_seed(0)  # in case an edit draws at random even in evaluation
@@ -46,17 +57,38 @@ def sees_later_tokens(cfg: Any, vocab: int, bos: int, device: torch.device, trai
     return all(map(differs, range(4)))  # rounding may tip a router's choice, but not each time
 
 
-def refuse_lookahead(cfg: Any, vocab: int, bos: int, world: World, trained: Trained | None = None) -> None:
+@torch.no_grad()
+def has_other_loss(model: Any, phase: Any, vocab: int, device: torch.device) -> bool:
+    """An edit may skip or cap the losses of ids that the small check's vocabulary lacks, such as GPT-2's BOS."""
+    row = torch.randint(vocab, (1, model.cfg.seq_len + 1), generator=torch.Generator().manual_seed(0))
+    special = torch.tensor([0, min(model.bos, vocab - 1), vocab - 1])[: model.cfg.seq_len]
+    row[0, 1 : 1 + len(special)] = special
+    row = row.to(device)
+    first = slice(COMPARED_TARGETS)
+    tokens = row[:, :-1]
+    logits = model.logits_from(model(tokens, phase)[:, first], tokens[:, first]).float()  # [1, targets, V]
+    expected = F.cross_entropy(logits.mT, row[:, 1:][:, first], reduction="none")
+    return not torch.allclose(model.token_losses(row, phase)[:, first], expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+
+
+def problem_at_full_size(cfg: Any, vocab: int, bos: int, device: torch.device, trained: Trained | None = None) -> str:
+    model, phase = plain_model(cfg, vocab, bos, device, trained)
+    if sees_later_tokens(model, phase, vocab, device):
+        return LOOKS_AHEAD
+    return OTHER_LOSS if has_other_loss(model, phase, vocab, device) else ""
+
+
+def refuse_wrong_model(cfg: Any, vocab: int, bos: int, world: World, trained: Trained | None = None) -> None:
     try:
-        leaks = world.rank == 0 and sees_later_tokens(cfg, vocab, bos, world.device, trained)
+        problem = problem_at_full_size(cfg, vocab, bos, world.device, trained) if world.rank == 0 else ""
     except torch.OutOfMemoryError:
         if not trained:
             raise
         print("warning: the trained model was not checked again for a look at later tokens: it does not fit twice")
-        leaks = False
+        problem = ""
     torch.cuda.empty_cache()
-    if world.tell(leaks):
-        problem = f"the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
-        if trained:
-            raise WrongLoss(f"once it is trained {problem}")
+    problem = world.tell(problem)
+    if problem and trained:
+        raise WrongLoss(f"once it is trained {problem}")
+    if problem:
         raise UserError(f"at its full size {problem}")
