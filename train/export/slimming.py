@@ -47,7 +47,13 @@ FEATURES = (
     Feature(
         "the self-check",
         "harness/self_check/",
-        {"serve_self_check": REFUSES, "require_self_check": DOES_NOTHING, "refuse_wrong_model": DOES_NOTHING},
+        {
+            "serve_self_check": REFUSES,
+            "require_self_check": DOES_NOTHING,
+            "refuse_wrong_model": DOES_NOTHING,
+            "refuse_unmeasured": DOES_NOTHING,
+            "refuse_unmeasured_scores": DOES_NOTHING,
+        },
     ),
     Feature("reading from S3", "harness/s3.py", {"find_remote_files": REFUSES}),
     Feature("wandb", "harness/wandb_upload.py", {"Uploader": REFUSES}, ("wandb_project",)),
