@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .letters import SHORTEST_ROW, STOCK_COUNT, Spans, Spelling, Table, mixed
+from .letters import SHORTEST_ROW, STOCK_COUNT, Spans, Spelling, Table, Text, mixed
 
 LONG_REPLY = 112  # letters
 PICKED_ONE_IN = 3  # stretches of a prompt
@@ -23,8 +23,8 @@ class Exchanges:
 
     conversations: np.ndarray  # (exchanges,) the number of the conversation that it is in
     replies: np.ndarray  # (exchanges,) digests
-    is_long: np.ndarray  # (exchanges,)
-    is_formulaic: np.ndarray  # (exchanges,) whether it is little more than a fixed phrase
+    text: Text  # whose documents are the turns
+    reply_spans: Spans  # in it
     stretches: np.ndarray  # (stretches,) hashes, from the prompts
     owners: np.ndarray  # (stretches,) the exchange of each
 
@@ -34,20 +34,19 @@ class Exchanges:
         reply_start = chat_tokens["<|assistant_start|>"]
         is_break = (tokens == spelling.bos) | (tokens == reply_start) | (tokens == chat_tokens["<|user_start|>"])
         breaks = tokens[is_break]  # (turns,) the token that begins each
-        text = spelling.text(np.where(is_break, spelling.bos, tokens))  # whose documents are the turns
+        text = spelling.text(np.where(is_break, spelling.bos, tokens))
         turns = np.flatnonzero((breaks == reply_start) & (text.documents.lengths >= SHORTEST_ROW))
         replies = text.documents.where(turns)
 
         exchange_of_prompt = np.full(len(breaks), -1)
         exchange_of_prompt[turns - 1] = np.arange(len(turns))
-        places = text.picked_places(PICKED_ONE_IN, SHORTEST_ROW)
+        places = text.picked_in_documents(PICKED_ONE_IN, SHORTEST_ROW)
         places = places[exchange_of_prompt[text.owners(places)] >= 0]
-        places = places[text.is_in_one_document(Spans(places, np.full(len(places), SHORTEST_ROW)))]
         return cls(
             conversations=np.cumsum(breaks == spelling.bos)[turns] - 1,
             replies=text.digests(replies),
-            is_long=replies.lengths >= LONG_REPLY,
-            is_formulaic=text.own_lengths(replies) < SHORTEST_ROW,
+            text=text,
+            reply_spans=replies,
             stretches=text.passage_hashes(places, SHORTEST_ROW),
             owners=exchange_of_prompt[text.owners(places)],
         )
@@ -77,10 +76,12 @@ class HeldExamples:
         self.chat_tokens = chat_tokens
         ours = Exchanges.of(held, spelling, chat_tokens)
         sample = Exchanges.of(training, spelling, chat_tokens)
-        is_stock_reply = ours.is_formulaic | are_frequent(ours.replies, sample.replies, frequency)
+        is_long = ours.reply_spans.lengths >= LONG_REPLY
+        is_formulaic = ours.text.own_lengths(ours.reply_spans) < SHORTEST_ROW  # little more than a fixed phrase
+        is_stock_reply = is_formulaic | are_frequent(ours.replies, sample.replies, frequency)
         is_template = are_frequent(ours.stretches, sample.stretches, frequency)
         is_canned = are_frequent(ours.replies, sample.replies, STOCK_COUNT)
-        self.long_replies = Table(ours.replies[ours.is_long & ~is_canned])
+        self.long_replies = Table(ours.replies[is_long & ~is_canned])
         self.keys = Table(ours.keys()[~is_template & ~is_stock_reply[ours.owners]])
 
     def repeats_in(self, block: np.ndarray) -> np.ndarray:

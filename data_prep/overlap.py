@@ -73,10 +73,9 @@ class Documents:
     @classmethod
     def of(cls, text: Text, length: int) -> Documents:
         """`length` is a passage's."""
-        places = text.picked_places(round(length / PICKED_PER_PASSAGE), length)
-        places = places[text.is_in_one_document(Spans(places, np.full(len(places), length)))]
+        places = text.picked_in_documents(round(length / PICKED_PER_PASSAGE), length)
         passages = text.passage_hashes(places, length)
-        return cls(text.documents.lengths, text.digests(text.documents), passages, text.owners(places))
+        return cls(text.documents.lengths, text.document_digests, passages, text.owners(places))
 
     @classmethod
     def joined(cls, parts: list[Documents]) -> Documents:
@@ -148,7 +147,7 @@ class SplitRows:
     def __init__(self, text: Text, training: Text, frequency: float) -> None:
         """A row or a line is a template if `frequency` different documents have it."""
         self.held = HeldRows(text)
-        digests = training.digests(training.documents).view(np.int64)
+        digests = training.document_digests.view(np.int64)
 
         def template_starts(found: Copies) -> np.ndarray:
             pairs = np.stack([found.held.starts, digests[training.owners(found.places)]])  # (2, finds)

@@ -62,14 +62,20 @@ def tokens_at_hand(surveys: Json, config: Json) -> int:
     return min(config.get("eval_tokens", 0), surveys.get("train", {}).get("tokens", 0) // 10)
 
 
+def row_layout(config: Json) -> tuple[int, int]:
+    """The length of a validation row, and the number that the trainer keeps a multiple of."""
+    length = config.get("seq_len", 1)
+    rows_per_step = config.get("total_batch_size", 0) // length
+    return length, math.gcd(config.get("row_multiple", 1), rows_per_step)
+
+
 def sampled_rows(tokens: int, config: Json) -> str:
     """Which contiguous rows of so many tokens are scored; empty if they are nearly all.
 
     The trainer takes a sample for --eval-tokens, and rounds it down to the part of --row-multiple that divides a batch.
     """
-    length = config.get("seq_len", 1)
+    length, multiple = row_layout(config)
     count = min(tokens // (length + 1), max(1, config.get("eval_tokens", 0) // length))
-    multiple = math.gcd(config.get("row_multiple", 1), config.get("total_batch_size", 0) // length)
     if count >= multiple:
         count -= count % multiple
     if count * (length + 1) >= NEARLY_ALL * tokens:

@@ -11,7 +11,7 @@ from ..formatting import plural, shortlist
 from ..paths import COMMAND
 from ..runs.code import self_checks
 from . import significance
-from .arms import Arm, Result, has_conversations, share_chains, tokens_at_hand
+from .arms import Arm, Result, has_conversations, row_layout, share_chains, tokens_at_hand
 from .significance import ALPHA, MOST_SEEDS, Difference
 
 # Arms with different validation tokens cannot be compared, until `eval` has scored both on one text.
@@ -164,8 +164,8 @@ class Comparison:
 
     @property
     def advice_on_rows(self) -> list[str]:
-        length, multiple = row_layout(self.arm)
-        baselines_length, baselines_multiple = row_layout(self.baseline)
+        length, multiple = row_layout(self.arm.settings)
+        baselines_length, baselines_multiple = row_layout(self.baseline.settings)
         if length != baselines_length or multiple == baselines_multiple:
             return []
         return [f"The batch of {self.arm.name} rounds its validation rows otherwise. With --row-multiple 1, none does."]
@@ -186,19 +186,12 @@ class Comparison:
             )
         elif self.found.pairs and unmatched:
             notes.append(f"{name}: unpaired seeds are left out of the difference: {shortlist(unmatched, 8)}.")
-        if row_layout(self.arm) != row_layout(self.baseline):
+        if row_layout(self.arm.settings) != row_layout(self.baseline.settings):
             notes.append(
                 f"{name} may be scored on up to 2% other validation tokens, as its --seq-len differs, "
                 "or the part of --row-multiple that divides its batch."
             )
         return notes
-
-
-def row_layout(arm: Arm) -> tuple[int, int]:
-    """The length of a validation row, and the number that the trainer keeps a multiple of."""
-    length = arm.settings.get("seq_len", 1)
-    rows_per_step = arm.settings.get("total_batch_size", 0) // length
-    return length, math.gcd(arm.settings.get("row_multiple", 1), rows_per_step)
 
 
 def is_comparable(baseline: Arm, arm: Arm) -> bool:

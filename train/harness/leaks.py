@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,15 +28,22 @@ def corpus_of(documents: Sequence[np.ndarray], bos: int) -> Corpus:
 # Conversations
 
 
-def replies_in(tokens: np.ndarray, bos: int, special_tokens: Mapping[str, int]) -> list[tuple[int, int, int]]:
-    """For each reply: where its conversation's first token is, where it starts, and where it stops."""
+class Replies(NamedTuple):
+    """Places among the tokens, with one entry for each reply."""
+
+    firsts: np.ndarray  # of its conversation
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+def replies_in(tokens: np.ndarray, bos: int, special_tokens: Mapping[str, int]) -> Replies:
     conversations = np.append(-1, np.flatnonzero(tokens == bos)) + 1
     starts = np.flatnonzero(tokens == special_tokens["<|assistant_start|>"])
     # A conversation that was cut within a reply ends at the next BOS.
     ends = np.append(np.flatnonzero((tokens == special_tokens["<|assistant_end|>"]) | (tokens == bos)), len(tokens))
     firsts = conversations[np.searchsorted(conversations, starts, side="right") - 1]
     stops = ends[np.searchsorted(ends, starts)]
-    return list(zip(firsts.tolist(), starts.tolist(), stops.tolist(), strict=True))
+    return Replies(firsts, starts, stops)
 
 
 def text_of(pieces: list[np.ndarray], spelling: Spelling) -> Text:
@@ -46,13 +53,14 @@ def text_of(pieces: list[np.ndarray], spelling: Spelling) -> Text:
 
 def are_stock(text: Text) -> np.ndarray:
     """For each of its documents."""
-    _, index, counts = np.unique(text.digests(text.documents), return_inverse=True, return_counts=True)
+    _, index, counts = np.unique(text.document_digests, return_inverse=True, return_counts=True)
     return counts[index] >= STOCK_COUNT
 
 
-def find_distinctive(pieces: list[np.ndarray], is_wanted: np.ndarray, trained: Corpus, spelling: Spelling) -> Overlap:
-    """Search for the wanted pieces that are no stock phrases. The shares are of all the pieces."""
-    text = text_of(pieces, spelling)
+def find_distinctive(
+    pieces: list[np.ndarray], text: Text, is_wanted: np.ndarray, trained: Corpus, spelling: Spelling
+) -> Overlap:
+    """Search for the wanted pieces that are no stock phrases. `text` is that of all the pieces, as the shares are."""
     is_distinctive = is_wanted & ~are_stock(text)
     distinctive = [pieces[number] for number in np.flatnonzero(is_distinctive)]
     overlap = find_overlap(corpus_of(distinctive, spelling.bos), trained, spelling)
@@ -60,10 +68,10 @@ def find_distinctive(pieces: list[np.ndarray], is_wanted: np.ndarray, trained: C
     return replace(overlap, share=part * overlap.share, share_in_rows=part * overlap.share_in_rows)
 
 
-def with_their_prompts(tokens: np.ndarray, places: list[tuple[int, int, int]], spelling: Spelling) -> list[np.ndarray]:
+def with_their_prompts(tokens: np.ndarray, places: Replies, spelling: Spelling) -> list[np.ndarray]:
     """Each reply with about a passage of its prompt, or with more while that is only a stock instruction."""
     passage_tokens = round(PASSAGE * len(tokens) / max(1, spelling.text(tokens).length))
-    firsts, starts, stops = np.array(places, np.int64).reshape(-1, 3).T
+    firsts, starts, stops = places
     begins = np.maximum(firsts, starts - passage_tokens // 2)
     for passages in (1, 2, 3):
         prompts = [tokens[begin:start] for begin, start in zip(begins, starts, strict=True)]
@@ -76,21 +84,22 @@ def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_token
     """Only the replies are scored. So a shared system prompt is no leak, and a reply under another prompt may be."""
     tokens = val.read(0, MOST_IN_ROW_INDEX)
     places = replies_in(tokens, spelling.bos, special_tokens)
-    replies = [tokens[start:stop] for _, start, stop in places]
+    replies = [tokens[start:stop] for start, stop in zip(places.starts, places.stops, strict=True)]
     text = text_of(replies, spelling)
     lengths = text.documents.lengths
 
-    long_ones = find_distinctive(replies, lengths >= PASSAGE, trained, spelling)
+    long_ones = find_distinctive(replies, text, lengths >= PASSAGE, trained, spelling)
     if long_ones.share >= MOST_SHARED:
         return replace(long_ones, is_leak=True)
 
     # These count only if they are found whole, as a passage might be all prompt.
-    exchanges = find_distinctive(with_their_prompts(tokens, places, spelling), lengths < PASSAGE, trained, spelling)
+    prompted = with_their_prompts(tokens, places, spelling)
+    exchanges = find_distinctive(prompted, text_of(prompted, spelling), lengths < PASSAGE, trained, spelling)
     if exchanges.share_in_rows >= MOST_SHARED:
         return replace(exchanges, share=exchanges.share_in_rows, is_leak=True)
 
     # Different questions may have one answer, so short replies alone have the wider limit of lines.
-    alone = find_distinctive(replies, text.own_lengths(text.documents) >= SHORTEST_ROW, trained, spelling)
+    alone = find_distinctive(replies, text, text.own_lengths(text.documents) >= SHORTEST_ROW, trained, spelling)
     return replace(alone, is_leak=alone.share >= MOST_IN_LINES)
 
 

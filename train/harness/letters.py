@@ -218,6 +218,11 @@ class Text:
             places.append(at + np.flatnonzero(words[at : at + 2**16] * MULTIPLIERS[1] < highest))
         return np.concatenate(places)
 
+    def picked_in_documents(self, one_in: int, length: int) -> np.ndarray:
+        """Those picked places whose `length` letters lie within one document."""
+        places = self.picked_places(one_in, length)
+        return places[self.is_in_one_document(Spans(places, np.full(len(places), length)))]
+
     def passage_hashes(self, places: np.ndarray, length: int) -> np.ndarray:
         """A hash of the `length` letters at each place, which are whole words."""
         hashes = np.empty(len(places), np.uint64)
@@ -258,6 +263,10 @@ class Text:
                 sharing = sharing[counts[group] >= STOCK_COUNT]
                 own[sharing] -= WORD
         return own[index]
+
+    @functools.cached_property
+    def document_digests(self) -> np.ndarray:
+        return self.digests(self.documents)
 
     @functools.cached_property
     def rows(self) -> Spans:
@@ -326,7 +335,7 @@ class HeldRows:
 
     def __init__(self, text: Text) -> None:
         self.text = text
-        digests, first = np.unique(text.digests(text.documents), return_index=True)
+        digests, first = np.unique(text.document_digests, return_index=True)
         self.is_first = np.zeros(len(text.documents.starts), bool)
         self.is_first[first] = True
         self.documents = text.documents.where(first)

@@ -25,6 +25,7 @@ ROUNDING = 1e-4  # of the largest value, where bits may rightly differ
 REGROUPING = ("sort", "nonzero", "topk", "argmax", "argwhere", "masked_select", "unique", "multinomial")
 LATER_STEPS = (300, 10**6)
 ADVICE = "Look for what mixes positions: a roll, a mean over them, or a convolution that is padded on the right"
+OTHER_LOSS = "the validation loss is not the cross-entropy of the model's logits. Make that edit in GPT.head_logits"
 ADVICE_ON_ROWS = "Look for a statistic over the batch, as in BatchNorm or in a limit on an expert's tokens"
 
 
@@ -187,7 +188,7 @@ class Probe:
         expected = F.cross_entropy(logits, rows[:, 1:], reduction="none")
         if torch.allclose(self.losses(rows), expected, rtol=1e-3, atol=1e-3, equal_nan=True):
             return ""
-        return "the validation loss is not the cross-entropy of the model's logits. Make that edit in GPT.head_logits"
+        return OTHER_LOSS
 
     def problem_by_chance(self, seed: int) -> str:
         if self.model.training:

@@ -12,14 +12,13 @@ from harness.errors import UserError, WrongLoss
 from harness.kernels import Kernels
 from harness.model import build_model
 from harness.ranks import World
-from harness.self_check.causality import ADVICE
+from harness.self_check.causality import ADVICE, OTHER_LOSS
 from harness.self_check.small_runs import perturb_weights
 
 Trained = tuple[dict[str, Tensor], Any]  # a state dict, and the phase that it is scored in
 
 
 LOOKS_AHEAD = f"the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
-OTHER_LOSS = "the validation loss is not the cross-entropy of the model's logits. Make that edit in GPT.head_logits"
 COMPARED_TARGETS = 128  # whole logits might not fit
 
 
