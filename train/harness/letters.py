@@ -299,8 +299,10 @@ class Table:
     """Hashes to look keys up in."""
 
     def __init__(self, hashes: np.ndarray) -> None:
-        self.order = np.argsort(hashes, kind="stable")
-        self.sorted = hashes[self.order]
+        self.hashes = hashes
+        # An entry is a hash with its index in the low bits. Sorting those is far quicker than a stable argsort.
+        self.index_mask = np.uint64(2 ** len(hashes).bit_length() - 1)
+        self.entries = np.sort(hashes & ~self.index_mask | np.arange(len(hashes), dtype=np.uint64))
         # A filter on a hash's top bits spares most keys the search.
         bits = min(27, len(hashes).bit_length() + 4)
         self.shift = np.uint64(64 - bits)
@@ -311,10 +313,13 @@ class Table:
         """For each pair that is equal: the index of the key, and that of the hash."""
         likely = np.flatnonzero(self.may_have[(keys >> self.shift).view(np.int64)])
         likely = likely[np.argsort(keys[likely])]  # a search for sorted keys stays in the cache
-        first = np.searchsorted(self.sorted, keys[likely], side="left")
-        beyond = np.searchsorted(self.sorted, keys[likely], side="right")
+        first = np.searchsorted(self.entries, keys[likely] & ~self.index_mask, side="left")
+        beyond = np.searchsorted(self.entries, keys[likely] | self.index_mask, side="right")
         counts = np.minimum(beyond - first, MOST_PER_KEY)
-        return np.repeat(likely, counts), self.order[np.repeat(first, counts) + count_up(counts)]
+        theirs = np.repeat(likely, counts)
+        ours = (self.entries[np.repeat(first, counts) + count_up(counts)] & self.index_mask).view(np.int64)
+        is_equal = self.hashes[ours] == keys[theirs]
+        return theirs[is_equal], ours[is_equal]
 
 
 # Copies that are too short to have a passage

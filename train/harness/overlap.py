@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
-from harness.letters import MOST_IN_LINES, MOST_SHARED, HeldRows, Spans, Spelling, Table, Text
+from harness.letters import MOST_IN_LINES, MOST_SHARED, Copies, HeldRows, Spans, Spelling, Table, Text
 from harness.vocabulary import GPT2_VOCABULARY
 
 # Stray repeats are single documents. A run of documents is a leak, even if it is a small share.
@@ -34,6 +35,9 @@ PROBE_TOKENS = 1024
 
 CHEAP_PROBES = 2**12
 MOST_PROBES = 2**15
+THREADS = 4  # numpy releases the interpreter's lock
+
+Block = tuple[int, int]  # the tokens of a corpus from a start up to a stop
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,14 @@ def spelling_for(tokenizer: str, vocab: int, bos: int, stored: bytes | None) -> 
     return Spelling.of_ids(vocab, bos)
 
 
-def blocks_of(corpus: Corpus, length: int) -> Iterator[tuple[int, np.ndarray]]:
-    """The first `length` tokens, in blocks that each come with their place."""
-    for at in range(0, length, READ_AT_ONCE):
-        yield at, corpus.read(at, min(at + READ_AT_ONCE, length) + MARGIN)
+def blocks_in(length: int) -> list[Block]:
+    return [(at, min(at + READ_AT_ONCE, length) + MARGIN) for at in range(0, length, READ_AT_ONCE)]
+
+
+class MarksInText(NamedTuple):
+    places: np.ndarray  # (finds,) in the text
+    marks: np.ndarray  # (finds,) indices among the distinct marks
+    is_mostly_ours: bool
 
 
 class Marks:
@@ -76,7 +84,8 @@ class Marks:
         hashes = []
         places = []
         document_starts = []
-        for _, tokens in blocks_of(corpus, self.tokens):
+        for block in blocks_in(self.tokens):
+            tokens = corpus.read(*block)
             text = spelling.text(tokens)
             own_length = text.length - spelling.text(tokens[READ_AT_ONCE:]).length  # the margin is the next block's
             picked = text.picked_places(self.one_in, PASSAGE)
@@ -93,13 +102,16 @@ class Marks:
         self.table = Table(distinct)
         self.is_found = np.zeros(len(distinct), bool)
 
-    def look_in(self, text: Text) -> tuple[np.ndarray, bool]:
-        """Note the marks that a text has. Returns the places of the new ones, and whether it is mostly ours."""
+    def in_text(self, text: Text) -> MarksInText:
         places = text.picked_places(self.one_in, PASSAGE)
         theirs, ours = self.table.matches(text.passage_hashes(places, PASSAGE))
-        is_new = ~self.is_found[ours]
-        self.is_found[ours] = True
-        return places[theirs[is_new]], 2 * len(theirs) >= len(places)
+        return MarksInText(places[theirs], ours, 2 * len(theirs) >= len(places))
+
+    def add(self, found: MarksInText) -> np.ndarray:
+        """Returns the places of those that had not been found before."""
+        is_new = ~self.is_found[found.marks]
+        self.is_found[found.marks] = True
+        return found.places[is_new]
 
     def share(self) -> float:
         return int(self.is_found.sum()) / max(1, len(self.is_found))
@@ -126,34 +138,38 @@ class Search:
         self.marks = Marks(corpus, spelling)
         self.share_in_rows = 0.0
         self.share_in_lines = 0.0
-        self.best_find = (0, 0)  # the most finds in one block of the other corpus, and the token of one
+        self.best_block = (0, 0)  # of the other corpus: the one with the most finds
+        self.best_places = np.zeros(0, np.int64)  # of those, in its text
 
-    def note(self, places: np.ndarray, tokens: np.ndarray, start: int) -> None:
-        """`places` are those of finds in the text of the tokens, which stand at `start` in the other corpus."""
-        if len(places) > self.best_find[0]:
-            middle = int(np.sort(places)[len(places) // 2])
-            self.best_find = (len(places), start + self.spelling.token_at(tokens, middle))
+    def note(self, places: np.ndarray, block: Block) -> None:
+        if len(places) > len(self.best_places):
+            self.best_block = block
+            self.best_places = places
 
     def read_through(self) -> None:
         held = HeldRows(self.spelling.text(self.corpus.read(0, MOST_IN_ROW_INDEX)))
+
+        def search(block: Block) -> tuple[MarksInText, Copies, Copies]:
+            text = self.spelling.text(self.other.read(*block))
+            return self.marks.in_text(text), held.copied_rows(text), held.copied_lines(text)
+
         in_rows = Spans.none()  # our letters that were found so
         in_lines = Spans.none()
-        for at, tokens in blocks_of(self.other, self.other.length):
-            text = self.spelling.text(tokens)
-            new_marks, _ = self.marks.look_in(text)
-            rows = held.copied_rows(text)
-            lines = held.copied_lines(text)
-            in_rows = in_rows.union(rows.held)
-            in_lines = in_lines.union(lines.held)
-            self.note(np.concatenate([new_marks, rows.places, lines.places]), tokens, at)
+        blocks = blocks_in(self.other.length)
+        with ThreadPoolExecutor(THREADS) as pool:
+            for block, (marks, rows, lines) in zip(blocks, pool.map(search, blocks), strict=True):
+                in_rows = in_rows.union(rows.held)
+                in_lines = in_lines.union(lines.held)
+                self.note(np.concatenate([self.marks.add(marks), rows.places, lines.places]), block)
         self.share_in_rows = held.share(in_rows)
         self.share_in_lines = held.share(in_lines)
 
     def look_for_marks(self, tokens: np.ndarray, start: int) -> bool:
         """Returns whether the tokens are mostly ours, and not all known already."""
-        new_marks, is_mostly_ours = self.marks.look_in(self.spelling.text(tokens))
-        self.note(new_marks, tokens, start)
-        return bool(len(new_marks)) and is_mostly_ours
+        found = self.marks.in_text(self.spelling.text(tokens))
+        new_places = self.marks.add(found)
+        self.note(new_places, (start, start + len(tokens)))
+        return bool(len(new_places)) and found.is_mostly_ours
 
     def follow(self, at: int) -> None:
         """Read on to both sides of a probe that found our text, in growing blocks, for as long as it is ours."""
@@ -199,9 +215,15 @@ class Search:
         if self.share_in_lines >= MOST_IN_LINES:
             is_leak = True
             share = max(share, self.share_in_lines)
-        _, place = self.best_find
-        shard_index = int(np.searchsorted(self.other.edges, self.other.start + place, side="right")) - 1
-        return Overlap(share, is_leak, self.other.shards[shard_index].name, self.share_in_rows)
+        return Overlap(share, is_leak, self.file_with_most(), self.share_in_rows)
+
+    def file_with_most(self) -> str:
+        other = self.other
+        token, _ = self.best_block
+        if len(self.best_places):
+            middle = int(np.sort(self.best_places)[len(self.best_places) // 2])
+            token += self.spelling.token_at(other.read(*self.best_block), middle)
+        return other.shards[int(np.searchsorted(other.edges, other.start + token, side="right")) - 1].name
 
 
 def is_read_through(corpus: Corpus) -> bool:
