@@ -61,6 +61,24 @@ def test_after_a_fix_only_the_later_validations_count(flags, data, tmp_path):
     assert scored["val_loss"] == pytest.approx(metrics(run)["val_loss"], 1e-5)
 
 
+def test_a_new_comment_replaces_no_code(data, tmp_path):
+    harmless = after("            x = embedded", "x = x * 1")
+    commented = after("        averages = []", "# a thought", "")
+    whole = train_here(data, tmp_path / "whole", *FLAGS, module=edited(tmp_path / "a/my.py", harmless))
+    run = train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "b/my.py", harmless), stop_at=52)
+    train_here(data, run, *FLAGS, module=edited(tmp_path / "c/my.py", harmless, commented))
+    assert (metrics(run)["replaced_at"], len(metrics(run)["trainers"])) == (0, 2)
+    assert metrics(run)["scores"] == metrics(whole)["scores"]
+
+
+def test_a_new_comment_does_not_hide_a_leak_in_the_best_epoch(data, tmp_path):
+    faulty = leak("20 <= phase.step < 52")
+    run = train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", faulty), stop_at=55)
+    commented = edited(tmp_path / "later/my.py", faulty, after("        averages = []", "# a thought"))
+    with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):
+        train_here(data, run, *FLAGS, module=commented)
+
+
 def test_a_leak_that_has_ended_is_found_in_the_best_epoch(data, tmp_path):
     module = edited(tmp_path / "my.py", leak("20 <= phase.step < 52"))
     with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):
@@ -95,11 +113,15 @@ def test_a_loss_on_a_part_of_the_rows_is_refused_in_the_run_itself(message, data
         train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", AT_THE_FULL_SIZE[message]))
 
 
-def test_a_fork_with_the_fix_takes_no_member_of_its_parents_average(box, tmp_path):
-    copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200"))
+@pytest.mark.parametrize("fix", ["other code", "a flag"])
+def test_a_fork_with_the_fix_takes_no_member_of_its_parents_average(fix, box, tmp_path):
+    copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200 and self.cfg.grad_clip < 50"))
     averaging = ["--average=probabilities", "--average-epochs=3", "--num-epochs=3", "--keep-checkpoints-at=52"]
-    box("train_tiny", "--", *SMALL, *FLAGS, *averaging, TRAINER=copy, RUN_NAME="faulty", ok=False)
-    box("fork", "faulty", "--step=52", TRAINER=ROOT / "train/train_gpt.py", RUN_NAME="fixed")
+    box("train_tiny", "--", *SMALL, *FLAGS, *averaging, "--grad-clip=1", TRAINER=copy, RUN_NAME="faulty", ok=False)
+    if fix == "a flag":
+        box("fork", "faulty", "--step=52", "--", "--grad-clip=100", RUN_NAME="fixed")
+    else:
+        box("fork", "faulty", "--step=52", TRAINER=ROOT / "train/train_gpt.py", RUN_NAME="fixed")
     fixed = metrics(box.runs / "fixed")
     assert min(loss for step, loss in fixed["validations"] if step <= 52) < fixed["val_loss"] - 0.1
     assert fixed["best_val_loss"] == pytest.approx(fixed["val_loss"], abs=0.01)

@@ -1,4 +1,7 @@
-"""Whether a fork's trainer is another than the one that took its parent's steps."""
+"""Whether the code of a fork, or of a resumed run, is another than that which took the steps so far.
+
+Comments and layout do not count.
+"""
 
 from __future__ import annotations
 
@@ -47,11 +50,32 @@ def trainer_in_bundle(bundle: bytes) -> str:
     return re.sub(BEFORE_AN_IMPORT, "", "\n".join(lines))
 
 
+def syntax_of(source: bytes | str) -> str:
+    return ast.unparse(ast.parse(source))
+
+
 def helper_digests(bundle: bytes) -> dict[str, str]:
-    """The SHA-256 of each of the user's own modules that a trainer imports. They are not in its bundle."""
+    """A digest of each of the user's own modules that a trainer imports. They are not in its bundle."""
     if is_unedited(bundle):
         return {}
-    return {name: sha256_of(path) for name, path in helpers_of(bundle, sys.path).items()}
+    digests = {}
+    for name, path in helpers_of(bundle, sys.path).items():
+        try:
+            digests[name] = hashlib.sha256(syntax_of(path.read_bytes()).encode()).hexdigest()
+        except (SyntaxError, ValueError):  # a file of a package that is never imported may be broken
+            digests[name] = sha256_of(path)
+    return digests
+
+
+def has_changed_since(folder: Path, header: dict[str, Any], bundle: bytes) -> bool:
+    """`header` is that of a checkpoint which a bundle wrote in `folder`. One that is lost counts as another."""
+    helpers = helper_digests(bundle)
+    if header.get("helpers", helpers) != helpers:
+        return True
+    if header["trainer_sha256"] == hashlib.sha256(bundle).hexdigest():
+        return False
+    path = trainer_of(folder / "model.safetensors", header["trainer_sha256"])
+    return not path or syntax_of(path.read_bytes()) != syntax_of(bundle)
 
 
 def is_other_code(folder: Path, saved: dict[str, Any], header: dict[str, Any], bundle: bytes) -> bool:
@@ -62,10 +86,8 @@ def is_other_code(folder: Path, saved: dict[str, Any], header: dict[str, Any], b
     if not header:
         return False
     if not is_from_before_bundles(saved):
-        ours = hashlib.sha256(bundle).hexdigest()
-        helpers = helper_digests(bundle)
-        return header.get("trainer_sha256", ours) != ours or header.get("helpers", helpers) != helpers
+        return has_changed_since(folder, header, bundle)
     digest, path = older_trainer(folder, header)
     if digest in RELEASED_TRAINERS and is_unedited(bundle):
         return False
-    return not path or ast.dump(ast.parse(path.read_bytes())) != ast.dump(ast.parse(trainer_in_bundle(bundle)))
+    return not path or syntax_of(path.read_bytes()) != syntax_of(trainer_in_bundle(bundle))

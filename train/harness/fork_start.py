@@ -118,7 +118,9 @@ def branch_off(trainer: Any) -> None:
 
     tensors, about = read_tensors(checkpoint / "state.safetensors", already_checked=True)
     progress = about["progress"]
-    if other_code and progress.get("is_edited"):  # the new code may be the fix of a fault that lowered their losses
+    changes = changes_from(parent, cfg)
+    # New code may fix a fault that lowered an edit's losses, and a flag may switch it off.
+    if progress.get("is_edited") and (other_code or changes):
         progress["averaged"] = 0
     members = take_average(trainer, parent, tensors, progress)
     if progress["finished_by"] == "steps" and trainer.schedule.steps > step:
@@ -129,7 +131,7 @@ def branch_off(trainer: Any) -> None:
         "run": parent.name,
         "folder": parent.home,
         "step": step,
-        "changes": changes_from(parent, cfg),
+        "changes": changes,
         "other_code": other_code,
         "train_seconds": progress["train_seconds"],
     }

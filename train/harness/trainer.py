@@ -22,7 +22,7 @@ from harness.engine import evaluate, model_notes
 from harness.errors import UserError
 from harness.files import read_json, write_tensors
 from harness.final_weights import BestEpoch, FinalWeights, Validation
-from harness.fork_code import helper_digests
+from harness.fork_code import has_changed_since, helper_digests
 from harness.fork_start import begin_fork, skip_missed_members
 from harness.forks import last_change
 from harness.fused_loss import has_fused_loss
@@ -73,7 +73,7 @@ class BaseTrainer(Resumable):
         self.best = BestEpoch(world)
         self.staging = Staging()
         self.forked_from: list[dict[str, Any]] = []  # its parent, then that one's, and so on
-        self.helper_digests = helper_digests(self.source) if world.writes else {}  # for a fork to compare
+        self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
         self.all_val_spans: list[Any] = []
@@ -168,7 +168,7 @@ class BaseTrainer(Resumable):
         last = self.model.state_dict()
         candidates = [(last, self.last_phase())]
         best = self.best.validation
-        if best and best.step < self.progress.step and best.scored_with["trainer_sha256"] == self.digest:
+        if best and best.step < self.progress.step:
             candidates.append((last | self.best.tensors, self.schedule.at(best.step - 1)))
         for trained in candidates:
             refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world, trained)
@@ -460,8 +460,7 @@ class BaseTrainer(Resumable):
         """Than that which wrote a checkpoint. A fork's lineage says so for the one that it starts from."""
         if self.forked_from and self.forked_from[0]["step"] == self.progress.step:
             return False
-        helpers = self.world.tell(self.helper_digests)
-        return (about["trainer_sha256"], about["helpers"]) != (self.digest, helpers)
+        return self.world.tell(self.world.rank == 0 and has_changed_since(self.folder, about, self.source))
 
     def snapshot(self, name: str = "") -> None:
         """Keep the present weights in bf16. Without a name, they are those that were just validated."""
