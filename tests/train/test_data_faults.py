@@ -16,10 +16,11 @@ import train_gpt as gpt
 from harness import repeated_flags
 from harness.corpus import Corpus
 from harness.data import Data
-from harness.data_faults import faults_of, filler_fault
+from harness.data_faults import faults_of
 from harness.describe import describe
 from harness.errors import UserError
 from harness.files import read_json
+from harness.filler import filler_fault
 from harness.flags import parse_config
 from harness.letters import Spelling
 from harness.loading import import_trainer

@@ -23,7 +23,7 @@ from bundler.scopes import global_uses
 PORTABLE = re.compile(
     r"harness\.(entry|program|describe|codec|recipes|files|helpers|saved_files|s3|origins|"
     r"consent|forks|fork_code|fork_start|fork_description|kept_checkpoints|"
-    r"data_faults|leaks|letters|mixtures|overlap|repeated_flags|splits|tracks|trained_on|self_check\..*)"
+    r"data_faults|filler|leaks|letters|mixtures|overlap|repeated_flags|splits|tracks|trained_on|self_check\..*)"
 )
 
 Target = tuple[Module, str] | External  # what a global name stands for

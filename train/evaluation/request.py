@@ -18,9 +18,9 @@ from harness.batches import ValidationRows
 from harness.codec import Codec
 from harness.config import PACKINGS
 from harness.data import Data
-from harness.data_faults import filler_fault
 from harness.errors import MissingData, UserError
 from harness.files import read_json
+from harness.filler import filler_fault
 from harness.flags import Parser
 from harness.kernels import DTYPES
 from harness.trained_on import places_in
