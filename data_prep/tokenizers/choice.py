@@ -9,11 +9,14 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..common import VERSION, Source, locked, write_atomically
+from ..common import VERSION, BadSource, Source, batches, documents_of, locked, write_atomically
 from ..progress import Progress
 from ..request import Request
+from ..sources.conversations import texts_in, turns_in
 from . import bpe, builtin, chat, tokenizer_json, tokenizer_spec
 from .builtin import CHAT_TOKENS, Tokenizer
+
+MOST_LOST = 0.2  # of the letters; a vocabulary of whole words loses about half as many
 
 
 class Size(NamedTuple):
@@ -71,9 +74,23 @@ class TokenizerChoice:
     def load(self, source: Source, work: Path, progress: Progress) -> Tokenizer:
         """The tokenizer for the source's documents, be they text or conversations."""
         base = self.load_base(source, work, progress)
+        if not self.is_built_in and "token_bytes.json" not in base.files:  # with that file, it can spell any text
+            self.refuse_unsuited(base, source)
         if self.args.holds_conversations:
             return chat.for_conversations(base, self.args.max_conversation_tokens)
         return base
+
+    def refuse_unsuited(self, tokenizer: Tokenizer, source: Source) -> None:
+        """A text of unknown tokens is easy to predict, so its loss would say nothing."""
+        texts = next(batches(documents_of([*source.val_units[:1], *source.units])), [])
+        if self.args.holds_conversations:
+            texts = [text for document in texts for text in texts_in(turns_in(document))]
+        lost = tokenizer_json.share_lost(tokenizer, texts)
+        if lost > MOST_LOST:
+            raise BadSource(
+                f"TOKENIZER={self.spec} drops {lost:.0%} of the letters at the start of the source, or reads them as "
+                "unknown: choose a tokenizer that knows this text, or train one with TOKENIZER=bpe:N"
+            )
 
     def load_base(self, source: Source, work: Path, progress: Progress) -> Tokenizer:
         """The first job or array task stores the tokenizer in the work folder, and all others take it from there."""

@@ -152,3 +152,19 @@ def load(content: bytes) -> Tokenizer:
     name = f"{type(engine.model).__name__.lower()}-{size}-{digest[:12]}"
     chat_tokens = {token: token_id for token, token_id in special_ids(definition).items() if token in CHAT_TOKENS}
     return Tokenizer(bos, encode, name, size, files, chat_tokens)
+
+
+def share_lost(tokenizer: Tokenizer, texts: list[str]) -> float:
+    """Of the texts' bytes but for whitespace: those that a loaded tokenizer drops, or reads as its unknown token."""
+    letters = np.array([len(b"".join(piece.split())) for piece in tokenizer.spelling().pieces])  # (ids,)
+    model = json.loads(tokenizer.files["tokenizer.json"])["model"]
+    if model.get("unk_id") is not None:
+        letters[model["unk_id"]] = 0
+    elif model.get("unk_token") and model["unk_token"] in model["vocab"]:
+        letters[model["vocab"][model["unk_token"]]] = 0
+    size = sum(len("".join(well_formed(text).split()).encode()) for text in texts)
+    try:
+        spelt = int(letters[tokenizer.encode(texts)].sum())
+    except Exception:  # it has no unknown token. Tokenizing fails too, and names the document
+        return 0.0
+    return (size - spelt) / max(1, size)

@@ -20,6 +20,7 @@ from ..runs.code import self_checks, sources
 from ..runs.history import finite
 from ..runs.state import PointState
 from . import scores
+from .evaluations import NEARLY_ALL
 
 # Every other field of the trainer's Config separates arms, so one that an edit adds does too.
 NOT_COMPARED = (
@@ -40,7 +41,6 @@ OUR_KEYS = ("code", "data", "validation", "hardware", "micro_batch", "ranks")
 DEFINING_SETTINGS = ("TRAINER", "SHIPPED_TRAINER", "DATA_DIR", "INIT_FROM", "CHAINS")
 SEED_IN_A_RECIPE = r"(?m)^seed = (.+)$"
 SEED_IN_A_NAME = r"(?:^|_)seed=([^_]+)"
-NEARLY_ALL = 0.98  # of the validation tokens: two samples as large have nearly the same loss
 
 Seed = int | str | None  # None: another program's, which was given no --seed
 

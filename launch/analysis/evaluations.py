@@ -11,6 +11,7 @@ from ..record import Run
 from ..runtime import attempts
 
 VERSION = 1  # of eval.json
+NEARLY_ALL = 0.98  # of the validation tokens: two samples as large have nearly the same loss
 PACKING_IN_WORDS = {"best_fit": ", packed by best fit", "conversations": ", the assistant's only,"}
 
 
@@ -38,6 +39,7 @@ class Evaluation:
     core: float | None
     packing: str  # of the rows that the loss is of: contiguous, best_fit or conversations
     row_length: int | None  # of those rows
+    share: float | None  # of the validation tokens that contiguous rows take
     chat_tasks: dict[str, Json]  # as `tasks`, and with `whole`, `own` and `sha256`
     chat_core: float | None
 
@@ -54,6 +56,8 @@ class Evaluation:
         tokens = f"{self.tokens or 0:,} tokens of {source}"
         if self.packing in PACKING_IN_WORDS:  # the rows' length decides which tokens are discarded
             tokens += f"{PACKING_IN_WORDS[self.packing]} in rows of {self.row_length}"
+        elif self.share and self.share < NEARLY_ALL:  # it also decides which tokens are in a sample
+            tokens += f", sampled in rows of {self.row_length}"
         text = f"{self.text_bytes:,} bytes of {source}" if self.text_bytes else tokens
         if self.val_loss is not None:
             found[f"val_loss on {tokens}"] = self.val_loss
@@ -100,6 +104,7 @@ def parse(name: str, saved: Json) -> Evaluation:
         core=saved.get("core"),
         packing=data.get("packing", "contiguous"),
         row_length=data.get("row_length"),
+        share=data.get("share"),
         chat_tasks=saved.get("chat_tasks", {}),
         chat_core=saved.get("chat_core"),
     )

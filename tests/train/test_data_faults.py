@@ -173,6 +173,50 @@ def test_filler_is_refused(split, span, filler, message, tmp_path):
     assert message in refused(put(tmp_path, **parts))
 
 
+def padded(tokens, width, filler, side):
+    rows = []
+    for document in np.split(tokens, np.cumsum(np.random.default_rng(0).integers(8, width, 400)))[:400]:
+        document = np.where(document == BOS, 5, document)
+        padding = [filler] * (width - len(document) - 1)
+        rows.append([BOS, *document, *padding] if side == "right" else [*padding, *document, BOS])
+    return np.array(rows)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("width", "filler"), [(32, 0), (128, BOS), (256, 1)])
+def test_padded_rows_are_refused(width, filler, side, tmp_path):
+    put(tmp_path, train=web(50_000), val=padded(web(200_000, seed=1), width, filler, side))
+    assert f"are padding with id {filler}" in refused(tmp_path)
+
+
+def test_so_are_rows_without_a_bos_and_batches_of_several_widths(box, tmp_path):
+    rows = padded(web(200_000, seed=1), 64, 0, "right")[:, 1:]
+    put(tmp_path / "rows", train=web(50_000))
+    np.save(tmp_path / "rows/val.npy", rows)
+    result = box("train_tiny", "--", *SMALL, "--tokenizer=gpt2", DATA_DIR=tmp_path / "rows", ok=False)
+    assert "are padding with id 0" in result.stderr
+    batches = [padded(web(200_000, seed=width), width, 3, "right").ravel() for width in (40, 57, 64)]
+    put(tmp_path / "batches", train=web(50_000), val=np.concatenate(batches))
+    assert "are padding with id 3" in refused(tmp_path / "batches")
+
+
+def test_indentation_and_rules_are_no_padding(tmp_path):
+    """Under GPT-2's tokenizer, nearly every lone space is indentation."""
+    rng = np.random.default_rng(0)
+    lines = [[*[220] * rng.choice([3, 7, 11]), *rng.integers(300, BOS, 8), 198] for _ in range(2000)]
+    documents = [[BOS, *np.concatenate(lines[at : at + 20]), *[12] * 9] for at in range(0, 2000, 20)]
+    assert described(put(tmp_path, train=web(50_000), val=np.concatenate(documents)))["train_tokens"] == 50_000
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<i4", "<i8"])
+@pytest.mark.parametrize("vocabulary", [2, 4, 17])
+def test_bare_ids_of_a_tiny_vocabulary_keep_their_width(vocabulary, dtype, tmp_path):
+    ids = np.random.default_rng(0).integers(vocabulary, size=20_000)
+    ids.astype(dtype).tofile(tmp_path / "train.bin")
+    data = Data(gpt.Config(input_bin=str(tmp_path), vocab_size=vocabulary))
+    assert data.train.read(0, 1000).tolist() == ids[:1000].tolist()
+
+
 def test_a_mixs_own_runs_of_spaces_are_no_filler(tmp_path):
     rows = [{"prompt": f"Indent {number}.", "completion": " " * 600 + str(number)} for number in range(4)]
     (tmp_path / "a.json").write_text(json.dumps(rows))

@@ -13,6 +13,7 @@ from support.fine_tuned import fine_tune_here
 from support.trained import train_here
 
 from harness.errors import UserError
+from launch.analysis import evaluations
 
 QUICK = ["--max-train-steps=2", "--mg-every=0", "--eval-every=0"]
 
@@ -130,3 +131,46 @@ def test_filler_is_not_scored(real, data, tmp_path):
     val = put(tmp_path / "val.bin", np.concatenate([tokens_of(data, "val"), np.zeros(4000)]))
     with pytest.raises(UserError, match="ends in a long run of id 0"):
         evaluate_here(real, tmp_path / "eval", f"--input-bin={data}", f"--input-val-bin={val}")
+
+
+def test_samples_in_rows_of_other_lengths_have_other_labels(data, tmp_path):
+    def label(context, tokens):
+        run = train_here(data, tmp_path / f"run{context}", *QUICK, f"--seq-len={context}", "--row-multiple=1")
+        saved = evaluate_here(run, tmp_path / f"{context}-{tokens}", f"--input-bin={data}", f"--eval-tokens={tokens}")
+        return next(iter(evaluations.parse("eval", saved).measures()))
+
+    assert label(16, 1024).endswith("sampled in rows of 16")
+    assert label(32, 1024).endswith("sampled in rows of 32")
+    assert label(32, 10**6).endswith(")")
+
+
+@pytest.fixture(scope="module")
+def lossy(text, tmp_path_factory):
+    """Data of a tokenizer that drops whitespace, as that of the library's quick tour does."""
+    needs_package("tokenizers")
+    import tokenizers
+
+    folder = tmp_path_factory.mktemp("lossy")
+    engine = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="[UNK]"))
+    engine.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    engine.train_from_iterator(documents(), tokenizers.trainers.BpeTrainer(vocab_size=300, special_tokens=["[UNK]"]))
+    engine.save(str(folder / "own.json"))
+    return prepare(text, folder / "data", f"--tokenizer={folder}/own.json", "--train-tokens=9000", "--val-tokens=2000")
+
+
+@pytest.mark.slow
+def test_text_that_a_tokenizer_loses_is_not_free(box, lossy, real, tmp_path):
+    run = train_here(lossy, tmp_path / "run", *QUICK)
+    (tmp_path / "new.txt").write_text("\n\n".join(documents()[-15:]))
+    log = box("eval", "--", "--text", tmp_path / "new.txt", MODEL=run, RUN_NAME="score")
+    result = json.loads((box.runs / "score/eval.json").read_text())
+    assert (result["bits_per_byte"], result["val_loss"] > 0) == (None, True)
+    assert "there are no bits per byte" in log.stdout
+    assert "loses a part of its text" in box.refuses("eval", "--", "--retokenize", MODEL=real, DATA_DIR=lossy)
+
+
+@pytest.mark.slow
+def test_a_text_of_unknown_tokens_is_not_prepared(box, lossy, tmp_path):
+    (tmp_path / "zh.txt").write_text("".join(f"{number} 这是一段分词器没有见过的文字。\n\n" for number in range(500)))
+    settings = {"DATA_SOURCE": tmp_path / "zh.txt", "DATA_DIR": tmp_path / "zh", "TRAIN_TOKENS": "all"}
+    assert "% of the letters at the start" in box.refuses("prepare_data", TOKENIZER=lossy, VAL_TOKENS=500, **settings)

@@ -195,3 +195,15 @@ def test_a_run_knows_its_extra_sets_afterwards(sets, mixed_run, tmp_path):
     note_start(seen, Start(saved.about, [{"run": "run", "folder": str(mixed_run)}], needs_their_tokens=True))
     with pytest.raises(UserError, match="run, which this run starts from, was trained on 100% of the validation text"):
         admit_data(cfg, seen)
+
+
+def test_a_set_with_weight_0_is_not_taken_for_training_text(sets, tmp_path):
+    has_ours = write_set(tmp_path / "has_ours", documents_of("web", 40, 1) * 9, documents_of("code", 40, 1))
+    admit_data(*mixture(sets, "--data-weights=1:0", extra=[has_ours]))
+    with pytest.raises(UserError, match="also in the training tokens of another set"):
+        admit_data(*mixture(sets, "--decay-weights=1:1", extra=[has_ours]))
+
+    run = train_here(sets / "web", tmp_path / "run", *RUN, f"--extra-data={sets / 'code'}", "--data-weights=1:0")
+    for name, count, verdict in (("web", 1500, "found"), ("code", 300, "absent")):
+        _, data = open_set(write_set(tmp_path / name, documents_of("math", 99), documents_of(name, count)[:100]))
+        assert find_training_text(SavedModel.open(run), data, [], []).verdict == verdict

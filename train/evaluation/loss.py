@@ -29,6 +29,8 @@ from train_gpt import GPT
 
 LARGEST_TEXT = 2**27  # bytes
 NOT_PLAIN_TEXT = (".json", ".jsonl", ".parquet", ".gz", ".zst", ".zip", *SUFFIXES)
+MOST_LOST = 0.001  # of a text's bytes, as a normalisation of Unicode may change
+PLAIN_TEXT = "The first line,  with two spaces.\n\nAnd the second.\n"
 MOST_MEMBERS = 256  # of an ensemble, as in programs/ensemble.py
 
 
@@ -68,12 +70,29 @@ def codec_of(data: Data) -> Codec:
         raise UserError(f"{data.folder}: {error}") from None
 
 
+def loses_text(codec: Codec, documents: Sequence[str]) -> bool:
+    """Whether the tokens leave out a part of the text, such as its whitespace, its case or unknown characters."""
+    surplus = np.zeros(256, np.int64)  # of each byte, in the text over what its tokens spell
+    size = 0
+    for text in documents:
+        decoded = codec.decode(codec.encode(text))
+        ours, theirs = (np.frombuffer(each.strip(" ").encode(), np.uint8) for each in (text, decoded))
+        surplus += np.bincount(ours, minlength=256) - np.bincount(theirs, minlength=256)
+        size += len(ours)
+    return bool(surplus.clip(0).sum() > MOST_LOST * size)
+
+
 def validation_text(data: Data, most_tokens: int) -> list[str]:
     """The first validation documents."""
+    codec = codec_of(data)
+    if loses_text(codec, [PLAIN_TEXT]):
+        raise UserError(
+            f"the tokenizer of {data.folder} loses a part of its text, such as whitespace, so --retokenize would score "
+            "another text: give DATA_DIR data of another tokenizer, or give a file as --text"
+        )
     tokens = data.val.read(0, most_tokens)
     documents = np.split(tokens, np.flatnonzero(tokens == data.bos))
-    decode = codec_of(data).decode
-    return [text for document in documents if (text := decode(document.tolist()))]
+    return [text for document in documents if (text := codec.decode(document.tolist()))]
 
 
 def is_own_validation(saved: SavedModel, data: Data) -> bool:

@@ -390,6 +390,7 @@ def loss_data_from_tokens(args: argparse.Namespace, subject: Subject) -> LossDat
     rows = ValidationRows(cfg, data)
     about["packing"] = "conversations" if data.holds_conversations else cfg.packing
     about["row_length"] = cfg.seq_len
+    about["share"] = round(len(rows) * rows.width / data.val.length, 4) if about["packing"] == "contiguous" else None
     about["own"] = is_own and (cfg == subject.own_cfg or rows.spans == ValidationRows(subject.own_cfg, data).spans)
     return LossData(about, data, input_val_bin=input_val_bin, rows=rows)
 

@@ -27,7 +27,16 @@ from evaluation import chat_scoring, core_tasks, execution, scoring
 from evaluation.chat_scoring import Answer, ChatScorer
 from evaluation.chat_tasks import ChatTask, CodeQuestion, chat_core
 from evaluation.core_tasks import Item, Task
-from evaluation.loss import Rows, is_the_same_model, take_member, text_rows, text_share, total_loss, validation_share
+from evaluation.loss import (
+    Rows,
+    is_the_same_model,
+    loses_text,
+    take_member,
+    text_rows,
+    text_share,
+    total_loss,
+    validation_share,
+)
 from evaluation.request import (
     LossData,
     Subject,
@@ -221,13 +230,23 @@ class Evaluation:
 
     # The loss
 
+    def bytes_to_predict(self, loss_data: LossData) -> int:
+        """0 if the model's tokens leave some out, as those would cost it no bits."""
+        if loses_text(self.subject.codec(), loss_data.documents):
+            self.world.say(
+                "note: there are no bits per byte, as the model's tokenizer loses a part of this text, "
+                "such as whitespace, case or unknown characters"
+            )
+            return 0
+        return loss_data.about["bytes"]
+
     def my_rows(self, loss_data: LossData) -> tuple[Rows, int]:
         """This rank's rows, and the number on all ranks."""
         world = self.world
         cfg = self.subject.cfg
         if loss_data.documents:
             rows = text_rows(loss_data.documents, self.encoder(), cfg.seq_len)
-            size = sum(len(text.encode()) for text in loss_data.documents) if world.rank == 0 else 0
+            size = self.bytes_to_predict(loss_data) if world.rank == 0 else 0
             return text_share(rows[world.rank :: world.size], self.subject.bos, size), len(rows)
         assert loss_data.rows
         if self.subject.saved:

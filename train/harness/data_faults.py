@@ -18,7 +18,7 @@ from harness.errors import UserError
 from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
 from harness.leaks import find_leak
-from harness.mixtures import extra_places
+from harness.mixtures import extra_places, is_trained_on
 from harness.overlap import Overlap, spelling_for
 from harness.saved_files import has_saved
 from harness.splits import by_split, split_of
@@ -217,8 +217,9 @@ def faults_of(cfg: Any, data: Data) -> list[str]:
             found.append(filler_fault(each, "train"))
             found.append(filler_fault(each, "val"))
             found.append(leak_fault(each))
-    for validated, trained in itertools.permutations(sets, 2):
-        found.append(leak_between(validated, trained))
+    for validated, trained in itertools.permutations(range(len(sets)), 2):
+        if is_trained_on(trained, vars(cfg)):
+            found.append(leak_between(sets[validated], sets[trained]))
     found.append(inherited_leak(cfg, data))
     faults = [fault for fault in found if fault]
     vars(data)["faults"] = faults

@@ -10,10 +10,16 @@ import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
+from harness.token_formats import PREPARE
 
 FILLER_RUN = 256  # tokens
 ZEROS_RUN = 4 * FILLER_RUN
 MOST_FILLER = {"training": 0.05, "validation": 0.005}  # filler among the targets lowers the loss by its share
+
+SHORTEST_PADDING = 4  # tokens
+SHORTEST_PADDED_ROW = 16
+FEWEST_PADDED_ROWS = 8
+PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -33,6 +39,53 @@ def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
         first_ids = stretches[:, 0].astype(np.int64)
         found.append(np.where(has_one_id, first_ids, -1))
     return np.concatenate(found)
+
+
+def are_evenly_spaced(places: np.ndarray) -> bool:
+    """Whether they are multiples of one row's length apart."""
+    return len(places) >= FEWEST_PADDED_ROWS and np.gcd.reduce(np.diff(places)) >= SHORTEST_PADDED_ROW
+
+
+def padding_in(tokens: np.ndarray, bos: int) -> tuple[int, int]:
+    """The id with which rows are padded, and how many tokens that takes; 0 of them if there is no padding.
+
+    Text has runs of one id too, such as indentation. But padding has varying lengths, stands at the edge of a row or of
+    a document, and takes most of its id's tokens.
+    """
+    edges = np.flatnonzero(tokens[1:] != tokens[:-1]) + 1
+    is_long = np.diff(edges) >= SHORTEST_PADDING
+    starts = edges[:-1][is_long]
+    stops = edges[1:][is_long]
+    if not len(starts):
+        return 0, 0
+    ids, index = np.unique(tokens[starts], return_inverse=True)
+    sizes = np.bincount(index, stops - starts)  # (ids,) the tokens in the runs of each
+    for number in np.argsort(-sizes)[:4]:  # indentation may take more than the padding does
+        token = int(ids[number])
+        its_starts = starts[index == number]
+        its_stops = stops[index == number]
+        has_varying_lengths = len(np.unique(its_stops - its_starts)) >= 3
+        is_mostly_in_runs = 2 * sizes[number] > np.count_nonzero(tokens == token)
+        touches_bos = (tokens[its_starts - 1] == bos) | (tokens[its_stops] == bos)
+        is_at_edges = (
+            token == bos or touches_bos.mean() > 0.9 or are_evenly_spaced(its_starts) or are_evenly_spaced(its_stops)
+        )
+        if has_varying_lengths and is_mostly_in_runs and is_at_edges:
+            return token, int(sizes[number])
+    return 0, 0
+
+
+def padded_rows_fault(data: Data) -> str:
+    """Short rows, whose padding fills no whole stretch. In training they only waste steps."""
+    for _, tokens in itertools.islice(data.val.blocks(), PADDING_BLOCKS):
+        token, count = padding_in(tokens, data.bos)
+        if count >= MOST_FILLER["validation"] * len(tokens):
+            return (
+                f"{count / len(tokens):.1%} of the validation tokens in {os.path.dirname(data.val.shards[0].name)} "
+                f"are padding with id {token}. That would lower the loss: join the documents without padding, "
+                f"or make the data from its text with: {PREPARE}"
+            )
+    return ""
 
 
 def file_ending_in_zeros(corpus: Corpus) -> str:
@@ -62,7 +115,7 @@ def is_from_text(data: Data) -> bool:
     return all(file.name in listed for file in files)
 
 
-def filler_fault(data: Data, split: str) -> str:
+def long_runs_fault(data: Data, split: str) -> str:
     corpus = data.val if split == "val" else data.train
     part = "validation" if split == "val" else "training"
     advice = "as padding or a write that was cut short leaves. That would lower the loss: copy or make the data again"
@@ -85,3 +138,10 @@ def filler_fault(data: Data, split: str) -> str:
         f"{len(filled) / len(ids):.1%} of the {part} tokens in {os.path.dirname(corpus.shards[0].name)} "
         f"are long runs of id {tokens[counts.argmax()]}, {advice}"
     )
+
+
+def filler_fault(data: Data, split: str) -> str:
+    fault = long_runs_fault(data, split)
+    if not fault and split == "val" and not is_from_text(data):
+        return padded_rows_fault(data)
+    return fault

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -81,6 +82,15 @@ def check_weights(cfg: Any) -> None:
             )
         if not any(weights):
             raise UserError(f"{flag(name)} are all 0: give at least one set a weight")
+
+
+def is_trained_on(number: int, settings: Mapping[str, Any]) -> bool:
+    """Whether a run takes rows of one of its sets, of which 0 is the first. A fork's parent may have taken any."""
+    if settings.get("fork_from"):
+        return True
+    first_weights = settings.get("data_weights") or [1]
+    stages = (first_weights, settings.get("decay_weights") or [])
+    return any(number < len(weights) and weights[number] > 0 for weights in stages)
 
 
 def shares_of(weights: list[float]) -> list[Fraction]:

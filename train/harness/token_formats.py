@@ -194,7 +194,11 @@ def bare_shard(file: File, head: bytes) -> Shard:
     """Without a header, only their empty high bytes show that ids are wider than 16 bits."""
     for width in (8, 4):
         ids = np.frombuffer(head, f"<u{width}", len(head) // width)
-        if len(ids) >= 64 and ids.max() < 2**18 and (ids % 2**16).max() > 16:
+        if len(ids) < 64 or ids.max() >= 2**18:
+            continue
+        # Two 16-bit ids of a tiny vocabulary, as of DNA, also make a number below 2**18.
+        is_tiny_vocabulary = (ids % 2**16).max() <= 16
+        if not is_tiny_vocabulary or (ids.max() < 2**16 and np.count_nonzero(ids) >= 16):
             return array_shard(file, ids.dtype, 0, ceil_div(file.size, width))
     return array_shard(file, "<u2", 0, ceil_div(file.size, 2))
 
