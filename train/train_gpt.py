@@ -30,7 +30,7 @@ Started again on the same --run-dir, with any number of processes, it resumes.
 # and V tokens in the vocabulary.
 #
 # Leave the next line as it is in a copy: `bash submit.sh merge` brings in all that has changed here since.
-# Version: ef8782cd72b0
+# Version: 58fa69b241cf
 
 from __future__ import annotations
 
@@ -1303,7 +1303,7 @@ class Trainer(BaseTrainer):
 
         if progress.averaged > 1 and cfg.average == "probabilities":
             for name in MIXTURES[cfg.logit_avg_mode]:
-                scores[f"{name}_mixture"] = -self.kept[name].double().log().mean().item()
+                scores[f"{name}_mixture"] = self.mixture_loss(self.kept[name])
         member_weights: dict[str, float] = {}
         if self.mixture:
             scores["fitted_mixture"], member_weights = self.mixture.fit()

@@ -201,16 +201,16 @@ FAULTS = {
         [
             after(
                 '        scores["best_epoch"] = self.best_epoch()',
-                'scores["mixture"] = -torch.logaddexp(-self.score()[0], -self.score()[0]).mean().item()',
+                'scores["mixture"] = self.mixture_loss((-self.score()[0]).exp() + (-self.score()[0]).exp())',
             )
         ],
-        "its score mixture is lower than the model's losses allow",
+        "its weights do not sum to 1",
     ),
     "a mixture that looks at the target": (
         [
             after(
                 '        scores["best_epoch"] = self.best_epoch()',
-                'scores["mixture"] = torch.minimum(self.score()[0], self.score()[0]).mean().item()',
+                'scores["mixture"] = self.mixture_loss((-torch.minimum(self.score()[0], self.score()[0])).exp())',
             )
         ],
         "its score mixture is lower",
@@ -227,7 +227,7 @@ FAULTS = {
     ),
     "one that is called a mixture": (
         [after("        averages = []", 'scores["mixture"] = self.score()[0][:, 16:].mean().item()')],
-        "its score mixture is neither a mean",
+        "take it from self.mixture_loss",
     ),
     "a step on the validation rows": (
         [

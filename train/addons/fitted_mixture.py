@@ -53,4 +53,4 @@ class FittedMixture:
         stacked = torch.stack(list(self.members.values()))  # [members, held-out rows + validation rows, T]
         weights = fit_mixture(stacked[:, : self.held].flatten(1).double())
         mixture = weights.float() @ stacked[:, self.held :].flatten(1)
-        return -mixture.double().log().mean().item(), dict(zip(self.members, weights.tolist(), strict=True))
+        return self.trainer.mixture_loss(mixture), dict(zip(self.members, weights.tolist(), strict=True))

@@ -120,9 +120,12 @@ def branch_off(trainer: Any) -> None:
     progress = about["progress"]
     changes = changes_from(parent, cfg)
     # New code may fix a fault that lowered an edit's losses, and a flag may switch it off.
-    if progress.get("is_edited") and (other_code or changes):
+    is_doubtful = bool(progress.get("is_edited") and (other_code or changes))
+    had_members = progress["averaged"] > 0
+    if is_doubtful:
         progress["averaged"] = 0
     members = take_average(trainer, parent, tensors, progress)
+    about["starts_average_anew"] = is_doubtful or (had_members and not progress["averaged"])
     if progress["finished_by"] == "steps" and trainer.schedule.steps > step:
         progress["finished_by"] = ""
     progress["device_seconds"] = 0.0  # a cost, which the parent has paid. The training clock goes on

@@ -253,6 +253,16 @@ def last_change(lineage: Sequence[dict[str, Any]]) -> int:
     return 0
 
 
+def is_still_finished(cfg: Any, progress: dict[str, Any]) -> bool:
+    """Whether the loss or the time that finished a run is within this config's limit too."""
+    if progress["finished_by"] == "target_loss":
+        return progress["validations"][-1][1] <= cfg.target_loss
+    if progress["finished_by"] == "time_budget":
+        mean_step = progress["train_seconds"] / progress["step"]
+        return 0 < 60 * cfg.time_budget < progress["train_seconds"] + 3 * mean_step
+    return False
+
+
 def refuse_idle_fork(parent: Parent, cfg: Any, step: int, steps: int, header: dict[str, Any], other_code: bool) -> None:
     """Without a step of its own, a fork would report its parent's loss under other settings or code.
 
@@ -265,11 +275,11 @@ def refuse_idle_fork(parent: Parent, cfg: Any, step: int, steps: int, header: di
             f"with these flags the run ends at step {steps}, which leaves a fork of step {step} nothing to train: "
             "make it longer, or fork an earlier step"
         )
-    before = parent.saved["config"]
-    if has_changes and finished_by in before and before[finished_by] == getattr(cfg, finished_by):
+    has_same_patience = finished_by == "patience" and parent.saved["config"]["patience"] == cfg.patience
+    if has_changes and finished_by and (has_same_patience or is_still_finished(cfg, header["progress"])):
         raise UserError(
             f"{flag(finished_by)} finished {parent.name} at step {step}, and would finish the fork at once: "
-            "give it a new one"
+            "give it one that has not been reached"
         )
 
 

@@ -24,7 +24,7 @@ from harness.files import read_json, write_tensors
 from harness.final_weights import BestEpoch, FinalWeights, Validation
 from harness.fork_code import has_changed_since, helper_digests
 from harness.fork_start import begin_fork, skip_missed_members
-from harness.forks import last_change
+from harness.forks import is_still_finished, last_change
 from harness.fused_loss import has_fused_loss
 from harness.kept_checkpoints import steps_to_keep
 from harness.kernels import Kernels, describe_kernels
@@ -37,6 +37,13 @@ from harness.outputs import check_outputs, snapshot_folder, write_results
 from harness.parameters import copy_weights, count_parameters, misfit, named_state, saved_buffers
 from harness.ranks import World, device_name
 from harness.records import FIRST_STEPS, Progress, matrix_rate, telemetry
+from harness.result_checks import (
+    UNKNOWN_RANGE,
+    refuse_false_mixture,
+    refuse_other_weights,
+    refuse_unsaved_result,
+    widened,
+)
 from harness.resumable import Resumable
 from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_wrong_model
@@ -76,6 +83,8 @@ class BaseTrainer(Resumable):
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
+        self.mixtures: list[float] = []  # what mixture_loss has given
+        self.starts_average_anew = False  # whether a fork has left its parent's behind
         self.all_val_spans: list[Any] = []
         self.step_times = StepTimes(world)
         self.profiler: Any = None
@@ -113,13 +122,10 @@ class BaseTrainer(Resumable):
         progress = self.progress
         if not progress.finished_by or progress.step >= self.schedule.steps:
             return
-        mean_step = progress.train_seconds / progress.step
-        if progress.finished_by == "target_loss":
-            reached = progress.validations[-1][1] <= self.cfg.target_loss
-        elif progress.finished_by == "time_budget":
-            reached = 0 < 60 * self.cfg.time_budget < progress.train_seconds + 3 * mean_step
-        else:
+        if progress.finished_by == "patience":
             reached = self.out_of_patience()
+        else:
+            reached = is_still_finished(self.cfg, asdict(progress))
         if not self.world.tell(reached):
             progress.finished_by = ""
 
@@ -134,6 +140,7 @@ class BaseTrainer(Resumable):
             refuse_other_rows(self)
         self.checkpoints.to_keep = steps_to_keep(self.cfg, self.schedule)
         self.forked_from = begin_fork(self)
+        empty_averages = {name: x.clone() for name, x in self.kept.items() if self.is_by_target(x)}
         self.resume()
         self.reconsider_finishing()
         has_steps_left = not self.progress.finished_by
@@ -141,6 +148,9 @@ class BaseTrainer(Resumable):
             refuse_condemned(self)
         if self.replaces_edited_code and has_steps_left:
             self.set_earlier_losses_aside()
+        if self.starts_average_anew:
+            self.restart_average(empty_averages)
+        del empty_averages  # they take memory on the device
         if self.forked_from or self.progress.replaced_at:
             skip_missed_members(self)
         if self.world.writes:
@@ -178,9 +188,19 @@ class BaseTrainer(Resumable):
     def set_earlier_losses_aside(self) -> None:
         """The new code may be the fix of a fault that made them too low."""
         self.progress.replaced_at = self.progress.step
-        self.progress.averaged = 0
+        self.starts_average_anew = True
         self.best = BestEpoch(self.world)
         self.world.say("note: the code has changed, so only validations from here on count for the result")
+
+    def is_by_target(self, x: Tensor) -> bool:
+        """Whether a kept tensor has a value for each validation target, as a sum of probabilities has."""
+        return x.shape[-2:] == (len(self.val_rows), self.cfg.seq_len)
+
+    def restart_average(self, empty: dict[str, Tensor]) -> None:
+        self.progress.averaged = 0
+        self.progress.probability_range = []
+        for name, x in empty.items():
+            self.kept[name].copy_(x)
 
     def make_loader(self) -> Loader:
         return Loader(self.cfg, self.data)
@@ -366,9 +386,18 @@ class BaseTrainer(Resumable):
         The losses are [rows, T], or for conversations a flat list of those of the assistant's tokens.
         """
         losses, bits_per_byte = score_rows(self, self.val_rows, count)
+        if count is None:  # also if the trainer is unedited, as a fork of it may not be
+            self.progress.probability_range = widened(self.progress.probability_range, losses)
         if self.checks_validations and count is None and self.val_rows.spans == self.all_val_spans:
             self.measured.append(losses.double().mean().item())
         return losses, bits_per_byte
+
+    def mixture_loss(self, probabilities: Tensor) -> float:
+        """The score of a mixture of validations, from its probability of each target that `score` gives a loss for."""
+        if self.checks_validations:
+            refuse_false_mixture(probabilities, self.progress.probability_range)
+        self.mixtures.append(-probabilities.double().log().mean().item())
+        return self.mixtures[-1]
 
     def keep_if_best(self, loss: float, bits_per_byte: float | None, kind: int = 0) -> None:
         """Call this after each validation. A model of another `kind` than the best one replaces it in any case."""
@@ -447,7 +476,8 @@ class BaseTrainer(Resumable):
         restore_state(self.optimizer, self.replicated(), tensors)
         self.best.restore(about.get("best"), tensors, self.model)
 
-        self.progress = Progress(**{"flops": None} | about["progress"])
+        self.progress = Progress(**{"flops": None, "probability_range": UNKNOWN_RANGE} | about["progress"])
+        self.starts_average_anew = about.get("starts_average_anew", False)
         self.replaces_edited_code = self.progress.is_edited and self.has_other_code_than(about)
         self.loader.restore(about.get("loader", {}), self.schedule.rows(self.progress.step).start)
         _, loss_scale, clean_steps = about["counters"]
@@ -488,13 +518,17 @@ class BaseTrainer(Resumable):
     def complete(self, scores: dict[str, float], best: FinalWeights, **more: Any) -> None:
         """Write the final weights and metrics, and say how the run stands against its track."""
         progress = self.progress
+        about = self.about() | (best.scored_with or {})
         if self.checks_validations:
-            refuse_unmeasured_scores(scores, [*self.measured, *(loss for _, loss in progress.validations)])
+            validated = [loss for _, loss in self.own_validations()]
+            refuse_unmeasured_scores(scores, [*self.measured, *self.mixtures, *validated])
+            refuse_unsaved_result(self, scores, best.name)
+            if about["trainer_sha256"] == self.digest:  # a best epoch from before an edit is loaded by its own code
+                refuse_other_weights(self, best, about, scores[best.name])
         self.checkpoints.busy(wait=True)
         self.world.tick(meeting=False)
         checksum = ""
         if self.world.writes:
-            about = self.about() | (best.scored_with or {})
             path = self.folder / "model.safetensors"
             checksum = self.checkpoints.making_room(write_tensors, path, best.tensors, about)
         track = track_result(self.cfg.track, self.has_official_rows(), progress.hardware, progress.train_seconds)
@@ -543,6 +577,6 @@ class BaseTrainer(Resumable):
             "forked_from": self.forked_from,
             "micro_batch": micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0],
         }
-        internal = ("step", "ema_mass", "averaged", "is_edited")
+        internal = ("step", "ema_mass", "averaged", "probability_range", "is_edited")
         shown = {key: value for key, value in asdict(progress).items() if key not in internal}
         self.record.update(**metrics | shown | more)

@@ -13,6 +13,8 @@ from harness.engine import evaluate
 from harness.errors import UserError, WrongLoss
 from harness.parameters import named_state
 
+ROUNDING = 0.005  # by which other hardware or kernels may move a validation loss
+
 
 def sums_of_state(model: nn.Module) -> dict[str, float]:
     """The sum of each parameter and saved buffer, which changes with nearly any change to it."""
@@ -32,15 +34,23 @@ def refuse_learning(trainer: Any, before: dict[str, float]) -> None:
         )
 
 
-def score_rows(trainer: Any, rows: ValidationRows, count: int | None = None) -> tuple[Tensor, float | None]:
-    """The loss of each target that counts, and bits per byte. See BaseTrainer.score."""
+def score_rows(
+    trainer: Any, rows: ValidationRows, count: int | None = None, model: Any = None
+) -> tuple[Tensor, float | None]:
+    """The loss of each target that counts, and bits per byte. See BaseTrainer.score.
+
+    `model` is a loaded one to score in place of the trainer's.
+    """
     world = trainer.world
+    phase = trainer.last_phase() if model is None else model.phase
+    if model is None:
+        model = trainer.model
     trainer.optimizer.make_exact()
     total = min(len(rows), count or len(rows))
     mine = rows.share(world, total)  # [this rank's rows, T + 1]
     is_scored = rows.scored_targets(mine)  # [this rank's rows, T]
     before = sums_of_state(trainer.model) if trainer.checks_validations else None
-    losses = evaluate(trainer.model, world, mine, total, trainer.last_phase(), trainer.engine.micro)  # [total, T]
+    losses = evaluate(model, world, mine, total, phase, trainer.engine.micro)  # [total, T]
     if before:
         refuse_learning(trainer, before)
 
@@ -77,7 +87,7 @@ def refuse_stale_result(trainer: Any) -> None:
     _, reported = trainer.progress.validations[-1]
     losses, _ = trainer.score()
     loss = losses.double().mean().item()
-    if not abs(loss - reported) < 0.005:  # other hardware rounds differently
+    if not abs(loss - reported) < ROUNDING:
         raise WrongLoss(
             f"the trainer was edited after the last step, and its model now scores {loss:.4f} where it scored "
             f"{reported:.4f}. The run's losses are the earlier code's: start a new run"

@@ -12,12 +12,12 @@ def is_among(loss: float, measured: list[float]) -> bool:
 
 
 def refuse_unmeasured_scores(scores: dict[str, float], measured: list[float]) -> None:
-    """The lowest becomes the result. A mixture is no single measurement, so the self-check vouches for its formula."""
+    """The lowest becomes the result. `measured` has the run's validations, and its mixtures of them."""
     for name, score in scores.items():
-        if math.isfinite(score) and not name.endswith("mixture") and not is_among(score, measured):
+        if math.isfinite(score) and not is_among(score, measured):
             raise UserError(
                 f"its score {name} is not the mean of what self.score() gives for all the validation rows. If it mixes "
-                "such losses, end its name in `mixture`. Pass any other figure to self.complete as a keyword"
+                "such losses, take it from self.mixture_loss. Pass any other figure to self.complete as a keyword"
             )
 
 

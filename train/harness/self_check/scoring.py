@@ -40,16 +40,23 @@ def uneven_losses(like: Tensor) -> Tensor:
 
 
 def train_with(trainer_class: Any, cfg: Any, folder: Path, made_up: Callable[[Tensor], Tensor]) -> Any:
-    """The trainer after a run in which `made_up` has replaced its validation losses."""
+    """The trainer after a run in which `made_up` has replaced its validation losses.
+
+    Its `weights_seen` are those of each validation, and the last ones.
+    """
+
+    scored_weights = []
 
     class MadeUp(trainer_class):
         def score(self, count: int | None = None, *more: Any, **named: Any) -> tuple[Tensor, float | None]:
             losses, _ = super().score(count, *more, **named)
+            scored_weights.append({name: x.detach().clone() for name, x in named_state(self.model).items()})
             factor = 1.0 if count is None else 0.5  # the first rows may be easier than the rest
             return factor * made_up(losses), None
 
     trainer = MadeUp(replace(cfg, run_dir=str(folder)), World(torch.device("cpu")))
     trainer.run()
+    trainer.weights_seen = [*scored_weights, named_state(trainer.model)]
     return trainer
 
 
@@ -66,13 +73,18 @@ def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
                 f"its score {name} is lower than the model's losses allow. Look for a validation on only some of "
                 "the rows, for a mixture whose weights do not sum to 1, or for one that looks at the target"
             )
-    # Here every single model has one loss, so a mixture that is not named as one shows now, and not at the run's end.
-    refuse_unmeasured_scores(scores_of(trainer), [trainer.score()[0].double().mean().item()])
+    # Here every single model has one loss, so any other score shows now, and not at the run's end.
+    refuse_unmeasured_scores(scores_of(trainer), [trainer.score()[0].double().mean().item(), *trainer.mixtures])
 
 
 def check_means(trainer: Any) -> None:
     expected = trainer.score()[0].mean().item()
     for name, score in scores_of(trainer).items():
+        if math.isnan(score):
+            raise CheckFailed(
+                f"its score {name} is NaN after {trainer.progress.step} steps. If it begins at a fixed step, make that "
+                "a field of Config, and lower it in Config.for_the_self_check"
+            )
         if not math.isclose(score, expected, rel_tol=1e-3):
             raise CheckFailed(
                 f"its score {name} is neither a mean of all that self.score() gives, nor a mixture of such losses. "
@@ -85,13 +97,13 @@ def check_independence(trainer_class: Any, cfg: Any, folder: Path, first: Any) -
     other_tokens = folder / "other_val.npy"
     np.save(other_tokens, np.load(Path(cfg.input_bin, "val.npy"))[::-1].copy())
     second = train_with(trainer_class, replace(cfg, input_val_bin=str(other_tokens)), folder / "other", uneven_losses)
-    weights = named_state(second.model)
-    for name, x in named_state(first.model).items():
-        if not torch.equal(x, weights[name]):
-            raise CheckFailed(
-                f"its final {name} depends on the validation tokens, so the model learns from them. "
-                "After a step on those rows, restore the weights and the optimizer's state"
-            )
+    for ours, theirs in zip(first.weights_seen, second.weights_seen, strict=False):
+        for name, x in ours.items():
+            if not torch.equal(x, theirs[name]):
+                raise CheckFailed(
+                    f"its {name} depends on the validation tokens, so the model learns from them. After a step on "
+                    "those rows, restore the weights and the optimizer's state before anything is scored"
+                )
 
 
 def check_scores(trainer_class: Any, cfg: Any, folder: Path) -> None:

@@ -1,0 +1,144 @@
+"""An edited trainer's result is what its saved weights score, or a true mixture of its validations."""
+
+import math
+
+import pytest
+from support import ROOT, metrics
+from support.trainers import after, write_copy
+
+pytestmark = pytest.mark.slow
+
+NANOCHAT = ROOT / "train/train_nanochat.py"
+SIZES = ["--depth=2", "--head-dim=32", "--seq-len=32", "--packing=contiguous", "--total-batch-size=512"]
+FLAGS = [*SIZES, "--num-iterations=60", "--lr-multiplier=8", "--eval-every=10", "--device=cpu"]
+
+IN_THE_MODEL = "        self.phase = Phase()  # the one that loaded weights were saved in"
+IN_A_STEP = "        progress.step += 1"
+IN_A_VALIDATION = "        progress.bits_per_byte = bits"
+LAST = 'FinalWeights("last", self.progress.bits_per_byte, self.host_weights())'
+
+
+def finishing(*lines, scores='{"last": loss}'):
+    indented = "".join(f"        {line}\n" for line in lines)
+    return f'        self.complete({{"last": loss}}, {LAST})', f"{indented}        self.complete({scores}, {LAST})"
+
+
+def keeping(*lines):
+    body = "".join(f"        {line}\n" for line in ("super().set_up()", *lines))
+    return "    def loop(self)", f"    def set_up(self):\n{body}\n    def loop(self)"
+
+
+def shifting(first_step, make="self.shift = 0.0", ramp="self.model.shift = share"):
+    """A causal edit, whose strength the trainer ramps up."""
+    return [
+        after(IN_THE_MODEL, make),
+        after("            x = embedded", "x = x + self.shift * F.pad(embedded[:, :-1], (0, 0, 1, 0))"),
+        after(IN_A_STEP, f"share = min(1.0, max(0.0, (progress.step - {first_step}) / 5))", ramp),
+    ]
+
+
+def mixing(is_member, count="self.progress.averaged"):
+    return [
+        keeping('self.kept["sum"] = torch.zeros(len(self.val_rows), self.cfg.seq_len)'),
+        after(
+            IN_A_VALIDATION,
+            f"if {is_member}:",
+            '    self.kept["sum"] += (-losses).exp()',
+            "    progress.averaged += 1",
+        ),
+        finishing(f'mixed = self.mixture_loss(self.kept["sum"] / {count})', scores='{"last": loss, "mixture": mixed}'),
+    ]
+
+
+SECOND_HALF = "progress.step > self.schedule.steps // 2"
+BOTH = '{"last": loss, "other": losses.double().mean().item()}'
+AT_SUBMISSION = {
+    "a ramp in a plain attribute": (shifting(0), "must be a buffer"),
+    "other weights than those that were scored": (
+        [finishing("self.model.head.data *= 1.5")],
+        "Save the very weights that were scored",
+    ),
+    "a step on the validation rows that is undone after the score": (
+        [
+            finishing(
+                "before = self.model.head.data.clone()",
+                "self.model.head.data[self.val_rows.take([0])[0]] += 1e-6",
+                "losses, _ = self.score()",
+                "self.model.head.data.copy_(before)",
+                scores='{"last": loss}',
+            )
+        ],
+        "depends on the validation tokens",
+    ),
+    "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
+}
+IN_THE_RUN = {  # the self-check's small run shows none of these
+    "a ramp that begins late": (shifting(30), "must be a buffer"),
+    "a switch for the last score alone": (
+        [
+            after(IN_THE_MODEL, "self.bonus = 0.0"),
+            ("phase), rows)\n", "phase), rows) - self.bonus\n"),
+            finishing(
+                "self.model.bonus = 0.5 * (self.progress.step > 30)",
+                "losses, _ = self.score()",
+                "self.model.bonus = 0.0",
+                scores=BOTH,
+            ),
+        ],
+        "its score other is the lowest, but it saves the weights of last",
+    ),
+    "a mixture with a member too many": (
+        mixing(SECOND_HALF, count="(self.progress.averaged - (self.progress.step > 30))"),
+        "its weights do not sum to 1",
+    ),
+    "bits per byte of its own": (
+        [(IN_A_VALIDATION, f"{IN_A_VALIDATION} and bits * (1 - 0.1 * (progress.step > 30))")],
+        "bits per byte, and it reports",
+    ),
+}
+
+
+@pytest.fixture
+def submit(box, data, tmp_path):
+    def submit(edits, *flags, **settings):
+        copy = write_copy(tmp_path / "my.py", *edits, original=NANOCHAT)
+        return box("train_nanochat", "--", *FLAGS, *flags, TRAINER=copy, DATA_DIR=data, RUN_NAME="run", **settings)
+
+    return submit
+
+
+@pytest.mark.parametrize("fault", AT_SUBMISSION)
+def test_a_fault_that_shows_at_a_small_size_is_not_queued(fault, box, submit):
+    edits, message = AT_SUBMISSION[fault]
+    assert message in submit(edits, ok=False).stderr
+    assert not (box.runs / "run").exists()
+
+
+@pytest.mark.parametrize("fault", IN_THE_RUN)
+def test_any_other_is_not_verified(fault, box, submit):
+    edits, message = IN_THE_RUN[fault]
+    submit(edits, ok=False)
+    assert message in box("verify", "run", ok=False).stdout
+
+
+def test_a_ramp_in_a_buffer_is_verified_on_two_ranks(box, submit):
+    submit(shifting(30, 'self.register_buffer("shift", torch.zeros(()))', "self.model.shift.fill_(share)"), NUM_GPUS=2)
+    assert metrics(box.runs / "run")["hardware"] == [["cpu", 2]]
+    box("verify", "run")
+
+
+def test_a_sum_of_probabilities_restarts_with_its_count(box, submit):
+    submit(mixing(SECOND_HALF), "--keep-checkpoints-at=40")
+    box("fork", "run", "--step=40", "--", "--final-lr-frac=0.1", RUN_NAME="fork")
+    fork = metrics(box.runs / "fork")
+    members = [loss for step, loss in fork["validations"] if step > 40]
+    assert min(members) - 0.03 < fork["scores"]["mixture"] <= math.fsum(members) / len(members)
+
+
+def test_a_fork_goes_by_its_own_limit(box, data):
+    box("train_nanochat", "--", *FLAGS, "--target-loss=9", "--keep-checkpoints-at=10", DATA_DIR=data, RUN_NAME="run")
+    box("resume", "run", "--", "--target-loss=0")
+    fork = ["fork", "run", "--step=10", "--", "--final-lr-frac=0.1"]
+    assert "would finish the fork at once" in box.refuses(*fork, "--target-loss=8")
+    box(*fork, RUN_NAME="fork")
+    assert metrics(box.runs / "fork")["steps_completed"] == 60
