@@ -53,7 +53,7 @@ def mixing(is_member, count="self.progress.averaged"):
 SECOND_HALF = "progress.step > self.schedule.steps // 2"
 BOTH = '{"last": loss, "other": losses.double().mean().item()}'
 AT_SUBMISSION = {
-    "a ramp in a plain attribute": (shifting(0), "must be a buffer"),
+    "a ramp in a plain attribute": (shifting(0), "No checkpoint holds shift"),
     "other weights than those that were scored": (
         [finishing("self.model.head.data *= 1.5")],
         "Save the very weights that were scored",

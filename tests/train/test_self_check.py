@@ -160,7 +160,7 @@ FAULTS = {
         [
             after(IN_MLP, "self.calls = 0"),
             after("        grad_norm = results[2]", "self.model.blocks[0].mlp.calls += 1"),
-            in_the_mlp("u = u * (1 + self.calls / 100)"),
+            in_the_mlp("u = u * (1 + self.training * self.calls / 100)"),
         ],
         "resumed differs from an unbroken one",
         "No checkpoint holds blocks.*.mlp.calls",
@@ -223,11 +223,12 @@ FAULTS = {
             )
         ],
         "its score late",
-        "to self.complete as a keyword",
+        "as a keyword",
     ),
     "one that is called a mixture": (
         [after("        averages = []", 'scores["mixture"] = self.score()[0][:, 16:].mean().item()')],
-        "take it from self.mixture_loss",
+        "its score mixture",
+        "as a keyword",
     ),
     "a step on the validation rows": (
         [

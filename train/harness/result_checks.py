@@ -17,6 +17,10 @@ WATCHED_TARGETS = 256  # the first of the validation rows
 UNKNOWN_RANGE = [[0.0], [1.0]]  # after a checkpoint of format 1 or 2
 
 
+class OtherWeights(UserError):
+    cause = "other_weights"
+
+
 # Mixtures
 
 
@@ -95,7 +99,7 @@ def refuse_other_weights(trainer: Any, best: Any, about: dict[str, Any], reporte
     is_exact = is_on_cpus and all(path["precision"] == "fp32" for path in progress.paths)
     allowed = 1e-4 if is_exact else ROUNDING
     if not abs(loss - reported) < allowed:
-        raise UserError(
+        raise OtherWeights(
             f"the weights that it saves score {loss:.4f} when they are loaded, and it reports {reported:.4f}. Save the "
             "very weights that were scored. Whatever else the model's output depends on must be a buffer "
             "(register_buffer) or a field of Phase, as no plain attribute is saved"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.errors import UserError
 from harness.files import read_json, read_tensors
 from harness.ranks import World
 from harness.self_check.causality import check_causality
@@ -29,6 +30,10 @@ def unsaved_values(trainer: Any) -> dict[str, str]:
     return found
 
 
+def make_buffers_of(names: list[str]) -> str:
+    return f"No checkpoint holds {', '.join(names[:3])}: make that a buffer (register_buffer)"
+
+
 def train_unbroken(trainer_class: Any, cfg: Any, folder: Path) -> dict[str, Any]:
     """Also checks the trained model's causality, as an edit may come into play only after some steps."""
     at_first = {}
@@ -41,10 +46,20 @@ def train_unbroken(trainer_class: Any, cfg: Any, folder: Path) -> dict[str, Any]
             at_first.update(unsaved_values(self))
 
     trainer = Watched(replace(cfg, run_dir=str(folder)), World(torch.device("cpu")))
-    trainer.run()
-    changed = [name for name, value in unsaved_values(trainer).items() if at_first.get(name) != value]
+
+    def unsaved() -> list[str]:
+        changed = [name for name, value in unsaved_values(trainer).items() if at_first.get(name) != value]
+        return list(dict.fromkeys(map(in_any_layer, changed)))
+
+    try:
+        trainer.run()
+    except UserError as error:
+        if getattr(error, "cause", "") == "other_weights" and unsaved():
+            raise CheckFailed(f"once it is loaded, its model scores otherwise. {make_buffers_of(unsaved())}") from None
+        raise
+    changed = unsaved()
     check_causality(trainer, [trainer.schedule.steps - 1])
-    return {"steps": trainer.schedule.steps, "unsaved": list(dict.fromkeys(map(in_any_layer, changed)))}
+    return {"steps": trainer.schedule.steps, "unsaved": changed}
 
 
 def train_until(trainer_class: Any, cfg: Any, folder: Path, stop: int, _: Path) -> None:
@@ -76,5 +91,5 @@ def check_resuming(trainer_class: Any, cfg: Any, folder: Path, unbroken: dict[st
         return
     advice = "Keep what changes in a buffer (register_buffer), in a rule's state, or in Trainer.kept"
     if unbroken["unsaved"]:
-        advice = f"No checkpoint holds {', '.join(unbroken['unsaved'][:3])}: make that a buffer (register_buffer)"
+        advice = make_buffers_of(unbroken["unsaved"])
     raise CheckFailed(f"a run that is stopped and resumed differs from an unbroken one: {difference}. {advice}")

@@ -74,7 +74,10 @@ def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
                 "the rows, for a mixture whose weights do not sum to 1, or for one that looks at the target"
             )
     # Here every single model has one loss, so any other score shows now, and not at the run's end.
-    refuse_unmeasured_scores(scores_of(trainer), [trainer.score()[0].double().mean().item(), *trainer.mixtures])
+    scores = scores_of(trainer)
+    by_name = [score for name, score in scores.items() if name.endswith("mixture")]  # as an older release's copy has
+    mixtures = getattr(trainer, "mixtures", by_name)
+    refuse_unmeasured_scores(scores, [trainer.score()[0].double().mean().item(), *mixtures])
 
 
 def check_means(trainer: Any) -> None:
