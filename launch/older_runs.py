@@ -138,7 +138,7 @@ def origin_of_weights(folder: Path, metrics: Json) -> tuple[Path, str] | None:
 
 
 def numerics(metrics: Json, config: Json) -> Json:
-    """Format 1 recorded no kernels, but they follow from its flags and its device."""
+    """Format 1 recorded no kernels, nor did an ensemble of format 2. They follow from its flags and its device."""
     precision = config.get("precision", "auto")
     on_cpu = metrics.get("device") == "cpu"
     if precision == "auto" and on_cpu and not config.get("cpu_bf16"):
@@ -146,7 +146,8 @@ def numerics(metrics: Json, config: Json) -> Json:
     elif precision == "auto":
         precision = "auto on " + ", ".join(sorted({name for name, _ in metrics.get("hardware", [])}))
     may_take_fp8 = not on_cpu and config.get("fp8_head") and config.get("compile") != "off"
-    return {"precision": precision, "fp8_head": "if it works" if may_take_fp8 else False, "fp8_layers": False}
+    fp8_head = "if it works" if may_take_fp8 else False
+    return {"precision": precision, "fp8_head": fp8_head, "fp8_layers": config.get("fp8_layers", False)}
 
 
 def unchecked_data(folder: Path) -> str:

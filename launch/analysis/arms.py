@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import itertools
 import json
 import math
@@ -11,14 +13,16 @@ import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import UserError
 from ..files import Json, read_json
 from ..formatting import plural, shortlist
-from ..runs import kernels, lineage
+from ..runs import kernels, lineage, lookup
 from ..runs.code import self_checks, sources
 from ..runs.history import finite
-from ..runs.state import PointState
+from ..runs.state import PointState, points_of
 from . import scores
 from .evaluations import NEARLY_ALL
 
@@ -156,8 +160,6 @@ def our_trainers_config(point: PointState, saved: Json) -> Json:
     for name in ("data_weights", "decay_weights"):  # only their ratios count
         if weights := config.pop(name, []):
             config[name] = ":".join(f"{weight / sum(weights):.6g}" for weight in weights)
-    if "seed" in config:
-        config["seed"] += given.get("chain", 0)
     if any(groups := metrics.get("mg_groups", [])):  # more ranks than groups make more groups
         config["mg_groups"] = groups[0] if len(groups) == 1 else groups
     if given.get("time_budget"):  # faster hardware takes more steps
@@ -364,7 +366,42 @@ class Result:
 
 
 def results_of(points: Iterable[PointState]) -> list[Result]:
-    return [Result(point, config_of(point)) for point in points]
+    results = [Result(point, config_of(point)) for point in points]
+    pool_sources(results)
+    return results
+
+
+def source_of(result: Result) -> PointState | None:
+    """The run whose final weights a fine-tuning has started from, if its folder still holds those."""
+    origin = result.point.metrics.get("init_from") or {}
+    if not origin.get("checksum"):
+        return None
+    folder = Path(origin["folder"])
+    with contextlib.suppress(UserError, OSError):
+        found = lookup.by_folder(folder)
+        for point in points_of(found[0]) if found else []:
+            if point.folder == folder and point.metrics.get("weights_checksum") == origin["checksum"]:
+                return point
+    return None
+
+
+def pool_sources(results: list[Result]) -> None:
+    """Fine-tunings that each have a source of their own seed are seeds of one arm, if their sources are."""
+    by_weights: dict[str, list[Result]] = {}
+    for result in results:
+        if result.config.get("init_sha256"):
+            by_weights.setdefault(result.config["init_sha256"], []).append(result)
+    for tuned in by_weights.values():
+        source = source_of(tuned[0])
+        if not source:
+            continue
+        (theirs,) = results_of([source])  # it may be a fine-tuning too
+        if any(result.seed != theirs.seed for result in tuned):
+            continue
+        digest = hashlib.sha256(json.dumps(theirs.settings, sort_keys=True).encode()).hexdigest()[:8]
+        for result in tuned:
+            del result.config["init_sha256"]
+            result.config["source's arm"] = digest
 
 
 def mean_by_seed(values: Iterable[tuple[Seed, float]]) -> dict[Seed, float]:

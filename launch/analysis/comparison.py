@@ -87,6 +87,13 @@ class Comparison:
         return share_chains(self.baseline) or share_chains(self.arm)
 
     @property
+    def has_shared_source(self) -> bool:
+        """Both sides are fine-tuned, from other weights, and the seeds of one all share the luck of its source."""
+        sides = (self.baseline.settings, self.arm.settings)
+        are_fine_tuned = all(side.get("init_sha256") or side.get("source's arm") for side in sides)
+        return are_fine_tuned and "init_sha256" in self.changes
+
+    @property
     def changes(self) -> Json:
         """Each setting that differs, with the baseline's value and the arm's. None stands for one that it lacks."""
         before = self.baseline.settings
@@ -125,7 +132,7 @@ class Comparison:
             return "unfinished"
         if self.arm.missing:
             return "incomplete"
-        if not self.is_significant or self.has_shared_chains:
+        if not self.is_significant or self.has_shared_chains or self.has_shared_source:
             return "unclear"
         if self.found.mean < 0:
             return "better"
@@ -148,6 +155,11 @@ class Comparison:
         fewest_seeds = min(len(self.arm.losses), len(self.baseline.losses))
         if self.found.method == "single" and fewest_seeds > 1:
             return "cannot tell: every seed of a side gave the same loss. Check that the seed takes effect"
+        if self.has_shared_source:
+            return (
+                "cannot tell: the seeds of a side share one source, whose luck may be the difference. "
+                "Train a source for each seed, and fine-tune each with its own seed"
+            )
         if self.found.method == "single":
             return f"cannot tell from a single seed: run both with the same {FEWEST_SEEDS} seeds"
         if self.has_shared_chains:

@@ -244,7 +244,7 @@ def test_an_ensemble_stands_for_its_chains(command, real, box):
     for name, seed, noise in (("a", 1, 0.1), ("b", 2, 0.1), ("c", 1, 0.2)):
         chains = [f"chain_{chain}" for chain in range(2)]
         for chain, leaf in enumerate(chains):
-            write_point(real, box.runs / name / leaf, 3.5, seed=seed, chain=chain, noise=noise)
+            write_point(real, box.runs / name / leaf, 3.5, seed=seed + chain, chain=chain, noise=noise)
         folder = write_run(real, box.runs / name, 3 + noise, seed=seed, noise=noise, metrics={"ensemble_members": 4})
         stages = [{"name": "chains", "points": chains}, {"name": "ensemble", "points": [""]}]
         edit(folder / "run.json", stages=[stage | {"trains": True} for stage in stages])

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -207,3 +208,13 @@ def test_a_set_with_weight_0_is_not_taken_for_training_text(sets, tmp_path):
     for name, count, verdict in (("web", 1500, "found"), ("code", 300, "absent")):
         _, data = open_set(write_set(tmp_path / name, documents_of("math", 99), documents_of(name, count)[:100]))
         assert find_training_text(SavedModel.open(run), data, [], []).verdict == verdict
+
+
+def test_small_leaks_of_several_sets_add_up(tmp_path):
+    val = np.random.default_rng(5).integers(33, 65, size=(100, 600)).tolist()
+    write_set(tmp_path / "web", documents_of("web", 300), val)
+    for number in range(3):
+        write_set(tmp_path / f"s{number}", documents_of("code", 99) + val[number::25], documents_of("math", 40))
+    admit_data(*mixture(tmp_path, "--data-weights=1:1", extra=["s0"]))
+    with pytest.raises(UserError, match=r"% of the validation text of \S+/web is in the other sets"):
+        admit_data(*mixture(tmp_path, "--data-weights=1:1:1:1", extra=["s0", "s1", "s2"]))

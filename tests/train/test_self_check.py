@@ -241,6 +241,25 @@ FAULTS = {
         ],
         "depends on the validation tokens",
     ),
+    "an n-gram that is matched in later tokens too": (
+        [
+            after(
+                "            x = embedded",
+                "grams = F.pad(tokens, (7, 0)).unfold(1, 8, 1)",
+                "same = (grams[:, :, None] == grams[:, None]).all(-1) & ~torch.eye(tokens.size(1), dtype=torch.bool)",
+                "x = x + same.to(x.dtype) @ embedded.roll(-1, 1)",
+            )
+        ],
+        "depend on later tokens",
+    ),
+    "a class's attribute that the trainer sets": (
+        [
+            ("class MLP(", "class Gain:\n    value = 1.0\n\n\nclass MLP("),
+            after("        batches = self.begin()", "Gain.value = 1.5"),
+            in_the_mlp("u = u * Gain.value"),
+        ],
+        "once it is loaded in a new process",
+    ),
     "an error": ([in_the_mlp("u = u + undefined")], "my.py, line ", "NameError"),
 }
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from harness.corpus import Corpus
 from harness.data import Data
-from harness.leaks import corpus_of, find_leak
+from harness.leaks import corpus_of, find_leak, joined
 from harness.overlap import spelling_for
 from harness.trained_on import may_reach_into_training, trained_sets
 from inference.saved_model import SavedModel
@@ -44,22 +44,27 @@ def find_training_text(
     sources = [{"run": saved.folder.name, "folder": saved.folder}, *saved.about.get("lineage", [])]
     bos = saved.about["bos"]
     manifest = data.manifest_of("val" if data.files["val"] else "train") if data else None
-    scored = None
     finding = Finding("absent")
+    searches: list[tuple[str, Corpus]] = []  # whose training tokens, and those
     sets = ((source["run"], each) for source in sources for each in trained_sets(source, Config(), saved.about, places))
     for run, (recorded, trained) in sets:
-        if not trained:
-            if data and may_reach_into_training(data, manifest, recorded):
-                why = f"{run} was trained on another cut of the same source, which is no longer there to compare"
-                return Finding("found", why)
-            if recorded:
-                finding = Finding("gone", f"the training tokens of {run} are not at hand at {recorded['places'][0]}")
-            elif finding.verdict != "gone":
-                finding = Finding("unknown", f"{run} has no record of its training tokens")
-            continue
-        if not scored:
-            scored = data.val if data and not documents else as_corpus(documents, saved.codec().encode, bos)
-        spelling = spelling_for(saved.about["tokenizer"], saved.about["vocab"], bos, saved.tokenizer_json())
+        if trained:
+            searches.append((str(run), trained))
+        elif data and may_reach_into_training(data, manifest, recorded):
+            why = f"{run} was trained on another cut of the same source, which is no longer there to compare"
+            return Finding("found", why)
+        elif recorded:
+            finding = Finding("gone", f"the training tokens of {run} are not at hand at {recorded['places'][0]}")
+        elif finding.verdict != "gone":
+            finding = Finding("unknown", f"{run} has no record of its training tokens")
+    if not searches:
+        return finding
+    if len(searches) > 1:  # each may have a little of it
+        searches.append((saved.folder.name, joined([trained for _, trained in searches])))
+
+    scored = data.val if data and not documents else as_corpus(documents, saved.codec().encode, bos)
+    spelling = spelling_for(saved.about["tokenizer"], saved.about["vocab"], bos, saved.tokenizer_json())
+    for run, trained in searches:
         overlap = find_leak(scored, trained, spelling, manifest)
         if overlap.is_leak:
             return Finding("found", f"{run} was trained on {overlap.share:.0%} of it, in {overlap.file}")

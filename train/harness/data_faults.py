@@ -17,7 +17,7 @@ from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
-from harness.leaks import find_leak
+from harness.leaks import find_leak, joined
 from harness.mixtures import extra_places, is_trained_on
 from harness.overlap import Overlap, spelling_for
 from harness.saved_files import has_saved
@@ -150,6 +150,31 @@ def cannot_compare(cfg: Any, source: str, trained: TrainedSet) -> str:
     )
 
 
+def is_this_set(data: Data, trained: TrainedSet) -> bool:
+    """If so, it has a check of its own."""
+    theirs = trained.recorded["surveys"]
+    return "val" in theirs and all(theirs[split] == data.facts["surveys"].get(split) for split in ("train", "val"))
+
+
+def leak_in_sum(cfg: Any, data: Data, behind: list[TrainedSet]) -> str:
+    """Several sets may each have a little of the validation text. `behind` are those of the run's sources."""
+    sets = sets_of(cfg, data)
+    mixed = [each for number, each in enumerate(sets) if is_trained_on(number, vars(cfg))]
+    for validated in sets:
+        others = [each.train for each in mixed if each is not validated]
+        others += [trained.tokens for trained in behind if trained.tokens and not is_this_set(validated, trained)]
+        if len(others) < 2:
+            continue
+        overlap = validation_in(validated, joined(others))
+        if overlap.is_leak:
+            return (
+                f"{overlap.share:.0%} of the validation text of {validated.folder} is in the other sets that the model "
+                f"is trained on, taken together, so its loss would be too low. Most is in {overlap.file}: "
+                "leave that set out, or validate on other text"
+            )
+    return ""
+
+
 def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
     """`source` is the name of the run that was trained on that set."""
     if not trained.tokens:
@@ -159,9 +184,8 @@ def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
                 "hold the validation text: name that data's place as --init-data, or give --input-val-bin other text"
             )
         return ""
-    theirs = trained.recorded["surveys"]
-    if "val" in theirs and all(theirs[split] == data.facts["surveys"].get(split) for split in ("train", "val")):
-        return ""  # it is this very set, which has a check of its own
+    if is_this_set(data, trained):
+        return ""
     overlap = validation_in(data, trained.tokens)
     if not overlap.is_leak:
         return ""
@@ -179,7 +203,8 @@ def inherited_leak(cfg: Any, data: Data) -> str:
     start = vars(data).get("starts_from")
     if not start:
         return ""
-    for source, trained in sets_behind(cfg, start):
+    behind = list(sets_behind(cfg, start))
+    for source, trained in behind:
         for its_data in sets_of(cfg, data):
             fault = leak_from_source(its_data, source, trained)
             if fault:
@@ -190,7 +215,7 @@ def inherited_leak(cfg: Any, data: Data) -> str:
             data.facts["assumed_unseen"] = list(dict.fromkeys([*data.facts.get("assumed_unseen", []), source]))
         elif start.needs_their_tokens:
             return cannot_compare(cfg, source, trained)
-    return ""
+    return leak_in_sum(cfg, data, [trained for _, trained in behind])
 
 
 def refuse_lost_tokens(cfg: Any, start: Start) -> None:
@@ -220,7 +245,7 @@ def faults_of(cfg: Any, data: Data) -> list[str]:
     for validated, trained in itertools.permutations(range(len(sets)), 2):
         if is_trained_on(trained, vars(cfg)):
             found.append(leak_between(sets[validated], sets[trained]))
-    found.append(inherited_leak(cfg, data))
+    found.append(inherited_leak(cfg, data) if "starts_from" in vars(data) else leak_in_sum(cfg, data, []))
     faults = [fault for fault in found if fault]
     vars(data)["faults"] = faults
     return faults

@@ -33,6 +33,7 @@ NOT_INHERITED = (
     *("fork_from", "fork_step", "keep_checkpoints_at", "profile", "mirror", "device", "peak_tflops", "self_check"),
 )
 # Why a field that every trainer has cannot change. Config.fixed_in_a_fork adds the trainer's own.
+NUMERICS = ("precision", "fp8_head", "fp8_layers")  # a resume may change these, but they affect the result
 FIXED = {
     "seed": "forks of one trunk share its start, so they are no independent seeds. Train a trunk for each seed",
     "vocab_size": "the weights depend on it",
@@ -126,7 +127,7 @@ def changes_from(parent: Parent, cfg: Any) -> dict[str, list[Any]]:
     changes = {}
     for setting in fields(cfg):
         name = setting.name
-        if not setting.metadata.get("free") and before[name] != now[name]:
+        if (name in NUMERICS or not setting.metadata.get("free")) and before[name] != now[name]:
             changes[name] = [before[name], now[name]]
     return changes
 

@@ -25,6 +25,11 @@ def corpus_of(documents: Sequence[np.ndarray], bos: int) -> Corpus:
     return Corpus([Shard("the text", len(tokens), lambda start, stop: tokens[start:stop])])
 
 
+def joined(corpora: Sequence[Corpus]) -> Corpus:
+    """End to end. Each may be only a stretch of its files."""
+    return Corpus([Shard(corpus.shards[0].name, corpus.length, corpus.read) for corpus in corpora])
+
+
 # Conversations
 
 

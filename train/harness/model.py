@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -169,7 +170,8 @@ def shapes_only(cfg: RunConfig, vocab: int, kernels: Kernels, on_gpu: bool) -> A
 
 def saved_phase(phase: Any) -> dict[str, Any]:
     """All of a phase that JSON can hold. An edit's forward pass may read any of it."""
-    return {name: value for name, value in phase._asdict().items() if isinstance(value, int | float | str | tuple)}
+    values = {name: value.item() if isinstance(value, np.generic) else value for name, value in phase._asdict().items()}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str | tuple)}
 
 
 def restored_phase(like: Any, saved: dict[str, Any]) -> Any:

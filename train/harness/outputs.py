@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from harness.config import RunConfig, flag
 from harness.errors import UserError
 from harness.files import write_json
+
+OWNER_FILE = ".run"  # in a --logit-avg-dir: the folder of the run that writes there
 
 
 def snapshot_folder(cfg: RunConfig) -> Path:
@@ -28,8 +31,23 @@ def check_outputs(cfg: RunConfig) -> None:
     if cfg.eval_logit_avg:
         if not saved_snapshots(cfg):
             raise UserError(f"{snapshot_folder(cfg)} holds no snapshots: give --logit-avg-dir a run's snapshots folder")
-    elif cfg.logit_avg_dir and saved_snapshots(cfg) and not Path(cfg.run_dir, "config.json").exists():
-        raise UserError(f"--logit-avg-dir {cfg.logit_avg_dir} holds another run's snapshots: choose an empty folder")
+    elif takes_a_new_folder(cfg):
+        owner = snapshot_folder(cfg) / OWNER_FILE
+        if saved_snapshots(cfg) or (owner.exists() and owner.read_text() != os.path.abspath(cfg.run_dir)):
+            raise UserError(f"--logit-avg-dir {cfg.logit_avg_dir} is for another run's snapshots: choose a new folder")
+
+
+def takes_a_new_folder(cfg: RunConfig) -> bool:
+    return bool(cfg.logit_avg_dir) and not Path(cfg.run_dir, "config.json").exists()
+
+
+def claim_outputs(cfg: RunConfig) -> None:
+    """Snapshots come late in a run, so two runs could both find their folder empty."""
+    if takes_a_new_folder(cfg):
+        snapshot_folder(cfg).mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), open(snapshot_folder(cfg) / OWNER_FILE, "x") as file:
+            file.write(os.path.abspath(cfg.run_dir))
+    check_outputs(cfg)
 
 
 def write_results(cfg: RunConfig, results: dict[str, Any]) -> None:

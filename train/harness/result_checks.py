@@ -102,7 +102,7 @@ def refuse_other_weights(trainer: Any, best: Any, about: dict[str, Any], reporte
         raise OtherWeights(
             f"the weights that it saves score {loss:.4f} when they are loaded, and it reports {reported:.4f}. Save the "
             "very weights that were scored. Whatever else the model's output depends on must be a buffer "
-            "(register_buffer) or a field of Phase, as no plain attribute is saved"
+            "(register_buffer) or a number in Phase, as no plain attribute is saved"
         )
     if best.bits_per_byte and bits_per_byte and not abs(best.bits_per_byte / bits_per_byte - 1) * loss < 2 * allowed:
         raise UserError(

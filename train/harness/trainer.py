@@ -33,7 +33,7 @@ from harness.micro_batches import micro_batch_plan
 from harness.model import saved_phase
 from harness.older_formats import present_checkpoint
 from harness.origins import is_unedited
-from harness.outputs import check_outputs, snapshot_folder, write_results
+from harness.outputs import claim_outputs, snapshot_folder, write_results
 from harness.parameters import copy_weights, count_parameters, misfit, named_state, saved_buffers
 from harness.ranks import World, device_name
 from harness.records import FIRST_STEPS, Progress, matrix_rate, telemetry
@@ -101,7 +101,7 @@ class BaseTrainer(Resumable):
 
     def run(self) -> None:
         if self.world.rank == 0:
-            check_outputs(self.cfg)
+            claim_outputs(self.cfg)
         super().run()
 
     def is_done(self) -> bool:

@@ -230,6 +230,11 @@ class Ensemble(Resumable):
             f"completed: the ensemble scores {loss:.4f}; the best of its {len(self.members)} members {best_loss:.4f}"
         )
 
+    def of_the_chains(self, key: str) -> list[Any]:
+        """Each different entry that their metrics list."""
+        entries = [entry for chain in self.chains for entry in chain.get(key, [])]
+        return [entry for index, entry in enumerate(entries) if entry not in entries[:index]]
+
     def report(self, status: str, **more: Any) -> None:
         self.record.update(
             status=status,
@@ -239,6 +244,7 @@ class Ensemble(Resumable):
             steps_planned=self.steps,
             tokens_seen=sum(chain["tokens_seen"] for chain in self.chains),
             initial_val_loss=self.chains[0]["initial_val_loss"],
+            **{key: self.of_the_chains(key) for key in ("hardware", "paths", "mg_groups")},  # they separate arms
             **more,
         )
 

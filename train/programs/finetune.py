@@ -25,6 +25,7 @@ from harness.data import Data
 from harness.data_faults import Start, holds_conversations, note_start, refuse_lost_tokens
 from harness.entry import start
 from harness.errors import MissingData, UserError
+from harness.model import restored_phase
 from harness.program import Json, Program
 from harness.ranks import World
 from harness.recipes import as_a_recipe
@@ -171,6 +172,11 @@ class FineTuner(Trainer):
             self.kept["earlier_steps"] = torch.zeros((), dtype=torch.int64, device=self.world.device)
         if self.world.writes:
             self.init.record_in(self.folder)
+
+    def last_phase(self) -> Phase:
+        """Before the first step the weights are the source's, so its phase is theirs. An edit may schedule more."""
+        phase = super().last_phase()
+        return phase if self.progress.step else restored_phase(phase, self.init.about["phase"])
 
     def keep_to_replies(self) -> None:
         """Train on the assistant's tokens alone. Validation scores only those already."""

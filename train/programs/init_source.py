@@ -50,14 +50,17 @@ class Source:
         if "sha256" not in origin:
             folder = run_folder_of(path)
             steps = about.get("progress", {}).get("step")
+            checksum = None  # by which `compare` knows that the folder still holds these weights
             if path.name == "model.safetensors":
                 metrics = read_json(folder / "metrics.json")
+                checksum = metrics.get("weights_checksum")
                 steps = metrics.get("saved_step", metrics.get("steps_completed"))
             origin = {
                 "run": folder.name,
                 "folder": str(folder),
                 "weights": os.path.relpath(path, folder),
                 "sha256": digest,
+                "checksum": checksum,
                 "steps": steps,
                 "data": training_record(folder),
             }

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from harness.self_check.children import CheckFailed
-from harness.self_check.small_runs import SMALL_VOCAB, buffers_restored, made_up_rows, set_up_alone
+from harness.self_check.small_runs import SMALL_VOCAB, buffers_restored, made_up_rows, set_up_alone, with_repeats
 
 ROUNDING = 1e-4  # of the largest value, where bits may rightly differ
 # After these, as in a mixture of experts, a token may be computed in other company, and so be rounded differently.
@@ -136,7 +136,7 @@ class Probe:
         rows = expected = None
         for what, kept in self.changes():
             if rows is None or expected is None:
-                rows = made_up_rows(len(kept), self.length + 1, seed)
+                rows = with_repeats(made_up_rows(len(kept), self.length + 1, seed))
                 expected = self.predictions(rows)
                 if not are_identical(expected, self.predictions(rows)):
                     return (

@@ -13,7 +13,7 @@ from harness.kernels import Kernels
 from harness.model import build_model
 from harness.ranks import World
 from harness.self_check.causality import ADVICE, OTHER_LOSS
-from harness.self_check.small_runs import perturb_weights
+from harness.self_check.small_runs import perturb_weights, with_repeats
 
 Trained = tuple[dict[str, Tensor], Any]  # a state dict, and the phase that it is scored in
 
@@ -47,7 +47,8 @@ def sees_later_tokens(model: Any, phase: Any, vocab: int, device: torch.device) 
         return model.logits_from(h[:, near], row[:, near])[:, : kept - near.start]
 
     def differs(seed: int) -> bool:
-        tokens = torch.randint(vocab, (1, cfg.seq_len), generator=torch.Generator().manual_seed(seed)).to(device)
+        drawn = torch.randint(vocab, (1, cfg.seq_len), generator=torch.Generator().manual_seed(seed))
+        tokens = with_repeats(drawn).to(device)
         kept = cfg.seq_len // 2 | 1  # odd, so that it falls within any block of positions that an edit pools
         changed = torch.cat([tokens[:, :kept], (tokens[:, kept:] + 1) % vocab], 1)
         results = [early_logits(row, kept) for row in (tokens, changed)]

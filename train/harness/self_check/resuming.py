@@ -15,6 +15,7 @@ from harness.files import read_json, read_tensors
 from harness.ranks import World
 from harness.self_check.causality import check_causality
 from harness.self_check.children import CheckFailed, side_by_side
+from harness.self_check.reloading import make_buffers_of, save_probe
 from harness.self_check.small_runs import history_in, in_any_layer, stopping_at
 
 
@@ -28,10 +29,6 @@ def unsaved_values(trainer: Any) -> dict[str, str]:
             if full_name not in saved and name != "training" and isinstance(value, Tensor | int | float):
                 found[full_name] = repr(value.sum().item() if isinstance(value, Tensor) else value)
     return found
-
-
-def make_buffers_of(names: list[str]) -> str:
-    return f"No checkpoint holds {', '.join(names[:3])}: make that a buffer (register_buffer)"
 
 
 def train_unbroken(trainer_class: Any, cfg: Any, folder: Path) -> dict[str, Any]:
@@ -59,6 +56,8 @@ def train_unbroken(trainer_class: Any, cfg: Any, folder: Path) -> dict[str, Any]
         raise
     changed = unsaved()
     check_causality(trainer, [trainer.schedule.steps - 1])
+    if hasattr(trainer, "mixture_loss"):  # a copy from before the harness loads its weights in a way of its own
+        save_probe(trainer, folder)
     return {"steps": trainer.schedule.steps, "unsaved": changed}
 
 

@@ -72,6 +72,13 @@ def made_up_rows(count: int, length: int, seed: int) -> Tensor:
     return tokens.masked_fill(tokens == 1, SMALL_VOCAB - 1)
 
 
+def with_repeats(rows: Tensor) -> Tensor:
+    """Each row's second half repeats its first, and each odd row the one before. An n-gram then has a later match."""
+    count, length = rows.shape
+    positions = torch.arange(length) % max(1, length // 2)
+    return rows[torch.arange(count) // 2 * 2][:, positions]
+
+
 def write_made_up_tokens(cfg: Any, folder: Path) -> None:
     folder.mkdir()
     counts = {"train": SMALL_EPOCH_ROWS + 2 * held_out_rows(cfg), "val": SMALL_BATCH_ROWS}

@@ -30,6 +30,7 @@ from harness.ranks import World
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed, CheckUnavailable, side_by_side
 from harness.self_check.dividing import check_ranks, dependence_on_micro_batch
+from harness.self_check.reloading import check_reloading
 from harness.self_check.resuming import check_resuming, train_unbroken
 from harness.self_check.scoring import check_scores
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
@@ -61,8 +62,9 @@ def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
     works = {
         "resuming": lambda _: check_resuming(trainer_class, cfg, folder, unbroken),
         "ranks": lambda _: check_ranks(trainer_class, cfg, folder),
+        "reloading": lambda _: check_reloading(trainer_class, folder / "unbroken", unbroken["unsaved"]),
     }
-    _, notes = side_by_side(folder, works)
+    _, notes, _ = side_by_side(folder, works)
     # This comes last, as state that lasts from one run to the next would fail it for the wrong reason.
     side_by_side(folder, {"scores": functools.partial(check_scores, trainer_class, cfg)})
     if parameter:

@@ -1,0 +1,69 @@
+"""Runs are one arm only if they are alike, and a verdict rests only on seeds that are independent."""
+
+import pytest
+from support import BRIEF, metrics
+from support.fine_tuned import fine_tune_here
+from support.trained import train_here
+from support.trainers import after, write_copy
+
+pytestmark = pytest.mark.slow
+
+QUICK = ["--max-train-steps=8", "--mg-every=0"]
+SEEDS = (1, 2, 3)
+
+
+def test_fine_tunings_get_a_verdict_only_from_a_source_for_each_seed(box, command, data):
+    for seed in SEEDS:
+        for name, rate in (("slow", 0.1), ("fast", 2)):
+            source = train_here(data, box.runs / f"{name}{seed}", *QUICK, f"--seed={seed}", f"--lr-multiplier={rate}")
+            fine_tune_here(source, data, box.runs / f"own_{name}{seed}", *QUICK, "--lr-multiplier=0.1")
+            flags = [*QUICK, "--lr-multiplier=0.1", f"--seed={seed}"]
+            fine_tune_here(box.runs / f"{name}1", data, box.runs / f"one_{name}{seed}", *flags)
+
+    def compared(kind):
+        runs = [f"{kind}_{name}{seed}" for name in ("slow", "fast") for seed in SEEDS]
+        (arm,) = command("compare", *runs, "--json")["arms"]
+        assert arm["pairs"] == 3 and arm["p_value"] < 0.05
+        return arm
+
+    assert compared("own")["outcome"] == "better"
+    shared = compared("one")
+    assert shared["outcome"] == "unclear" and "share one source" in shared["verdict"]
+
+
+def test_a_fine_tuning_starts_from_its_sources_loss_whatever_an_edit_schedules(box, data, tmp_path):
+    edits = [
+        after("    step: int = 0  # how many steps came before this one", "gain: float = 1.0"),
+        after("            x = embedded", "x = x + (1 - phase.gain) * F.pad(embedded[:, :-1], (0, 0, 1, 0))"),
+        ("            step=step,\n", "            step=step,\n            gain=np.float32(step < 2),\n"),
+    ]
+    copy = write_copy(tmp_path / "my.py", *edits)
+    box("train_tiny", "--", *BRIEF, *QUICK, "--lr-multiplier=4", TRAINER=copy, DATA_DIR=data, RUN_NAME="base")
+    box("train", "--", *QUICK, "--device=cpu", INIT_FROM="base", DATA_DIR=data, RUN_NAME="tuned")
+    assert metrics(box.runs / "tuned")["initial_val_loss"] == pytest.approx(metrics(box.runs / "base")["val_loss"])
+
+
+def test_ensembles_differ_by_their_chains_kernels_and_each_chain_has_its_own_seed(box, command, data):
+    flags = [*BRIEF, "--num-epochs=2", "--cycle-epochs=1", "--max-train-steps=2", "--precision=bf16", "--seed=7"]
+    box("train_unlimited", "--", *flags, CHAINS=2, DATA_DIR=data, RUN_NAME="plain")
+    box("train_unlimited", "--", *flags, "--fp8-layers", CHAINS=2, DATA_DIR=data, RUN_NAME="fp8")
+    (arm,) = command("compare", "plain", "fp8", "--json")["arms"]
+    assert arm["changes"] == {"fp8_layers": [False, True]}
+    seeds = [arm["seeds"] for arm in command("report", "plain", "--json")["arms"]]
+    assert sorted(seeds) == [[7], [7, 8]]
+
+
+def test_forks_that_change_the_precision_at_other_steps_are_other_arms(box, command, data):
+    kept = ["--precision=fp32", "--keep-checkpoints-at=2,6"]
+    box("train_tiny", "--", *BRIEF, *QUICK, *kept, DATA_DIR=data, RUN_NAME="trunk")
+    box("fork", "trunk", "--", "--precision=bf16", SWEEP="fork-step=2,6", RUN_NAME="late")
+    arms = command("compare", "trunk", "late", "--json")["arms"]
+    assert [arm["changes"]["before the fork"][1] for arm in arms] == [f"precision=fp32 until step {n}" for n in (2, 6)]
+
+
+def test_a_folder_for_snapshots_is_taken_before_the_first_one_is_written(box, data, tmp_path):
+    flags = [*QUICK, "--average=probabilities", f"--logit-avg-dir={tmp_path}/members"]
+    train_here(data, tmp_path / "first", *flags, stop_at=1)
+    assert not list((tmp_path / "members").glob("step_*"))
+    assert "is for another run's snapshots" in box.refuses("train_tiny", "--", *BRIEF, *flags, DATA_DIR=data)
+    assert metrics(train_here(data, tmp_path / "first", *flags))["status"] == "completed"
