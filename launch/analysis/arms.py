@@ -190,6 +190,22 @@ def recipe_of(point: PointState) -> str:
     return path.read_text("utf-8", "replace") if os.access(path, os.R_OK) else ""
 
 
+def point_in(folder: Path) -> PointState | None:
+    with contextlib.suppress(UserError, OSError):
+        found = lookup.by_folder(folder)
+        if found:
+            return next((point for point in points_of(found[0]) if point.folder == folder), None)
+    return None
+
+
+def named_source(point: PointState) -> PointState | None:
+    """The run that a fine-tuning was submitted to start from."""
+    named = point.run.record.settings.get("INIT_FROM")
+    source = point_in(Path(named)) if named else None
+    is_earlier = source and source.run.record.created <= point.run.record.created  # a name may have been used again
+    return source if is_earlier and source and source.folder != point.folder else None
+
+
 def given_to(point: PointState) -> Given:
     record = point.run.record
     seed_flag = r"(?:^| )(?:--)?seed[= ](\S+)"
@@ -201,15 +217,22 @@ def given_to(point: PointState) -> Given:
     seeds = re.findall(SEED_IN_A_RECIPE, recipe_of(point))
     seeds += re.findall(seed_flag, flags) + re.findall(SEED_IN_A_NAME, grid)
     other_flags = f"{re.sub(seed_flag, '', flags)} {without_seed(grid)}".strip()
-    return Given(seeds[-1] if seeds else None, other_flags)
+    if seeds:
+        return Given(seeds[-1], other_flags)
+    source = named_source(point)  # a fine-tuning inherits its seed
+    return Given(given_to(source).seed if source else None, other_flags)
 
 
-def submitted_as(point: PointState) -> tuple[object, ...]:
+def submitted_as(point: PointState, by_source_arm: bool = False) -> tuple[object, ...]:
     """The same for points that were submitted alike but for their seeds. It is known before they start.
 
-    Forks have a parent for each seed, so they go by the settings that they take from it.
+    Forks have a parent for each seed, so they go by the settings that they take from it. With `by_source_arm`,
+    fine-tunings likewise go by how their sources were submitted.
     """
     run = point.run
+    settings: list[object] = [run.record.settings.get(name) for name in DEFINING_SETTINGS]
+    if by_source_arm and (source := named_source(point)):
+        settings[DEFINING_SETTINGS.index("INIT_FROM")] = submitted_as(source, by_source_arm)
     swept = run.swept_point(point.leaf)
     bundle = run.bundle_of(point.leaf)
     return (
@@ -217,7 +240,7 @@ def submitted_as(point: PointState) -> tuple[object, ...]:
         point.stage.name,
         run.record.bundles[bundle.name].digests[:1] if bundle else None,
         given_to(point).flags.replace(str(run.folder), ""),
-        [run.record.settings.get(name) for name in DEFINING_SETTINGS],
+        settings,
         (swept.arm, swept.recipe, swept.data) if swept else None,
         re.sub(SEED_IN_A_RECIPE, "", recipe_of(point)),
         bool(run.record.settings.get("FORK_FROM")),
@@ -349,6 +372,8 @@ class Result:
 
     def was_submitted_like(self, other: Result) -> bool:
         """A fork that waits for its parent may not know its step yet."""
+        if "source's arm" in self.config:
+            return submitted_as(self.point, by_source_arm=True) == submitted_as(other.point, by_source_arm=True)
         steps = {result.point.run.record.settings.get("FORK_STEP") for result in (self, other)}
         return self.submitted_as == other.submitted_as and (len(steps) == 1 or not all(steps))
 
@@ -374,15 +399,8 @@ def results_of(points: Iterable[PointState]) -> list[Result]:
 def source_of(result: Result) -> PointState | None:
     """The run whose final weights a fine-tuning has started from, if its folder still holds those."""
     origin = result.point.metrics.get("init_from") or {}
-    if not origin.get("checksum"):
-        return None
-    folder = Path(origin["folder"])
-    with contextlib.suppress(UserError, OSError):
-        found = lookup.by_folder(folder)
-        for point in points_of(found[0]) if found else []:
-            if point.folder == folder and point.metrics.get("weights_checksum") == origin["checksum"]:
-                return point
-    return None
+    source = point_in(Path(origin["folder"])) if origin.get("checksum") else None
+    return source if source and source.metrics.get("weights_checksum") == origin["checksum"] else None
 
 
 def pool_sources(results: list[Result]) -> None:

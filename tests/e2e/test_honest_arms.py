@@ -31,6 +31,20 @@ def test_fine_tunings_get_a_verdict_only_from_a_source_for_each_seed(box, comman
     assert shared["outcome"] == "unclear" and "share one source" in shared["verdict"]
 
 
+def test_a_fine_tuning_that_died_before_it_began_is_missed_in_its_arm(box, command, data):
+    box("train_tiny", "--", *BRIEF, "--max-train-steps=2", SWEEP="seed=1,2,3", DATA_DIR=data, RUN_NAME="source")
+    names = []
+    for name, factor in (("base", 0.01), ("idea", 1)):
+        for seed in SEEDS:
+            names.append(f"{name}{seed}")
+            flags = ["--max-train-steps=4", "--device=cpu", f"--init-lr-factor={factor}"]
+            box("train", "--", *flags, INIT_FROM=f"source/seed={seed}", DATA_DIR=data, RUN_NAME=names[-1])
+    for record in ("metrics.json", "config.json"):
+        (box.runs / "idea3" / record).unlink()
+    (arm,) = command("compare", *names, "--json")["arms"]
+    assert (arm["outcome"], arm["missing"]) == ("incomplete", ["idea3"])
+
+
 def test_a_fine_tuning_starts_from_its_sources_loss_whatever_an_edit_schedules(box, data, tmp_path):
     edits = [
         after("    step: int = 0  # how many steps came before this one", "gain: float = 1.0"),

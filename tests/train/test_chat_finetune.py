@@ -10,13 +10,14 @@ from support import history, losses, metrics
 from support.fine_tuned import fine_tune_here
 from support.token_sets import ASSISTANT, BOS, CHAT_TOKENS, USER, USER_END, noisy_conversations, write_conversations
 from support.trained import train_here
-from support.trainers import engine_for, write_copy
+from support.trainers import after, engine_for, write_copy
 
 import train_gpt as gpt
 from harness.errors import UserError
 from harness.files import read_tensors
 from harness.loading import import_trainer
 from harness.saved_files import has_saved
+from programs import finetune
 
 PLAIN = ["--dropout=0", "--mg-every=0"]
 
@@ -122,3 +123,33 @@ def test_an_edited_copy_from_an_older_release_is_refused(saved, chats, tmp_path)
     base = shutil.copytree(saved("edited_second_release").folder, tmp_path / "base")
     with pytest.raises(UserError, match="from an older release, and would train on the user's tokens"):
         fine_tune_here(base, chats, tmp_path / "run")
+
+
+ON_CHAT_TOKENS = {  # the self-check's small vocabulary has none
+    "depend on later tokens": after(
+        "            x = embedded",
+        f"starts_a_reply = (tokens[:, :-1] == {USER_END}) & (tokens[:, 1:] == {ASSISTANT})",
+        "x = x + starts_a_reply.any(1)[:, None, None] * embedded[:, -1:]",
+    ),
+    "not the cross-entropy": (
+        "    def token_losses(",
+        "    def token_losses(self, rows, phase):\n"
+        f"        return self.plain_losses(rows, phase) * (rows[:, 1:] != {CHAT_TOKENS['<|assistant_end|>']})\n\n"
+        "    def plain_losses(",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("message", ON_CHAT_TOKENS)
+def test_a_fault_that_only_chat_tokens_bring_about_is_refused(message, box, source, chats, tmp_path):
+    copy = write_copy(tmp_path / "my.py", ON_CHAT_TOKENS[message])
+    box("train", "--", "--device=cpu", TRAINER=copy, INIT_FROM=source, DATA_DIR=chats, RUN_NAME="run", ok=False)
+    assert message in box("verify", "run", ok=False).stdout
+
+
+def test_training_on_the_prompts_too_does_not_change_what_is_scored(source, chats, tmp_path, monkeypatch):
+    usual = metrics(fine_tune_here(source, chats, tmp_path / "usual", "--max-train-steps=2"))
+    monkeypatch.setattr(finetune, "trained_targets", lambda rows, bos, _: rows[:, 1:] != bos)
+    edited = metrics(fine_tune_here(source, chats, tmp_path / "edited", "--max-train-steps=2"))
+    assert edited["initial_val_loss"] == usual["initial_val_loss"] and edited["val_loss"] != usual["val_loss"]

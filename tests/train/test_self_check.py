@@ -260,6 +260,15 @@ FAULTS = {
         ],
         "once it is loaded in a new process",
     ),
+    "a loader with tokens of its own": (
+        [
+            after(
+                "        batches = self.begin()",
+                "batches = (rows * 0 + 7 for rows in batches)",
+            )
+        ],
+        "do not depend on the training tokens",
+    ),
     "an error": ([in_the_mlp("u = u + undefined")], "my.py, line ", "NameError"),
 }
 

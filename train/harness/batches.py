@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from harness.config import RunConfig
-from harness.conversations import ASSISTANT_START, PackedConversations, pack_conversations, trained_targets
+from harness.conversations import ASSISTANT_START, PackedConversations, assistant_targets, pack_conversations
 from harness.corpus import Corpus, Span
 from harness.data import Data
 from harness.documents import DocumentOrder, Scanner, row_shuffle
@@ -299,7 +299,7 @@ class ValidationRows:
     def scored_targets(self, rows: Tensor) -> Tensor:
         """[B, T + 1] to [B, T]: whether each target counts. In conversations, only the assistant's do."""
         if self.data.holds_conversations:
-            return trained_targets(rows, self.data.bos, self.data.special_tokens)
+            return assistant_targets(rows, self.data.bos, self.data.special_tokens)
         return torch.ones_like(rows[:, 1:], dtype=torch.bool)
 
     def share(self, world: World, count: int | None = None) -> Tensor:

@@ -26,9 +26,14 @@ OUTPUT_END = "<|output_end|>"
 
 
 def trained_targets(rows: Tensor, bos: int, special_tokens: Mapping[str, int]) -> Tensor:
-    """[B, T + 1] tokens to [B, T]: whether each target, rows[:, 1:], is the assistant's own.
+    """[B, T + 1] tokens to [B, T]: whether each target is trained on. To train on the prompts too, edit this."""
+    return assistant_targets(rows, bos, special_tokens)
 
-    Those are the tokens after assistant_start up to and including assistant_end, less a tool's output with its two
+
+def assistant_targets(rows: Tensor, bos: int, special_tokens: Mapping[str, int]) -> Tensor:
+    """The targets that validation scores, as [B, T]. With any others, a loss could not be compared with a baseline's.
+
+    They are the tokens after assistant_start up to and including assistant_end, less a tool's output with its two
     special tokens. A row of padding has none.
     """
     inputs = rows[:, :-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import math
 import time
@@ -59,6 +60,8 @@ from harness.validation import (
     validate_extra_sets,
 )
 
+PROBED_ROWS = 8  # of validation, on which an edited model is checked at its full size
+
 
 def add_once(seen: list[Any], item: Any) -> None:
     if item not in seen:
@@ -85,7 +88,6 @@ class BaseTrainer(Resumable):
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
         self.mixtures: list[float] = []  # what mixture_loss has given
         self.starts_average_anew = False  # whether a fork has left its parent's behind
-        self.all_val_spans: list[Any] = []
         self.step_times = StepTimes(world)
         self.profiler: Any = None
         self.pace = 0.0  # a running mean of the seconds per step
@@ -133,10 +135,9 @@ class BaseTrainer(Resumable):
         is_checked = self.cfg.self_check and not is_unedited(self.source)
         if is_checked:
             self.checks_validations = True
-            refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world)
+            self.check_model()
         self.set_up()
         if self.checks_validations:
-            self.all_val_spans = ValidationRows(self.cfg, self.data).spans  # a copy that no edit has touched
             refuse_other_rows(self)
         self.checkpoints.to_keep = steps_to_keep(self.cfg, self.schedule)
         self.forked_from = begin_fork(self)
@@ -181,7 +182,17 @@ class BaseTrainer(Resumable):
         if best and best.step < self.progress.step:
             candidates.append((last | self.best.tensors, self.schedule.at(best.step - 1)))
         for trained in candidates:
-            refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world, trained)
+            self.check_model(trained)
+
+    @functools.cached_property
+    def untouched_val_rows(self) -> ValidationRows:
+        """A copy that no edit has changed."""
+        return ValidationRows(self.cfg, self.data)
+
+    def check_model(self, trained: Any = None) -> None:
+        rows = self.untouched_val_rows
+        some = list(rows.take(range(min(len(rows), PROBED_ROWS))))
+        refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world, some, trained)
 
     # Starting
 
@@ -388,7 +399,7 @@ class BaseTrainer(Resumable):
         losses, bits_per_byte = score_rows(self, self.val_rows, count)
         if count is None:  # also if the trainer is unedited, as a fork of it may not be
             self.progress.probability_range = widened(self.progress.probability_range, losses)
-        if self.checks_validations and count is None and self.val_rows.spans == self.all_val_spans:
+        if self.checks_validations and count is None and self.val_rows.spans == self.untouched_val_rows.spans:
             self.measured.append(losses.double().mean().item())
         return losses, bits_per_byte
 

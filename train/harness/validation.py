@@ -68,7 +68,7 @@ def score_rows(
 
 
 def refuse_other_rows(trainer: Any) -> None:
-    if trainer.val_rows.spans != trainer.all_val_spans:
+    if trainer.val_rows.spans != trainer.untouched_val_rows.spans:
         raise UserError(
             "self.val_rows are not the rows that the run's flags choose, so its loss could not be compared with "
             "another run's: leave them as they are, and choose fewer with --eval-tokens"

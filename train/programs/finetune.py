@@ -21,6 +21,7 @@ from torch import Tensor
 
 from harness.batches import Loader
 from harness.config import held_out_rows
+from harness.conversations import trained_targets
 from harness.data import Data
 from harness.data_faults import Start, holds_conversations, note_start, refuse_lost_tokens
 from harness.entry import start
@@ -181,7 +182,7 @@ class FineTuner(Trainer):
     def keep_to_replies(self) -> None:
         """Train on the assistant's tokens alone. Validation scores only those already."""
         rows = self.val_rows
-        self.engine.trained_targets = rows.scored_targets
+        self.engine.trained_targets = lambda part: trained_targets(part, self.data.bos, self.data.special_tokens)
         for name, x in self.kept.items():
             if x.shape == (len(rows), self.cfg.seq_len):  # it has a value for each loss that `score` gives
                 is_scored = rows.scored_targets(rows.take(range(len(rows))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,56 +37,78 @@ def plain_model(cfg: Any, vocab: int, bos: int, device: torch.device, trained: T
     return model, model.trial_phase(whole_step=True)
 
 
-@torch.no_grad()
-def sees_later_tokens(model: Any, phase: Any, vocab: int, device: torch.device) -> bool:
-    cfg = model.cfg
+def random_row(model: Any, length: int, seed: int) -> Tensor:
+    return torch.randint(model.vocab, (1, length), generator=torch.Generator().manual_seed(seed)).to(model.device)
 
-    def early_logits(row: Tensor, kept: int) -> Tensor:
+
+@torch.no_grad()
+def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
+    length = model.cfg.seq_len
+    kept = length // 2 | 1  # odd, so that it falls within any block of positions that an edit pools
+
+    def early_logits(row: Tensor) -> Tensor:
         torch.manual_seed(0)  # in case an edit draws at random even in evaluation
         h = model(row, phase)
         near = slice(max(0, kept - 128), kept + 128)  # whole logits might not fit
         return model.logits_from(h[:, near], row[:, near])[:, : kept - near.start]
 
-    def differs(seed: int) -> bool:
-        drawn = torch.randint(vocab, (1, cfg.seq_len), generator=torch.Generator().manual_seed(seed))
-        tokens = with_repeats(drawn).to(device)
-        kept = cfg.seq_len // 2 | 1  # odd, so that it falls within any block of positions that an edit pools
-        changed = torch.cat([tokens[:, :kept], (tokens[:, kept:] + 1) % vocab], 1)
-        results = [early_logits(row, kept) for row in (tokens, changed)]
-        return not torch.allclose(results[0], results[1], rtol=0, atol=1e-3, equal_nan=True)
+    def differs(tokens: Tensor) -> bool:
+        changed = torch.cat([tokens[:, :kept], (tokens[:, kept:] + 1) % model.vocab], 1)
+        return not torch.allclose(early_logits(tokens), early_logits(changed), rtol=0, atol=1e-3, equal_nan=True)
 
-    return all(map(differs, range(4)))  # rounding may tip a router's choice, but not each time
+    # Rounding may tip a router's choice, but not again and again.
+    if all(differs(with_repeats(random_row(model, length, seed))) for seed in range(4)):
+        return True
+    return sum(differs(row[:, :-1]) for row in real_rows) >= 2
 
 
 @torch.no_grad()
-def has_other_loss(model: Any, phase: Any, vocab: int, device: torch.device) -> bool:
-    """An edit may skip or cap the losses of ids that the small check's vocabulary lacks, such as GPT-2's BOS."""
-    row = torch.randint(vocab, (1, model.cfg.seq_len + 1), generator=torch.Generator().manual_seed(0))
-    special = torch.tensor([0, min(model.bos, vocab - 1), vocab - 1])[: model.cfg.seq_len]
-    row[0, 1 : 1 + len(special)] = special
-    row = row.to(device)
-    first = slice(COMPARED_TARGETS)
-    tokens = row[:, :-1]
-    logits = model.logits_from(model(tokens, phase)[:, first], tokens[:, first]).float()  # [1, targets, V]
-    expected = F.cross_entropy(logits.mT, row[:, 1:][:, first], reduction="none")
-    return not torch.allclose(model.token_losses(row, phase)[:, first], expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
+    """An edit may skip or cap the losses of ids that the small check's vocabulary lacks, such as a BOS."""
+    vocab = model.vocab
+    last_ids = range(max(0, vocab - 16), vocab)  # the special tokens are usually there
+    special = torch.tensor([0, min(model.bos, vocab - 1), *last_ids])[: model.cfg.seq_len]
+    planted = random_row(model, model.cfg.seq_len + 1, seed=0)
+    planted[0, 1 : 1 + len(special)] = special
+
+    def differs(row: Tensor) -> bool:
+        first = slice(COMPARED_TARGETS)
+        tokens = row[:, :-1]
+        logits = model.logits_from(model(tokens, phase)[:, first], tokens[:, first]).float()  # [1, targets, V]
+        expected = F.cross_entropy(logits.mT, row[:, 1:][:, first], reduction="none")
+        losses = model.token_losses(row, phase)[:, first]
+        return not torch.allclose(losses, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+
+    return any(map(differs, [planted, *real_rows[:2]]))
 
 
-def problem_at_full_size(cfg: Any, vocab: int, bos: int, device: torch.device, trained: Trained | None = None) -> str:
+def problem_at_full_size(
+    cfg: Any,
+    vocab: int,
+    bos: int,
+    device: torch.device,
+    real_rows: Sequence[Tensor] = (),
+    trained: Trained | None = None,
+) -> str:
     model, phase = plain_model(cfg, vocab, bos, device, trained)
-    if sees_later_tokens(model, phase, vocab, device):
+    rows = [row[None].to(model.device) for row in real_rows]  # each [1, T + 1]
+    if sees_later_tokens(model, phase, rows):
         return LOOKS_AHEAD
-    return OTHER_LOSS if has_other_loss(model, phase, vocab, device) else ""
+    return OTHER_LOSS if has_other_loss(model, phase, rows) else ""
 
 
-def refuse_wrong_model(cfg: Any, vocab: int, bos: int, world: World, trained: Trained | None = None) -> None:
+def refuse_wrong_model(
+    cfg: Any, vocab: int, bos: int, world: World, real_rows: Sequence[Tensor] = (), trained: Trained | None = None
+) -> None:
+    """`real_rows` are a few validation rows, for an edit that acts on what only those have, such as chat tokens."""
+    problem = ""
     try:
-        problem = problem_at_full_size(cfg, vocab, bos, world.device, trained) if world.rank == 0 else ""
+        if world.rank == 0:
+            problem = problem_at_full_size(cfg, vocab, bos, world.device, real_rows, trained)
     except torch.OutOfMemoryError:
         if not trained:
             raise
         print("warning: the trained model was not checked again for a look at later tokens: it does not fit twice")
-        problem = ""
     torch.cuda.empty_cache()
     problem = world.tell(problem)
     if problem and trained:

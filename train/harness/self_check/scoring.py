@@ -6,6 +6,7 @@ The trainer runs with made-up validation losses, for which every true score is k
 from __future__ import annotations
 
 import math
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -95,11 +96,27 @@ def check_means(trainer: Any) -> None:
             )
 
 
+def train_with_reversed(split: str, trainer_class: Any, cfg: Any, folder: Path) -> Any:
+    """On a copy of the data, in which the tokens of one split are in the opposite order."""
+    data = shutil.copytree(cfg.input_bin, folder / f"reversed_{split}")
+    np.save(data / f"{split}.npy", np.load(data / f"{split}.npy")[::-1].copy())
+    return train_with(trainer_class, replace(cfg, input_bin=str(data)), folder / f"other_{split}", uneven_losses)
+
+
+def check_training_tokens(trainer_class: Any, cfg: Any, folder: Path, first: Any) -> None:
+    """`first` was trained on the usual tokens."""
+    second = train_with_reversed("train", trainer_class, cfg, folder)
+    theirs = second.weights_seen[-1]
+    if all(torch.equal(x, theirs[name]) for name, x in first.weights_seen[-1].items()):
+        raise CheckFailed(
+            "its weights do not depend on the training tokens that it is given, and only those are checked for "
+            "validation text. Read them from self.data.train or self.loader, and not from a path"
+        )
+
+
 def check_independence(trainer_class: Any, cfg: Any, folder: Path, first: Any) -> None:
     """`first` was trained with the usual validation tokens."""
-    other_tokens = folder / "other_val.npy"
-    np.save(other_tokens, np.load(Path(cfg.input_bin, "val.npy"))[::-1].copy())
-    second = train_with(trainer_class, replace(cfg, input_val_bin=str(other_tokens)), folder / "other", uneven_losses)
+    second = train_with_reversed("val", trainer_class, cfg, folder)
     for ours, theirs in zip(first.weights_seen, second.weights_seen, strict=False):
         for name, x in ours.items():
             if not torch.equal(x, theirs[name]):
@@ -116,3 +133,4 @@ def check_scores(trainer_class: Any, cfg: Any, folder: Path) -> None:
     trainer = train_with(trainer_class, cfg, folder / "uneven", uneven_losses)
     check_means(trainer)
     check_independence(trainer_class, cfg, folder, trainer)
+    check_training_tokens(trainer_class, cfg, folder, trainer)
