@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import itertools
 import json
 import math
-import os
-import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from ..errors import UserError
 from ..files import Json, read_json
 from ..formatting import plural, shortlist
-from ..runs import kernels, lineage, lookup
+from ..runs import kernels, lineage
 from ..runs.code import self_checks, sources
 from ..runs.history import finite
-from ..runs.state import PointState, points_of
+from ..runs.state import PointState
 from . import scores
 from .evaluations import NEARLY_ALL
+from .submissions import given_to, point_in, submitted_as, without_seed
 
 # Every other field of the trainer's Config separates arms, so one that an edit adds does too.
 NOT_COMPARED = (
@@ -42,9 +38,6 @@ NOT_COMPARED = (
 )
 # A field that an edit adds may have one of these names.
 OUR_KEYS = ("code", "data", "validation", "hardware", "micro_batch", "ranks")
-DEFINING_SETTINGS = ("TRAINER", "SHIPPED_TRAINER", "DATA_DIR", "INIT_FROM", "CHAINS")
-SEED_IN_A_RECIPE = r"(?m)^seed = (.+)$"
-SEED_IN_A_NAME = r"(?:^|_)seed=([^_]+)"
 
 Seed = int | str | None  # None: another program's, which was given no --seed
 
@@ -177,76 +170,6 @@ def our_trainers_config(point: PointState, saved: Json) -> Json:
     return config | kernels.numerics(metrics, given) | data_of(saved)
 
 
-class Given(NamedTuple):
-    """What a point was started with."""
-
-    seed: str | None
-    flags: str  # all the others
-
-
-def recipe_of(point: PointState) -> str:
-    """As it was written down at submission. A fork's has all its parent's settings."""
-    path = point.run.folder / "recipe.toml"
-    return path.read_text("utf-8", "replace") if os.access(path, os.R_OK) else ""
-
-
-def point_in(folder: Path) -> PointState | None:
-    with contextlib.suppress(UserError, OSError):
-        found = lookup.by_folder(folder)
-        if found:
-            return next((point for point in points_of(found[0]) if point.folder == folder), None)
-    return None
-
-
-def named_source(point: PointState) -> PointState | None:
-    """The run that a fine-tuning was submitted to start from."""
-    named = point.run.record.settings.get("INIT_FROM")
-    source = point_in(Path(named)) if named else None
-    is_earlier = source and source.run.record.created <= point.run.record.created  # a name may have been used again
-    return source if is_earlier and source and source.folder != point.folder else None
-
-
-def given_to(point: PointState) -> Given:
-    record = point.run.record
-    seed_flag = r"(?:^| )(?:--)?seed[= ](\S+)"
-    swept = point.run.swept_point(point.leaf)
-    own_flags = sorted(swept.flags) if swept else []
-    flags = " ".join(record.flags + own_flags)
-    grid = "" if swept else point.leaf  # a grid's flags are known only from its folders' names
-    # The recipe, then the flags, then the grid: as in the trainer, the last one counts.
-    seeds = re.findall(SEED_IN_A_RECIPE, recipe_of(point))
-    seeds += re.findall(seed_flag, flags) + re.findall(SEED_IN_A_NAME, grid)
-    other_flags = f"{re.sub(seed_flag, '', flags)} {without_seed(grid)}".strip()
-    if seeds:
-        return Given(seeds[-1], other_flags)
-    source = named_source(point)  # a fine-tuning inherits its seed
-    return Given(given_to(source).seed if source else None, other_flags)
-
-
-def submitted_as(point: PointState, by_source_arm: bool = False) -> tuple[object, ...]:
-    """The same for points that were submitted alike but for their seeds. It is known before they start.
-
-    Forks have a parent for each seed, so they go by the settings that they take from it. With `by_source_arm`,
-    fine-tunings likewise go by how their sources were submitted.
-    """
-    run = point.run
-    settings: list[object] = [run.record.settings.get(name) for name in DEFINING_SETTINGS]
-    if by_source_arm and (source := named_source(point)):
-        settings[DEFINING_SETTINGS.index("INIT_FROM")] = submitted_as(source, by_source_arm)
-    swept = run.swept_point(point.leaf)
-    bundle = run.bundle_of(point.leaf)
-    return (
-        run.record.job,
-        point.stage.name,
-        run.record.bundles[bundle.name].digests[:1] if bundle else None,
-        given_to(point).flags.replace(str(run.folder), ""),
-        settings,
-        (swept.arm, swept.recipe, swept.data) if swept else None,
-        re.sub(SEED_IN_A_RECIPE, "", recipe_of(point)),
-        bool(run.record.settings.get("FORK_FROM")),
-    )
-
-
 def validation_of(point: PointState) -> str:
     """The tokens that it is scored on; empty until it has started."""
     saved = read_json(point.folder / "config.json")
@@ -282,10 +205,6 @@ def config_of(point: PointState) -> Json:
     else:
         return {}
     return {"code": sources.code_of(point, saved).digest} | config
-
-
-def without_seed(leaf: str) -> str:
-    return re.sub(SEED_IN_A_NAME, "", leaf).lstrip("_")
 
 
 def arm_name(point: PointState) -> str:

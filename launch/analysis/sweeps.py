@@ -9,7 +9,7 @@ from ..errors import UserError, choices
 from ..paths import COMMAND
 from ..record import Run
 from ..runs import lookup
-from .arms import without_seed
+from .submissions import without_seed
 
 
 def runs_of(settings: Settings, file: str) -> list[Run]:

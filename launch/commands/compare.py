@@ -13,6 +13,7 @@ from ..analysis import arms, charts, comparison, diffs, evaluations, sweeps
 from ..analysis.arms import Arm, Result
 from ..analysis.comparison import Comparison
 from ..analysis.costs import gpu_hours
+from ..analysis.submissions import without_seed
 from ..config import sites
 from ..config.settings import Settings
 from ..environment import programs
@@ -47,7 +48,7 @@ def find(settings: Settings, word: str) -> list[lookup.Found]:
         if not sweep:
             raise
         run, _ = lookup.find(settings, sweep)
-        points = [point for point in state.points_of(run) if point.leaf and arms.without_seed(point.leaf) == arm]
+        points = [point for point in state.points_of(run) if point.leaf and without_seed(point.leaf) == arm]
         if not points:
             raise
         return [(run, point.folder.name) for point in points]
