@@ -200,6 +200,17 @@ def test_so_are_rows_without_a_bos_and_batches_of_several_widths(box, tmp_path):
     assert "are padding with id 3" in refused(tmp_path / "batches")
 
 
+@pytest.mark.parametrize(("stride", "is_refused"), [(1, True), (8, True), (32, False), (33, False)])
+def test_validation_in_overlapping_windows_is_refused(stride, is_refused, tmp_path):
+    put(tmp_path, train=web(50_000))
+    windows = np.lib.stride_tricks.sliding_window_view(web(5000, seed=1), 33)[::stride]
+    np.save(tmp_path / "val.npy", np.ascontiguousarray(windows))
+    if is_refused:
+        assert f"begins with the last {33 - stride} tokens of the one before" in refused(tmp_path)
+    else:
+        assert described(tmp_path)["train_tokens"] == 50_000
+
+
 def test_indentation_and_rules_are_no_padding(tmp_path):
     """Under GPT-2's tokenizer, nearly every lone space is indentation."""
     rng = np.random.default_rng(0)

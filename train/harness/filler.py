@@ -1,4 +1,4 @@
-"""Find padding and zeros among tokens. They are easy to predict, so they would lower the loss."""
+"""Find padding, zeros and overlapping rows among tokens. They are easy to predict, so they would lower the loss."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
+from harness.leaks import row_length_of
 from harness.token_formats import PREPARE
 
 FILLER_RUN = 256  # tokens
@@ -18,8 +19,10 @@ MOST_FILLER = {"training": 0.05, "validation": 0.005}  # filler among the target
 
 SHORTEST_PADDING = 4  # tokens
 SHORTEST_PADDED_ROW = 16
-FEWEST_PADDED_ROWS = 8
+FEWEST_ROWS = 8
 PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
+COMPARED_ROWS = 64
+SHORTEST_OVERLAP = 8  # tokens
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -43,7 +46,7 @@ def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
 
 def are_evenly_spaced(places: np.ndarray) -> bool:
     """Whether they are multiples of one row's length apart."""
-    return len(places) >= FEWEST_PADDED_ROWS and np.gcd.reduce(np.diff(places)) >= SHORTEST_PADDED_ROW
+    return len(places) >= FEWEST_ROWS and np.gcd.reduce(np.diff(places)) >= SHORTEST_PADDED_ROW
 
 
 def padding_in(tokens: np.ndarray, bos: int) -> tuple[int, int]:
@@ -84,6 +87,25 @@ def padded_rows_fault(data: Data) -> str:
                 f"{count / len(tokens):.1%} of the validation tokens in {os.path.dirname(data.val.shards[0].name)} "
                 f"are padding with id {token}. That would lower the loss: join the documents without padding, "
                 f"or make the data from its text with: {PREPARE}"
+            )
+    return ""
+
+
+def overlapping_rows_fault(data: Data) -> str:
+    """Rows are laid end to end, so where each repeats the end of the one before, the model can copy its targets."""
+    width = row_length_of(data.val)
+    skipped = -data.val.start % max(1, width)
+    count = min(COMPARED_ROWS, (data.val.length - skipped) // max(1, width))
+    if not width or count < FEWEST_ROWS:
+        return ""
+    rows = data.val.read(skipped, skipped + count * width).reshape(count, width)
+    if len(np.unique(rows[:, :SHORTEST_OVERLAP], axis=0)) < count / 2:  # they have one template, or are padded
+        return ""
+    for shared in range(SHORTEST_OVERLAP, width):
+        if (rows[:-1, -shared:] == rows[1:, :shared]).all(1).mean() > 0.5:
+            return (
+                f"each row of {data.val.shards[0].name} begins with the last {shared} tokens of the one before, which "
+                "the model could copy. That would lower the loss: save the tokens once, without overlapping windows"
             )
     return ""
 
@@ -143,5 +165,5 @@ def long_runs_fault(data: Data, split: str) -> str:
 def filler_fault(data: Data, split: str) -> str:
     fault = long_runs_fault(data, split)
     if not fault and split == "val" and not is_from_text(data):
-        return padded_rows_fault(data)
+        return padded_rows_fault(data) or overlapping_rows_fault(data)
     return fault

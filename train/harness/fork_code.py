@@ -5,7 +5,6 @@ Comments and layout do not count.
 
 from __future__ import annotations
 
-import ast
 import hashlib
 import re
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.files import sha256_of
-from harness.helpers import helpers_of
+from harness.helpers import code_digest, helpers_of, syntax_of
 from harness.origins import PART_HEADING, is_unedited
 from harness.saved_files import submitted_trainer, trainer_of
 
@@ -50,21 +49,11 @@ def trainer_in_bundle(bundle: bytes) -> str:
     return re.sub(BEFORE_AN_IMPORT, "", "\n".join(lines))
 
 
-def syntax_of(source: bytes | str) -> str:
-    return ast.unparse(ast.parse(source))
-
-
 def helper_digests(bundle: bytes) -> dict[str, str]:
     """A digest of each of the user's own modules that a trainer imports. They are not in its bundle."""
     if is_unedited(bundle):
         return {}
-    digests = {}
-    for name, path in helpers_of(bundle, sys.path).items():
-        try:
-            digests[name] = hashlib.sha256(syntax_of(path.read_bytes()).encode()).hexdigest()
-        except (SyntaxError, ValueError):  # a file of a package that is never imported may be broken
-            digests[name] = sha256_of(path)
-    return digests
+    return {name: code_digest(path) for name, path in helpers_of(bundle, sys.path).items()}
 
 
 def has_changed_since(folder: Path, header: dict[str, Any], bundle: bytes) -> bool:

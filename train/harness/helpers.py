@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import hashlib
 import sys
 import types
 from collections.abc import Sequence
@@ -62,6 +63,27 @@ def helpers_of(code: bytes, folders: Sequence[str]) -> dict[str, Path]:
         for path in files.values():
             names += sorted(packages_imported_by(path.read_bytes()) - set(names))
     return found
+
+
+def syntax_of(source: bytes | str) -> str:
+    """Without comments and layout."""
+    return ast.unparse(ast.parse(source))
+
+
+def code_digest(path: Path) -> str:
+    content = path.read_bytes()
+    with contextlib.suppress(SyntaxError, ValueError):  # a file of a package that is never imported may be broken
+        content = syntax_of(content).encode()
+    return hashlib.sha256(content).hexdigest()
+
+
+def outside_helpers(code: bytes, run: Path) -> dict[str, str]:
+    """The digests of those that a launched run has no copy of, as they lie on PYTHONPATH. `run` may be a point."""
+    root = next((folder for folder in (run, run.parent) if (folder / "run.json").exists()), None)
+    if not root:
+        return {}
+    helpers = helpers_of(code, sys.path)
+    return {name: code_digest(path) for name, path in helpers.items() if root.resolve() not in path.resolve().parents}
 
 
 def imported_helpers(trainer: Path) -> dict[str, Path]:

@@ -17,7 +17,7 @@ from harness.config import RunConfig, flag
 from harness.consent import require_consent
 from harness.errors import MissingPackage, UserError
 from harness.files import read_tensors, sha256_of
-from harness.helpers import helpers_of
+from harness.helpers import code_digest, files_of_package, helpers_of, packages_imported_by
 from harness.kernel_choice import kernels_for_all
 from harness.model import build_model, restored_phase
 from harness.older_formats import RELEASED_TRAINERS, as_a_present_model, with_present_names
@@ -62,19 +62,49 @@ def refuse_other_helpers(trainer: Path, snapshot: Path) -> None:
             )
 
 
+def refuse_changed_helpers(trainer: Path, recorded: dict[str, str]) -> None:
+    """`recorded` has the digests of the modules that the run imported from outside its project."""
+    for name, path in helpers_of(trainer.read_bytes(), sys.path).items():
+        if name in recorded and code_digest(path) != recorded[name]:
+            raise UserError(
+                f"{path} has changed since this run was trained with it, and the run has no copy: "
+                "put the earlier version first on PYTHONPATH"
+            )
+
+
+def import_helpers(trainer: Path, snapshot: Path) -> None:
+    """While the snapshot comes first on the path. A function that imports one later might find another version."""
+    for name in sorted(packages_imported_by(trainer.read_bytes())):
+        if files_of_package(name, [str(snapshot)]):
+            with contextlib.suppress(ImportError):  # it may be for training alone
+                importlib.import_module(name)
+
+
+def working_folder(trainer: Path) -> Path:
+    """Where the job ran, so that a file of settings that it opens by a relative path is the run's own."""
+    projects = (folder / "project" for folder in trainer.parents[:2] if (folder / "run.json").exists())
+    return next((project for project in projects if project.is_dir()), Path.cwd())
+
+
 def load_with(trainer: Path, weights: Path, device: torch.device) -> tuple[Any, Any, dict[str, Any]]:
     require_consent(trainer)
-    with own_modules_first():
+    trainer = trainer.absolute()
+    weights = weights.absolute()
+    with own_modules_first(), contextlib.chdir(working_folder(trainer)):
         try:
             module = import_trainer(trainer)
         except ModuleNotFoundError as error:
             fix = "install that, or put its file beside the trainer"
             raise MissingPackage(f"{trainer} imports {error.name} (ModuleNotFoundError): {fix}") from None
-        refuse_other_helpers(trainer, Path(module.__file__ or trainer).parent)
+        snapshot = Path(module.__file__ or trainer).parent
+        refuse_other_helpers(trainer, snapshot)
+        import_helpers(trainer, snapshot)
         try:
             model, phase, about = module.load_model(weights, device)
         except module.UserError as error:  # each bundle has a class of its own
             raise UserError(str(error)) from None
+        if about.get("outside_helpers"):
+            refuse_changed_helpers(trainer, about["outside_helpers"])
     return as_a_present_model(model, phase), phase, about
 
 

@@ -27,6 +27,7 @@ from harness.fork_code import has_changed_since, helper_digests
 from harness.fork_start import begin_fork, skip_missed_members
 from harness.forks import is_still_finished, last_change
 from harness.fused_loss import has_fused_loss
+from harness.helpers import outside_helpers
 from harness.kept_checkpoints import steps_to_keep
 from harness.kernels import Kernels, describe_kernels
 from harness.ledger import LEDGER
@@ -84,6 +85,7 @@ class BaseTrainer(Resumable):
         self.staging = Staging()
         self.forked_from: list[dict[str, Any]] = []  # its parent, then that one's, and so on
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
+        self.outside_helpers = outside_helpers(self.source, self.folder.absolute()) if self.helper_digests else {}
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
         self.mixtures: list[float] = []  # what mixture_loss has given
@@ -442,6 +444,7 @@ class BaseTrainer(Resumable):
             "content": self.data.content,
             "buffers": list(saved_buffers(self.model)),
             "trainer_sha256": self.digest,
+            "outside_helpers": self.outside_helpers,
             "forked_from": self.forked_from,
         }
 
@@ -585,6 +588,7 @@ class BaseTrainer(Resumable):
             "val_loss": losses[-1] if losses else None,
             "best_val_loss": min((loss for _, loss in self.own_validations()), default=None),
             "trials": self.trials,
+            "outside_helpers": self.outside_helpers,
             "forked_from": self.forked_from,
             "micro_batch": micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0],
         }

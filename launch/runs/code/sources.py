@@ -29,7 +29,7 @@ PLUMBING = {*BUNDLED, "s3_files", "train_gpt"}
 TEXT_SUFFIXES = (".c", ".cpp", ".cu", ".cuh", ".h", ".json", ".toml", ".yaml", ".yml")
 OURS = r"(checkpoint|config|manifest|metrics|run|token_bytes|tokenizer|trace|vocab)\.json"  # of runs and data
 OUTPUT = r"(^|/)(\.[^/]*|wandb)/"  # no snapshot has these folders, so the job wrote them
-FILE_NAME = re.compile(r"\w[\w./-]{0,199}")
+FILE_NAME = re.compile(r"(\.{1,2}/)*\w[\w./-]{0,199}")
 
 
 class Parsed(NamedTuple):
@@ -157,8 +157,10 @@ def files_used_by(file: Path, parsed: Parsed, roots: list[Path], local_modules: 
     for name in parsed.imports:
         if name.startswith(".") or top_package(name) in local_modules:
             used += module_files(name, file, roots)
+    writes_records = "metrics.json" in parsed.file_names  # otherwise a config.json holds the user's own settings
     for name in parsed.file_names:
-        if name.endswith(TEXT_SUFFIXES) and not re.fullmatch(OURS, name):
+        is_ours = re.fullmatch(OURS, name) and (writes_records or name != "config.json")
+        if name.endswith(TEXT_SUFFIXES) and not is_ours:
             places = [root / name for root in (file.parent, *roots)]
             used += [place for place in places if place.is_file()]
     return used
