@@ -16,7 +16,7 @@ import torch
 from harness.config import RunConfig, flag
 from harness.consent import require_consent
 from harness.errors import MissingPackage, UserError
-from harness.files import read_tensors, sha256_of
+from harness.files import read_json, read_tensors, sha256_of
 from harness.helpers import code_digest, files_of_package, helpers_of, packages_imported_by
 from harness.kernel_choice import kernels_for_all
 from harness.model import build_model, restored_phase
@@ -82,8 +82,11 @@ def import_helpers(trainer: Path, snapshot: Path) -> None:
 
 def working_folder(trainer: Path) -> Path:
     """Where the job ran, so that a file of settings that it opens by a relative path is the run's own."""
-    projects = (folder / "project" for folder in trainer.parents[:2] if (folder / "run.json").exists())
-    return next((project for project in projects if project.is_dir()), Path.cwd())
+    for run in trainer.parents[:3]:  # it may lie in a point's folder, or among earlier trainers
+        started_in = read_json(run / "run.json").get("cwd")
+        if started_in and (run / started_in).is_dir():
+            return run / started_in
+    return Path.cwd()
 
 
 def load_with(trainer: Path, weights: Path, device: torch.device) -> tuple[Any, Any, dict[str, Any]]:
