@@ -263,8 +263,9 @@ FAULTS = {
     "a loader with tokens of its own": (
         [
             after(
-                "        batches = self.begin()",
-                "batches = (rows * 0 + 7 for rows in batches)",
+                "        super().set_up()",
+                "own = torch.randint(256, (999, self.cfg.seq_len + 1), generator=torch.Generator().manual_seed(0))",
+                "self.loader.rows = lambda positions: own[list(positions)]",
             )
         ],
         "do not depend on the training tokens",

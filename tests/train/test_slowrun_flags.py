@@ -108,7 +108,7 @@ def test_names_results_and_the_probability_average(data, tmp_path):
     train(data, tmp_path / "run", *flags, "--run=mine", f"--save-result={tmp_path}/a.json")
     final = metrics(tmp_path / "run")
     assert json.loads((tmp_path / "a.json").read_text()) == final and final["run"] == "mine"
-    assert "equal_mixture" not in final["scores"] and len(list(tmp_path.glob("kept/*"))) == 2
+    assert "equal_mixture" not in final["scores"] and len(list(tmp_path.glob("kept/step_*"))) == 2
     train(data, tmp_path / "other", *flags, "--eval-logit-avg", f"--output_json={tmp_path}/b.json")
     again = json.loads((tmp_path / "b.json").read_text())["scores"]
     assert again == {"recent_mixture": pytest.approx(final["scores"]["recent_mixture"], abs=1e-3)}
