@@ -32,8 +32,8 @@ NOT_INHERITED = (
     *("run_dir", "run_name", "save_result", "output_json", "logit_avg_dir", "eval_logit_avg", "init_from"),
     *("fork_from", "fork_step", "keep_checkpoints_at", "profile", "mirror", "device", "peak_tflops", "self_check"),
 )
-# Why a field that every trainer has cannot change. Config.fixed_in_a_fork adds the trainer's own.
 NUMERICS = ("precision", "fp8_head", "fp8_layers")  # a resume may change these, but they affect the result
+# Why a field that every trainer has cannot change. Config.fixed_in_a_fork adds the trainer's own.
 FIXED = {
     "seed": "forks of one trunk share its start, so they are no independent seeds. Train a trunk for each seed",
     "vocab_size": "the weights depend on it",

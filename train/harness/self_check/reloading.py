@@ -40,8 +40,7 @@ def save_probe(trainer: Any, folder: Path) -> None:
     perturb_weights(model, seed=0)
     tensors = {f"state/{name}": x.detach().clone() for name, x in named_state(model).items()}
     tensors["losses"] = probe_losses(model, trainer.last_phase())
-    about = {key: trainer.about()[key] for key in ("config", "phase", "vocab", "bos")}
-    write_tensors(folder / PROBE_FILE, tensors, about)
+    write_tensors(folder / PROBE_FILE, tensors, trainer.about())
 
 
 @torch.no_grad()
