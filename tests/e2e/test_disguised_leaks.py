@@ -170,6 +170,8 @@ def test_windows_over_one_text_that_were_split_at_random_are_refused(width, stri
     save(shuffled[100:], shuffled[:100])
     assert "is also in the training tokens" in box.refuses(*flags, DATA_DIR=tmp_path)
     save(windows[:800], windows[900:])
+    assert f"begins with the last {width - stride} tokens" in box.refuses(*flags, DATA_DIR=tmp_path)
+    save(windows[:800], np.random.default_rng(2).integers(65, size=(100, width)))
     box(*flags, DATA_DIR=tmp_path, DRY_RUN=1)
 
 
