@@ -6,6 +6,7 @@ import struct
 
 import numpy as np
 import pytest
+import tiktoken
 import torch
 from support import BRIEF, SMALL, metrics, prepare, refusal, train
 from support.preparing import made
@@ -13,6 +14,7 @@ from support.services.s3 import S3
 from support.trained import train_here
 
 import train_gpt as gpt
+from data_prep.tokenizers import builtin
 from harness import repeated_flags
 from harness.corpus import Corpus
 from harness.data import Data
@@ -201,14 +203,44 @@ def test_so_are_rows_without_a_bos_and_batches_of_several_widths(box, tmp_path):
 
 
 @pytest.mark.parametrize(("stride", "is_refused"), [(1, True), (8, True), (32, False), (33, False)])
-def test_validation_in_overlapping_windows_is_refused(stride, is_refused, tmp_path):
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_validation_in_overlapping_windows_is_refused(stride, is_refused, is_flat, tmp_path):
     put(tmp_path, train=web(50_000))
     windows = np.lib.stride_tricks.sliding_window_view(web(5000, seed=1), 33)[::stride]
-    np.save(tmp_path / "val.npy", np.ascontiguousarray(windows))
+    np.save(tmp_path / "val.npy", windows.flatten() if is_flat else np.ascontiguousarray(windows))
     if is_refused:
         assert f"begins with the last {33 - stride} tokens of the one before" in refused(tmp_path)
     else:
         assert described(tmp_path)["train_tokens"] == 50_000
+
+
+def test_rows_of_one_template_or_of_a_copying_task_are_no_windows(tmp_path):
+    rng = np.random.default_rng(0)
+    words = [rng.bytes(8).hex() for _ in range(2000)]
+    sums = [f"What is the sum? {a:03}+{b:03}={a + b:04}" for a in range(20) for b in range(100)]
+    for number, rows in enumerate([sums, [f"{word}={word}" for word in words]]):
+        put(tmp_path / str(number), train=web(50_000, bos=256), val=builtin.encode_bytes(rows))
+        assert described(tmp_path / str(number))["train_tokens"] == 50_000
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+def test_bare_ids_of_another_type_are_not_read_in_16_bits(dtype, letters, box, tmp_path):
+    _, characters = np.unique(letters, return_inverse=True)
+    characters.astype(dtype).tofile(tmp_path / "train.bin")
+    assert f"holds {dtype} values" in box.refuses("train_tiny", "--", "--vocab-size=65536", DATA_DIR=tmp_path)
+
+
+def test_another_tokenizer_of_gpt2s_size_is_not_taken_for_it(box, text, tmp_path):
+    """Its bits per byte would come from the lengths of GPT-2's tokens."""
+    tokens = np.array([BOS, *tiktoken.get_encoding("gpt2").encode_ordinary(text.read_text())])
+    assert described(put(tmp_path / "real", train=tokens))["tokenizer"] == "gpt2"
+    # As any trained tokenizer does, this one gives the commoner words the lower ids.
+    _, index, counts = np.unique(tokens, return_inverse=True, return_counts=True)
+    own = np.argsort(np.argsort(-counts))[index] + 256
+    folder = put(tmp_path / "own", train=np.append(own, BOS))
+    assert "--tokenizer mine --vocab-size 50257" in box.refuses("train_tiny", "--", *SMALL, DATA_DIR=folder)
+    assert described(folder, "--vocab-size=50257")["tokenizer"] == "unknown"
+    assert described(folder, "--tokenizer=mine", "--vocab-size=50257")["tokenizer"] == "mine"
 
 
 def test_indentation_and_rules_are_no_padding(tmp_path):

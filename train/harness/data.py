@@ -20,7 +20,13 @@ from harness.mixtures import extra_places, one_set
 from harness.splits import by_split, split_of
 from harness.token_files import SUFFIXES, find_files
 from harness.token_formats import PREPARE, File, Shard, damaged, datatrove_shard, open_shard, refuse_pointer
-from harness.vocabulary import GPT2_VOCABULARY, OutsideVocabulary, TokenFolder, settle_vocabulary, vocabulary_in_run
+from harness.vocabulary import (
+    OutsideVocabulary,
+    TokenFolder,
+    cached_gpt2_vocabulary,
+    settle_vocabulary,
+    vocabulary_in_run,
+)
 
 OFFICIAL_FILES = (  # SHA-256 of Slowrun's training and validation files, in the current layout and the old one
     (
@@ -303,10 +309,8 @@ class Data:
     def gpt2_token_bytes(self) -> list[int]:
         """The length in bytes of each GPT-2 token. Its vocab.json spells a token with one character per byte."""
         ids = self.read_json(f"{self.described.place}/vocab.json")
-        cached = Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), GPT2_VOCABULARY)
-        if not ids and cached.exists():
-            ids = json.loads(cached.read_bytes())
-        tokens = sorted(ids or {}, key=lambda token: ids[token])
+        ids = ids or json.loads(cached_gpt2_vocabulary() or "{}")
+        tokens = sorted(ids, key=lambda token: ids[token])
         return [len(token) for token in tokens[: self.bos]]
 
     def tokenizer_files(self) -> dict[str, bytes]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
-from harness.leaks import row_length_of
 from harness.token_formats import PREPARE
 
 FILLER_RUN = 256  # tokens
@@ -21,8 +20,10 @@ SHORTEST_PADDING = 4  # tokens
 SHORTEST_PADDED_ROW = 16
 FEWEST_ROWS = 8
 PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
-COMPARED_ROWS = 64
+
+COMPARED_TOKENS = 2**17  # from the start of validation
 SHORTEST_OVERLAP = 8  # tokens
+MOST_OVERLAP = 0.02  # of the compared tokens
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -91,23 +92,32 @@ def padded_rows_fault(data: Data) -> str:
     return ""
 
 
+def commonest_distance(tokens: np.ndarray) -> int:
+    """The commonest distance from a phrase to its next copy, if that is at least a phrase long; else 0."""
+    phrases = np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), SHORTEST_OVERLAP)
+    hashes = phrases @ np.cumprod(np.full(SHORTEST_OVERLAP, 0x9E3779B97F4A7C15, np.uint64))
+    places = np.argsort(hashes, kind="stable")  # the copies of a phrase are now together, and in order
+    distances = np.diff(places)[np.diff(hashes[places]) == 0]
+    return int(np.bincount(distances[distances >= SHORTEST_OVERLAP], minlength=1).argmax())
+
+
 def overlapping_rows_fault(data: Data) -> str:
     """Rows are laid end to end, so where each repeats the end of the one before, the model can copy its targets."""
-    width = row_length_of(data.val)
-    skipped = -data.val.start % max(1, width)
-    count = min(COMPARED_ROWS, (data.val.length - skipped) // max(1, width))
-    if not width or count < FEWEST_ROWS:
+    tokens = data.val.read(0, COMPARED_TOKENS)
+    shared = commonest_distance(tokens) if len(tokens) > SHORTEST_OVERLAP else 0
+    if not shared:
         return ""
-    rows = data.val.read(skipped, skipped + count * width).reshape(count, width)
-    if len(np.unique(rows[:, :SHORTEST_OVERLAP], axis=0)) < count / 2:  # they have one template, or are padded
+    is_repeated = np.concatenate([[False], tokens[:-shared] == tokens[shared:], [False]])
+    # With False at both ends, the changes come in pairs: where a repeated stretch starts, and where it has ended.
+    starts, stops = np.flatnonzero(is_repeated[1:] != is_repeated[:-1]).reshape(-1, 2).T
+    # A template is repeated only in parts, and padding is the same each time.
+    overlaps = {tokens[start : start + shared].tobytes() for start in starts[stops - starts >= shared]}
+    if len(overlaps) < FEWEST_ROWS or len(overlaps) * shared < MOST_OVERLAP * len(tokens):
         return ""
-    for shared in range(SHORTEST_OVERLAP, width):
-        if (rows[:-1, -shared:] == rows[1:, :shared]).all(1).mean() > 0.5:
-            return (
-                f"each row of {data.val.shards[0].name} begins with the last {shared} tokens of the one before, which "
-                "the model could copy. That would lower the loss: save the tokens once, without overlapping windows"
-            )
-    return ""
+    return (
+        f"each row of {data.val.shards[0].name} begins with the last {shared} tokens of the one before, which "
+        "the model could copy. That would lower the loss: save the tokens once, without overlapping windows"
+    )
 
 
 def file_ending_in_zeros(corpus: Corpus) -> str:

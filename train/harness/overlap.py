@@ -8,17 +8,15 @@ a system prompt in every document counts as one passage. Documents and lines tha
 from __future__ import annotations
 
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.letters import MOST_IN_LINES, MOST_SHARED, Copies, HeldRows, Spans, Spelling, Table, Text
-from harness.vocabulary import GPT2_VOCABULARY
+from harness.vocabulary import cached_gpt2_vocabulary
 
 # Stray repeats are single documents. A run of documents is a leak, even if it is a small share.
 LEAST_SLICE = 0.005  # of the letters
@@ -58,9 +56,8 @@ def spelling_for(tokenizer: str, vocab: int, bos: int, stored: bytes | None) -> 
         return Spelling.of_bytes(bos)
     if stored:
         return Spelling.of_tokenizer(stored, bos)
-    cached = Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), GPT2_VOCABULARY)
-    if tokenizer == "gpt2" and cached.exists():
-        return Spelling.of_gpt2(cached.read_bytes(), bos)
+    if tokenizer == "gpt2" and (cached := cached_gpt2_vocabulary()):
+        return Spelling.of_gpt2(cached, bos)
     return Spelling.of_ids(vocab, bos)
 
 

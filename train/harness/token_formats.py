@@ -190,8 +190,27 @@ def datatrove_shard(file: File, metadata: File) -> Shard:
     return array_shard(file, f"<u{int(found[1])}", 0, int(found[2]))
 
 
+def unusual_type(head: bytes) -> str:
+    """The type of bare ids that would be other ids if they were read in 16 bits; empty if they show none."""
+    for kind in map(np.dtype, ("<f8", "<f4", "<f2")):
+        values = np.frombuffer(head, kind, len(head) // kind.itemsize)
+        is_in_range = len(values) >= 64 and np.isfinite(values).all() and values.min() >= 0 and values.max() >= 2
+        if is_in_range and (values == values.round()).all():
+            return kind.name
+    # The two bytes of a 16-bit id are distributed differently, unless both take all their values.
+    pairs = np.frombuffer(head, "u1", len(head) // 2 * 2).reshape(-1, 2)
+    low, high = (np.bincount(column, minlength=256)[1:] for column in pairs.T)  # wider ids have zeros in both
+    are_alike = np.abs(low - high).sum() < 0.25 * (low + high).sum()
+    return "uint8" if low.sum() >= 512 and are_alike and 1 < np.count_nonzero(low) < 200 else ""
+
+
 def bare_shard(file: File, head: bytes) -> Shard:
     """Without a header, only their empty high bytes show that ids are wider than 16 bits."""
+    if kind := unusual_type(head):
+        raise UserError(
+            f"{file.name} holds {kind} values, but a file without a header needs integers of 16 bits or more: "
+            'save the ids again, as with ids.astype("uint16").tofile(...)'
+        )
     for width in (8, 4):
         ids = np.frombuffer(head, f"<u{width}", len(head) // width)
         if len(ids) < 64 or ids.max() >= 2**18:

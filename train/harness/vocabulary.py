@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import json
 import os
 import struct
 from collections.abc import Mapping, Sequence
@@ -21,6 +23,7 @@ UNKNOWN = "unknown"
 GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its vocab.json in tiktoken's cache
 GPT2_MERGES = "6d1cbeee0f20b3d9449abfede4726ed8212e3aee"  # and that of its merges
 GLANCE = 8192  # tokens
+MOST_UNMERGED = 0.001  # of distinct pairs. GPT-2's own tokens had up to 0.0001, and another tokenizer's 0.004 or more
 WIDE_LLMC = struct.pack("<i", 20240801)  # llm.c writes this header for Llama 3's tokens
 
 
@@ -41,7 +44,13 @@ class UnknownTokenizer(UserError):
             f"the tokenizer of {folder} is unknown: it has no manifest, and its highest id, {highest}, is not the BOS "
             f"of bytes or of GPT-2. Give the tokenizer's size, as in --vocab-size {highest + 1}"
         )
-        if 49_000 < highest < TOKENIZERS["gpt2"][1]:
+        if highest == TOKENIZERS["gpt2"][1]:
+            message = (
+                f"the ids in {folder} reach {highest}, as GPT-2's do, but its tokenizer would not write them. "
+                f"Give yours a name and a size, as in --tokenizer mine --vocab-size {highest + 1}. "
+                "If it is GPT-2's all the same, give --tokenizer gpt2"
+            )
+        elif 49_000 < highest < TOKENIZERS["gpt2"][1]:
             message += ". If it is GPT-2's and the text has no BOS, as in nanoGPT's Shakespeare, give --tokenizer gpt2"
         super().__init__(message)
         self.highest = highest
@@ -105,12 +114,31 @@ def highest_in_samples(shards: Sequence[Shard]) -> int:
     return max((int(sample.max()) for sample in samples), default=0)
 
 
+def cached_gpt2_vocabulary() -> bytes | None:
+    """Its vocab.json, if setup_env.sh has fetched that."""
+    path = Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), GPT2_VOCABULARY)
+    return path.read_bytes() if path.exists() else None
+
+
+def could_be_gpt2(shards: Sequence[Shard]) -> bool:
+    """Other tokenizers have GPT-2's size. Read as its own, their ids leave neighbours that it would have merged."""
+    ids = json.loads(cached_gpt2_vocabulary() or "{}")
+    names = {number: name for name, number in ids.items()}
+    words = [names.get(token, "<unknown>") for token in Corpus(list(shards)).read(0, GLANCE).tolist()]
+    pairs = set(itertools.pairwise(words))
+    # GPT-2 itself keeps two line breaks apart before a word. It spells one as Ċ.
+    unmerged = sum(first + second in ids and "Ċ" not in first + second for first, second in pairs)
+    return unmerged <= max(3, MOST_UNMERGED * len(pairs))
+
+
 def shown_by_tokens(folder: TokenFolder, highest: int) -> str:
     """The highest id of a known tokenizer is its BOS, or for Llama 3 another of its special tokens."""
     size, bos = TOKENIZERS["llama3"]
     if bos <= highest < size and folder.first.read(0, 4) == WIDE_LLMC:
         return "llama3"
-    return next((name for name in ("bytes", "gpt2") if highest == TOKENIZERS[name][1]), UNKNOWN)
+    if highest == TOKENIZERS["gpt2"][1] and could_be_gpt2(folder.shards):
+        return "gpt2"
+    return "bytes" if highest == TOKENIZERS["bytes"][1] else UNKNOWN
 
 
 def mixed(place: str, holds: str, other_place: str, other_holds: str) -> UserError:
