@@ -11,7 +11,7 @@ from pathlib import Path
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN, digest_of, read_code
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
-HARNESS_VERSION = "5e2fc87a7b70"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
+HARNESS_VERSION = "fd8d5ca53d04"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
 
 
 def version_of(text: str) -> str:

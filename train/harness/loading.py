@@ -19,7 +19,7 @@ from harness.errors import MissingPackage, UserError
 from harness.files import read_json, read_tensors, sha256_of
 from harness.helpers import code_digest, files_of_package, helpers_of, packages_imported_by
 from harness.kernel_choice import kernels_for_all
-from harness.model import build_model, restored_phase
+from harness.model import model_for_weights
 from harness.older_formats import RELEASED_TRAINERS, as_a_present_model, with_present_names
 from harness.origins import is_unedited
 from harness.parameters import misfit, named_state
@@ -141,14 +141,10 @@ def load_saved(
         problem = f"this trainer has no {flag(min(unknown))}"
     else:
         cfg = kind(**about["config"], compile="off")
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(cfg.seed)  # for what is drawn but not saved
-            model = build_model(cfg, about["vocab"], kernels_for_all(cfg, World(device)), device).eval()
+        model = model_for_weights(cfg, about, kernels_for_all(cfg, World(device)), device)
         problem = misfit(named_state(model), tensors)
     if problem:
         raise UserError(f"{weights} does not fit this trainer's model ({problem}): load it with the one that wrote it")
     for name, x in named_state(model).items():
         x.detach().copy_(tensors[name])
-    model.bos = about["bos"]
-    model.phase = restored_phase(model.phase, about["phase"])
     return model, model.phase, about

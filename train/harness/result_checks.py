@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.errors import UserError
 from harness.kernels import Kernels
-from harness.model import build_model, restored_phase
+from harness.model import model_for_weights
 from harness.parameters import named_state
 from harness.validation import ROUNDING, score_rows
 
@@ -69,9 +69,7 @@ def rebuilt_model(trainer: Any, tensors: dict[str, Tensor], about: dict[str, Any
     cfg = trainer.config_class(**about["config"], compile="off")
     torch.cuda.empty_cache()
     try:
-        with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
-            torch.manual_seed(cfg.seed)  # for what is drawn but not saved
-            model = build_model(cfg, about["vocab"], Kernels(about["precision"]), world.device).requires_grad_(False)
+        model = model_for_weights(cfg, about, Kernels(about["precision"]), world.device).requires_grad_(False)
     except torch.OutOfMemoryError:
         model = None
     (does_not_fit,) = world.agree(model is None)
@@ -81,8 +79,6 @@ def rebuilt_model(trainer: Any, tensors: dict[str, Tensor], about: dict[str, Any
         if world.rank == 0:
             x.copy_(tensors[name])
         world.share(x)
-    model.bos = about["bos"]
-    model.phase = restored_phase(model.phase, about["phase"])
     return model
 
 

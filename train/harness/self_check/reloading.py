@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.files import read_tensors, write_tensors
 from harness.kernels import Kernels
-from harness.model import build_model, restored_phase
+from harness.model import model_for_weights
 from harness.parameters import named_state
 from harness.self_check.children import CheckFailed
 from harness.self_check.small_runs import made_up_rows, perturb_weights
@@ -50,12 +50,10 @@ def check_reloading(trainer_class: Any, folder: Path, unsaved: list[str]) -> Non
         return
     tensors, about = read_tensors(folder / PROBE_FILE)
     cfg = trainer_class.config_class(**about["config"], compile="off")
-    torch.manual_seed(cfg.seed)  # for what is drawn but not saved
-    model = build_model(cfg, about["vocab"], Kernels(), torch.device("cpu"))
-    model.bos = about["bos"]
+    model = model_for_weights(cfg, about, Kernels(), torch.device("cpu"))
     for name, x in named_state(model).items():
         x.copy_(tensors[f"state/{name}"])
-    losses = probe_losses(model, restored_phase(model.phase, about["phase"]))
+    losses = probe_losses(model, model.phase)
     difference = (losses - tensors["losses"]).abs().nan_to_num().quantile(0.9)  # rounding may tip a router's choice
     if difference > 1e-4:
         advice = make_buffers_of(unsaved) if unsaved else ADVICE
