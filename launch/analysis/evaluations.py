@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..files import Json, read_json
@@ -42,10 +44,18 @@ class Evaluation:
     share: float | None  # of the validation tokens that contiguous rows take
     chat_tasks: dict[str, Json]  # as `tasks`, and with `whole`, `own` and `sha256`
     chat_core: float | None
+    disputed: tuple[str, ...] = ()  # tasks that another evaluation took from other files, under the same name
 
     @property
     def is_final(self) -> bool:
         return self.weights == "model.safetensors"
+
+    def version_of(self, tasks: dict[str, Json]) -> str:
+        """Empty unless their names alone would not say which questions were asked."""
+        if tasks.keys().isdisjoint(self.disputed):
+            return ""
+        digests = " ".join(tasks[label].get("sha256", "") for label in sorted(tasks))
+        return f" ({hashlib.sha256(digests.encode()).hexdigest()[:8]})"
 
     def measures(self) -> dict[str, float]:
         """Its figures, under labels that are the same only where the figures can be compared."""
@@ -65,16 +75,18 @@ class Evaluation:
             found[f"bits_per_byte on {text}"] = self.bits_per_byte
         for label, task in self.tasks.items():
             items = f" on {task['count']} items" if self.limit else ""
-            found[f"{label} accuracy{items}{cropped_in([task])}"] = task["accuracy"]
+            found[f"{label}{self.version_of({label: task})} accuracy{items}{cropped_in([task])}"] = task["accuracy"]
         if self.core is not None:
-            found[f"core{cropped_in(self.tasks.values())}"] = self.core
+            found[f"core{self.version_of(self.tasks)}{cropped_in(self.tasks.values())}"] = self.core
         for label, task in self.chat_tasks.items():
-            name = f"{label} ({task['sha256'][:8]})" if task["own"] else label  # two files may have one name
+            name = label + self.version_of({label: task})
+            if task["own"]:  # two files may have one name
+                name = f"{label} ({task['sha256'][:8]})"
             questions = "" if task["whole"] else f" on {task['count']} questions"
             found[f"chat {name} accuracy{questions}{cropped_in([task])}"] = task["accuracy"]
         if self.chat_core is not None:
-            benchmarks = [task for task in self.chat_tasks.values() if not task["own"]]
-            found[f"chat_core{cropped_in(benchmarks)}"] = self.chat_core
+            benchmarks = {label: task for label, task in self.chat_tasks.items() if not task["own"]}
+            found[f"chat_core{self.version_of(benchmarks)}{cropped_in(benchmarks.values())}"] = self.chat_core
         if self.mixture or not self.is_final:
             return {f"{label}, of {self.mixture or self.weights}": value for label, value in found.items()}
         return found
@@ -123,6 +135,17 @@ def model_folder(saved: Json, runs_dir: Path) -> Path | None:
     return None
 
 
+def disputed_tasks(found: Iterable[Evaluation]) -> tuple[str, ...]:
+    """The tasks of which several versions were scored. One that a limit has cut says so in its label already."""
+    digests: dict[tuple[str, bool, int | None], set[str]] = {}
+    for evaluation in found:
+        for label, task in (*evaluation.tasks.items(), *evaluation.chat_tasks.items()):
+            if "sha256" in task:
+                is_chat = "whole" in task
+                digests.setdefault((label, is_chat, evaluation.limit), set()).add(task["sha256"])
+    return tuple(sorted({label for (label, _, _), seen in digests.items() if len(seen) > 1}))
+
+
 def by_model(runs: list[Run]) -> dict[Path, list[Evaluation]]:
     """The finished evaluations among these runs, in their order, for each run's or point's folder that has any."""
     found: dict[Path, list[Evaluation]] = {}
@@ -135,4 +158,5 @@ def by_model(runs: list[Run]) -> dict[Path, list[Evaluation]]:
                 found.setdefault(folder, []).append(parse(run.name, saved))
         except (AttributeError, KeyError, TypeError):  # it has been damaged
             continue
-    return found
+    disputed = disputed_tasks(itertools.chain.from_iterable(found.values()))
+    return {folder: [replace(each, disputed=disputed) for each in its] for folder, its in found.items()}

@@ -152,7 +152,13 @@ def measures(arm: Arm, found: Evaluations) -> dict[str, dict[arms.Seed, float]]:
         figures = arms.extra_set_losses(result) | evaluations.latest_measures(found[result.name])
         for label, value in figures.items():
             values.setdefault(label, []).append((result.seed, value))
-    return {label: arms.mean_by_seed(pairs) for label, pairs in values.items()}
+    means = {}
+    for label, pairs in values.items():
+        by_seed = arms.mean_by_seed(pairs)
+        if len(by_seed) < len(arm.losses):  # MODEL=SWEEP scores only the best seed, which is not the arm's mean
+            label += f", of only seed {' and '.join(sorted(map(str, by_seed)))}"
+        means[label] = by_seed
+    return means
 
 
 # For people

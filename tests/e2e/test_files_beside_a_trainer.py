@@ -54,3 +54,14 @@ def test_a_change_to_it_is_another_arm_and_leaves_a_trained_model_as_it_was(kind
     box("eval", MODEL="run1", RUN_NAME="score", **options)
     scored = json.loads((box.runs / "score/eval.json").read_text())
     assert scored["val_loss"] == pytest.approx(metrics(box.runs / "run1")["val_loss"], abs=1e-5)
+
+
+def test_a_pass_of_the_self_check_does_not_outlast_a_change_to_it(box, data, tmp_path):
+    (tmp_path / "work").mkdir()
+    peeking = after("            x = embedded", "x = x + gain() * F.pad(embedded[:, 1:], (0, 0, 0, 1))")
+    copy = write_copy(tmp_path / "work/my.py", peeking, reading("gain.yaml"))
+    options = {"DATA_DIR": data, "TRAINER": copy, "cwd": copy.parent}
+    (copy.parent / "gain.yaml").write_text("0")
+    box("train_tiny", "--", *FLAGS, **options)
+    (copy.parent / "gain.yaml").write_text("1")
+    assert "fails its self-check" in box.refuses("train_tiny", "--", *FLAGS, **options)

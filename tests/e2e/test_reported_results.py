@@ -74,6 +74,10 @@ AT_SUBMISSION = {
 }
 IN_THE_RUN = {  # the self-check's small run shows none of these
     "a ramp that begins late": (shifting(30), "must be a buffer"),
+    "a class's attribute that is first set late": (
+        shifting(30, make="GPT.shift = getattr(GPT, 'shift', 0.0)", ramp="GPT.shift = share"),
+        "no plain attribute or global is saved",
+    ),
     "a switch for the last score alone": (
         [
             after(IN_THE_MODEL, "self.bonus = 0.0"),

@@ -403,15 +403,26 @@ def test_what_eval_jobs_found_is_shown(command, real, runs):
         (write_record(runs / f"eval{seed}", [""], trains=False) / "eval.json").write_text(json.dumps(found))
     books = "on 900 tokens of books (abababab)"
     expected = {f"val_loss {books}": 4.0, f"bits_per_byte {books}": 1.25, "copa accuracy": 0.55, "core": 0.25}
-    assert command("compare", "base", "idea", "--json")["arms"][0]["evaluations"] == pytest.approx(expected)
+
+    def means():
+        return command("compare", "base", "idea", "--json")["arms"][0]["evaluations"]
+
+    assert means() == pytest.approx({f"{label}, of only seed 1 and 2": value for label, value in expected.items()})
+    third = {"model": str(runs / "idea/seed=3"), "model_metrics": {"val_loss": BETTER[3]}}
+    third["tasks"] = {"copa": {"correct": 55, "count": 100, "accuracy": 0.55, "sha256": "a"}}
+    (write_record(runs / "eval3", [""], trains=False) / "eval.json").write_text(json.dumps(found | third))
+    assert means() == pytest.approx(expected)
     assert ["idea/seed=2", "copa", "accuracy", "0.6000", "eval2"] in map(
         str.split, command("report", "idea").split("\n")
     )
 
     edit(runs / "eval2/eval.json", tasks={"copa": found["tasks"]["copa"] | {"cropped": 7}})
-    apart = command("compare", "base", "idea", "--json")["arms"][0]["evaluations"]
-    assert (apart["copa accuracy"], apart["copa accuracy, with 7 cropped"]) == (0.5, 0.6)
-    assert "core, with 7 cropped" in apart
+    assert means()["copa accuracy, of only seed 1 and 3"] == pytest.approx(0.525)
+    assert means()["copa accuracy, with 7 cropped, of only seed 2"] == 0.6
+    assert "core, with 7 cropped, of only seed 2" in means()
+
+    edit(runs / "eval2/eval.json", tasks={"copa": found["tasks"]["copa"] | {"sha256": "of another file"}})
+    assert sorted(value for label, value in means().items() if label.startswith("copa (")) == [0.5, 0.55, 0.6]
 
 
 def test_provenance_names_uncommitted_files_and_holds_none_of_their_text(tmp_path):

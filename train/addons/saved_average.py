@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from harness.batches import ValidationRows
 from harness.config import overridden
 from harness.data import Data
-from harness.data_faults import admit_data
+from harness.data_faults import Start, admit_data, note_start
 from harness.engine import evaluate
 from harness.errors import UserError
 from harness.files import FORMAT_VERSION
 from harness.loading import load_saved
-from harness.outputs import check_outputs, saved_snapshots, write_results
+from harness.outputs import OWNER_FILE, check_outputs, saved_snapshots, write_results
 from harness.ranks import World
+from harness.saved_files import read_header
+
+
+def start_of(snapshot: Path) -> Start:
+    """The data at hand may be other data than the snapshots' run was trained on."""
+    about, _ = read_header(snapshot)
+    owner = snapshot.with_name(OWNER_FILE)
+    run = Path(owner.read_text()) if owner.exists() else snapshot.parents[1]
+    return Start(about, [{"run": run.name, "folder": run}, *about.get("lineage", [])], needs_their_tokens=False)
 
 
 def score_snapshots(cfg: Any, data: Data, world: World, names: list[str]) -> None:
     """Each member runs with the windows and replay that it was trained with. `names` are the averages to score."""
     if world.rank == 0:
         check_outputs(cfg)
+        note_start(data, start_of(saved_snapshots(cfg)[-1].absolute()))
         admit_data(cfg, data)
     count = max(1, round(cfg.average_epochs * cfg.num_epochs / cfg.schedule_epochs))
     members = saved_snapshots(cfg)[-count:]

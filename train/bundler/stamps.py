@@ -5,13 +5,14 @@ Run `python train stamp` after any change to a trainer, harness/ or addons/ that
 
 from __future__ import annotations
 
+import importlib.util
 import re
 from pathlib import Path
 
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN, digest_of, read_code
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
-HARNESS_VERSION = "fd8d5ca53d04"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
+HARNESS_VERSION = "177fc8566bff"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
 
 
 def version_of(text: str) -> str:
@@ -52,3 +53,5 @@ def stamp() -> None:
     own = Path(__file__)
     line = f'HARNESS_VERSION = "{harness_version()}"'
     own.write_text(re.sub(r'(?m)^HARNESS_VERSION = "\w*"', line, read_code(own)), "utf-8")
+    # Python knows a changed file by its size and its second, and two stamps may agree in both.
+    Path(importlib.util.cache_from_source(__file__)).unlink(missing_ok=True)

@@ -170,6 +170,11 @@ class Task:
         random.Random(1337).shuffle(items)
         return items[: limit or None]
 
+    def sha256(self, items: Sequence[Item]) -> str:
+        """Of all that decides its score, however its file was written."""
+        asked = [self.kind, self.shots, self.delimiter, self.baseline, [vars(item) for item in items]]
+        return hashlib.sha256(json.dumps(asked).encode()).hexdigest()
+
     def texts(self, items: Sequence[Item], index: int) -> list[tuple[str, str]]:
         """For each option of an item: all that comes before its answer, and the answer."""
 

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from harness.errors import UserError
+from harness.files import sha256_of
 from harness.kernels import Kernels
+from harness.loading import import_trainer
 from harness.model import model_for_weights
+from harness.origins import IS_BUNDLE, bundle_path
 from harness.parameters import named_state
 from harness.validation import ROUNDING, score_rows
 
@@ -62,14 +65,23 @@ def refuse_unsaved_result(trainer: Any, scores: dict[str, float], saved: str) ->
             )
 
 
+def fresh_classes(trainer: Any) -> tuple[Any, Any]:
+    """Config and Kernels of a new import, whose globals and classes are as they were before training changed them."""
+    if not IS_BUNDLE or sha256_of(bundle_path()) != trainer.digest:  # the file may not hold the running code
+        return trainer.config_class, Kernels
+    module = import_trainer(bundle_path())
+    return module.Config, module.Kernels
+
+
 @torch.no_grad()
 def rebuilt_model(trainer: Any, tensors: dict[str, Tensor], about: dict[str, Any]) -> Any:
     """The model as `eval` will load it, on every rank; None if it does not fit. Only rank 0 need have the tensors."""
     world = trainer.world
-    cfg = trainer.config_class(**about["config"], compile="off")
+    config_class, kernels_class = fresh_classes(trainer)
+    cfg = config_class(**about["config"], compile="off")
     torch.cuda.empty_cache()
     try:
-        model = model_for_weights(cfg, about, Kernels(about["precision"]), world.device).requires_grad_(False)
+        model = model_for_weights(cfg, about, kernels_class(about["precision"]), world.device).requires_grad_(False)
     except torch.OutOfMemoryError:
         model = None
     (does_not_fit,) = world.agree(model is None)
@@ -98,7 +110,7 @@ def refuse_other_weights(trainer: Any, best: Any, about: dict[str, Any], reporte
         raise OtherWeights(
             f"the weights that it saves score {loss:.4f} when they are loaded, and it reports {reported:.4f}. Save the "
             "very weights that were scored. Whatever else the model's output depends on must be a buffer "
-            "(register_buffer) or a number in Phase, as no plain attribute is saved"
+            "(register_buffer) or a number in Phase, as no plain attribute or global is saved"
         )
     if best.bits_per_byte and bits_per_byte and not abs(best.bits_per_byte / bits_per_byte - 1) * loss < 2 * allowed:
         raise UserError(

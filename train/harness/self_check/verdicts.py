@@ -38,6 +38,7 @@ from harness.self_check.updating import check_updates
 from harness.source import files_of, runnable_file, source_digest, source_of
 
 SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
+SETTINGS_FILE = rb"""["']([\w./-]+\.(?:json|toml|ya?ml))["']"""
 TORCHRUN_VARIABLES = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 
 
@@ -75,12 +76,23 @@ def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
     return Verdict("passed", notes=notes, depends_on_micro_batch=bool(parameter))
 
 
+def settings_files(source: bytes) -> dict[str, Path]:
+    """The files of settings that the code names, by those names. A job may find them in other folders."""
+    found = {}
+    for name in map(bytes.decode, set(re.findall(SETTINGS_FILE, source))):
+        places = (Path(folder, name) for folder in (".", *sys.path))
+        if path := next(filter(os.path.isfile, places), None):
+            found[name] = path
+    return found
+
+
 def verdict_file(trainer_class: Any, small: Any) -> Path:
-    """A verdict holds for the code, and for all flags but the seed. A rate counts only by its sign."""
+    """A verdict holds for the code with its files, and for all flags but the seed. A rate counts only by its sign."""
     flags = {}
     for name, value in asdict(small).items():
         flags[name] = (value > 0) - (value < 0) if isinstance(value, float) else value
     files = imported_helpers(files_of(trainer_class)[0]) | helpers_of(source_of(trainer_class), sys.path)
+    files |= settings_files(source_of(trainer_class))
     helpers = {name: sha256_of(path) for name, path in files.items()}
     key = json.dumps([source_digest(trainer_class), helpers, flags | {"seed": 0}], sort_keys=True)
     return cache_folder() / "self_checks" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
