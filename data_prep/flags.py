@@ -129,6 +129,11 @@ def add_source_flags(parser: Parser) -> None:
         action="store_true",
         help="Read the source's own training, validation and test splits as one text.",
     )
+    add(
+        "--keep-repeats",
+        action="store_true",
+        help="Keep the training documents that share text with held-out ones. Each run still checks for a leak.",
+    )
     add("--revision", metavar="COMMIT", help="The revision of a hub dataset. The default is the newest.")
     add("--shards", type=count, metavar="N", help="Train on no more than the first N shards of climbmix.")
     add("--skip-malformed", action="store_true", help="Leave out malformed conversations instead of stopping at one.")
@@ -362,6 +367,8 @@ def identity(args: Request) -> dict[str, Any]:
         facts["tokenizer_file"] = hashlib.sha256(tokenizer_spec.read_file(args.tokenizer)).hexdigest()[:16]
     if args.ignore_splits:
         facts["ignore_splits"] = True
+    if args.keep_repeats:
+        facts["keep_repeats"] = True
     if args.shards:
         facts["shards"] = args.shards
     if args.holds_conversations:

@@ -22,6 +22,8 @@ MANY_PASSAGES = 32  # a document that shares so many is a repeat, however long i
 NEARLY_ALL = 0.9  # of a document's passages: if so many are held-out ones, it is a repeat though they be templates
 USUAL_SHARE = 0.25  # of the documents: a passage that so many have, such as a system prompt, shows nothing at all
 USUAL_COUNT = 100  # and nor does one that so many different documents have, as each of a dozen system prompts
+MOST_RECURRING = 0.25  # of a held-out split's different passages may be templates of only some of the documents
+FEW_TEMPLATES = 2048  # letters, as in some instructions, which may be all that a small split has
 NEGLIGIBLE_SHARE = 0.02  # of a held-out split: up to here, short documents such as headings may recur in training
 TEMPLATE_TOKENS = 2**23  # of training text, in which templates are looked for
 LEAST_HELD_TOKENS = 2**25  # of a source's validation, and of its test text, that training is compared with
@@ -200,13 +202,16 @@ class HeldOut:
 
         passages, first = np.unique(held.passages, return_index=True)
         sample = spelling.text(sample_tokens)
-        both = Documents.joined([held, Documents.of(sample, self.length)])
+        trained = Documents.of(sample, self.length)
+        both = Documents.joined([held, trained])
         document_count = len(np.unique(both.digests))
         frequencies = both.documents_with(passages)  # (passages,) how many documents have each
         frequency = template_frequency(document_count)
         is_template = frequencies >= frequency
         is_usual = frequencies >= min(USUAL_SHARE * document_count, USUAL_COUNT)
         is_distinctive = ~(is_template & is_usual)
+        is_in_some = is_template & (frequencies < USUAL_SHARE * document_count)
+        self.recurring = np.intersect1d(passages[is_in_some], trained.passages)
         self.passages = passages[is_distinctive]
         self.owners = held.owners[first[is_distinctive]]
         self.is_template = is_template[is_distinctive]
@@ -259,6 +264,19 @@ class HeldOut:
             rows=[split.rows_in(text) for split in self.split_rows],
             lines=[split.lines_in(text) for split in self.split_rows],
         )
+
+    def recurring_share(self) -> float:
+        """The largest share of a held-out split that many training documents repeat, or 0 if it may be boilerplate.
+
+        A licence is the same passages each time. Where there are many different ones, they are the text itself.
+        """
+        shares = [0.0]
+        for passages in self.split_passages:
+            is_there, _ = find(self.recurring, passages)
+            letters = is_there.sum() * self.length / PICKED_PER_PASSAGE
+            if letters > FEW_TEMPLATES and is_there.mean() > MOST_RECURRING:
+                shares.append(float(is_there.mean()))
+        return max(shares)
 
     def are_few(self, is_in_training: np.ndarray) -> bool:
         """Whether the passages that are marked, among `self.passages`, are within the limit for each held-out split."""

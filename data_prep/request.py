@@ -50,6 +50,7 @@ class Request:
     text_column: str
     split_at: str | None
     ignore_splits: bool
+    keep_repeats: bool
     encoding: str
     revision: str | None
     workers: int

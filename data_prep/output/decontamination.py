@@ -25,6 +25,7 @@ class Selection:
     tokens: Tokens  # fewer than were asked for, if the text ends first
     documents_left_out: int
     tokens_left_out: int
+    recurring_share: float = 0.0  # see HeldOut.recurring_share
 
 
 @dataclass(frozen=True)
@@ -157,4 +158,5 @@ class Decontamination:
         stop = self.start + length
         gaps = np.concatenate(scan.gaps)
         tokens = replace(self.fill(scan.at), start=self.start, stop=stop, gaps=gaps)
-        return Selection(tokens, scan.documents_left_out, scan.at - self.start - scan.kept)
+        recurring = 0.0 if self.holds_conversations else held.recurring_share()  # prompts are not scored
+        return Selection(tokens, scan.documents_left_out, scan.at - self.start - scan.kept, recurring)

@@ -22,6 +22,8 @@ from .publish import holds_official_tokens
 from .spool import Spool
 from .writers import Tokens
 
+KEEP_REPEATS = "If they share only boilerplate: -- --keep-repeats"
+
 
 @dataclass
 class Counts:
@@ -63,7 +65,7 @@ class Splits:
     val: Tokens
     train: Tokens
     own_validation: bool
-    selection: Selection | None  # None for Slowrun's published split, from which nothing is left out
+    selection: Selection | None  # None if nothing was compared, as in Slowrun's published split
     conversations: dict[str, Counts] | None = None  # by split; None for text
 
 
@@ -148,9 +150,15 @@ class Tokenization:
         distinct = dict.fromkeys(filter(None, documents))
         return [self.tokenizer.encode(batch) for batch in batches(distinct)]
 
+    def select_all(self, start: int, budget: int) -> Selection:
+        text = self.fill_training(start + budget)
+        return Selection(self.first_tokens(text.part(start, len(text)), budget), 0, 0)
+
     def select(self, val: Iterable[np.ndarray], val_units: list[Unit], start: int, budget: int) -> Selection:
         """`val` is the start of `val_units`."""
         args = self.args
+        if args.keep_repeats:
+            return self.select_all(start, budget)
         held_out = [val, self.own_text("test")]
         harmless = []
         if args.holds_conversations:
@@ -163,7 +171,14 @@ class Tokenization:
         decontamination = Decontamination(
             self.fill_training, start, budget, args.workers, self.progress, args.holds_conversations
         )
-        return decontamination.run(held_out, self.tokenizer, harmless)
+        selection = decontamination.run(held_out, self.tokenizer, harmless)
+        if selection.recurring_share:
+            raise BadSource(
+                f"{selection.recurring_share:.0%} of the held-out text of {args.source} is also in many training "
+                "documents, as with sliding windows or with rows that share a context. The loss would be too low: "
+                f"give each text once, or put all the rows that share one into the same split. {KEEP_REPEATS}"
+            )
+        return selection
 
     def note_repeats(self, selection: Selection) -> None:
         if selection.documents_left_out:
@@ -171,6 +186,8 @@ class Tokenization:
                 f"{selection.documents_left_out:,} documents ({selection.tokens_left_out:,} tokens) are left out of "
                 "training, as they repeat validation or test text"
             )
+            if selection.tokens_left_out > len(selection.tokens) // 10:
+                self.source.notes["repeats"] += f". {KEEP_REPEATS}"
 
     def select_after(self, text: Tokens, val_tokens: int, budget: int) -> Selection:
         """For validation that is cut from the text's start."""
@@ -289,4 +306,6 @@ class Tokenization:
             self.fill_training(with_margin(args.train_tokens if len(val) else args.wanted))
             return None
         splits = self.with_own_validation(val) if len(val) else self.cut_from_training()
+        if args.keep_repeats:  # so the manifest does not vouch for the splits, and each run compares them itself
+            splits = replace(splits, selection=None)
         return self.finish_conversations(splits) if args.holds_conversations else splits

@@ -145,6 +145,9 @@ def check_data(point: PointState, older: DataFaults) -> Iterator[Check]:
     if "assumed_unseen" in data:
         sources = shortlist(data["assumed_unseen"])
         yield Check("data", True, f"by --assume-unseen, its validation text was not checked against that of {sources}")
+    if "sampled_sources" in data:
+        sources = shortlist(data["sampled_sources"])
+        yield Check("data", True, f"the training text of {sources} was only sampled, which can miss scattered copies")
     for fault in found_now or data.get("warnings", []):
         yield Check("data", False, fault)
 

@@ -16,7 +16,7 @@ from ..paths import COMMAND
 from ..plan import DataSize, Plan, Preparation
 from ..record import Run, load
 from ..runtime import attempts
-from . import lookup, state
+from . import integrity, lookup, state
 from .state import PointState, states_of
 
 # What to assume of a preparation that takes all that its source has.
@@ -136,8 +136,9 @@ def tokenizer_of_run(settings: Settings, word: str) -> str:
     if (folder / "tokenizer.json").exists():
         return str(folder)
     manifest = read_json(folder / "config.json").get("data", {}).get("manifest") or {}
-    if manifest.get("tokenizer") in ("gpt2", "bytes"):
-        return manifest["tokenizer"]
+    name = manifest.get("tokenizer") or integrity.tokenizer_in(folder)  # token files need no manifest
+    if name in ("gpt2", "bytes"):
+        return name
     if any(point.data for point in run.record.swept):
         raise UserError(f"the points of {run.name} have different data: give TOKENIZER the DATA_DIR that you mean")
     return data_of(run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -26,6 +27,7 @@ class Header(NamedTuple):
     text: bytes  # with its length before it
     checksum: str  # empty for a checkpoint, and for weights of format 1 or 2
     spans: dict[str, range]  # each tensor's bytes in the file
+    about: str  # what the trainer says of the weights, in JSON
 
 
 def read_header(path: Path) -> Header:
@@ -40,7 +42,7 @@ def read_header(path: Path) -> Header:
     for name, tensor in tensors.items():
         first, end = tensor["data_offsets"]
         spans[name] = range(8 + length + first, 8 + length + end)
-    return Header(prefix + text, metadata.get("sha256", ""), spans)
+    return Header(prefix + text, metadata.get("sha256", ""), spans, metadata.get("slowrun", "{}"))
 
 
 def is_whole(path: Path) -> bool:
@@ -131,6 +133,14 @@ def remedy(point: PointState) -> str:
 def complete_checkpoints(folder: Path) -> list[Path]:
     """Their folders, the newest last. One without its checkpoint.json is half written, or half removed."""
     return sorted(path.parent for path in folder.glob("checkpoints/step_*[0-9]/checkpoint.json"))
+
+
+def tokenizer_in(folder: Path) -> str:
+    """The name that a point's weights record; empty if it has saved none."""
+    for path in (folder / WEIGHTS, *(saved / "state.safetensors" for saved in complete_checkpoints(folder))):
+        with contextlib.suppress(*UNREADABLE):
+            return json.loads(read_header(path).about)["tokenizer"]
+    return ""
 
 
 def has_checkpoint(point: PointState) -> bool:

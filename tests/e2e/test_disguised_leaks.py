@@ -13,6 +13,7 @@ from support.trained import train_here
 
 import train_gpt as gpt
 from data_prep.tokenizers import builtin
+from harness.corpus import SCAN_LIMIT
 from harness.data import Data
 from harness.data_faults import leak_between, leak_fault
 
@@ -152,6 +153,55 @@ def test_lost_tokens_are_noticed_before_the_new_data_is_there(box, base, tmp_pat
     assert "are no longer at" in box.refuses("train", INIT_FROM="base", DATA_DIR=tmp_path / "to_come")
 
 
+@pytest.mark.slow
+def test_a_source_of_many_bare_tokens_lends_its_tokenizer_and_is_said_to_be_sampled(box, tmp_path):
+    big = tmp_path / "big/train.bin"
+    big.parent.mkdir()
+    np.random.default_rng(0).integers(257, size=SCAN_LIMIT + 10**6, dtype=np.uint16).tofile(big)
+    box("train_tiny", "--", *BRIEF, *QUICK, "--eval-tokens=2000", DATA_DIR=big.parent, RUN_NAME="base")
+    corpus = put(tmp_path / "corpus", {"train.jsonl": jsonl(CLEAN), "val.jsonl": jsonl(PAGES)})
+    box("prepare_data", DATA_SOURCE=corpus, DATA_DIR=tmp_path / "new", TOKENIZER="base", TRAIN_TOKENS="all")
+    assert manifest_of(tmp_path / "new")["tokenizer"] == "bytes"
+    box("train", "--", *QUICK, INIT_FROM="base", DATA_DIR=tmp_path / "new", RUN_NAME="tuned")
+    assert "the training text of base was only sampled" in box("verify", "tuned").stdout
+    big.unlink()
+
+
+# Text that many documents share
+
+STORY = " ".join(prose(1, seed=20, words=2000))
+CONTEXTS = prose(20, seed=21, words=80)
+RECURRING = {
+    "windows": [STORY[at : at + 512] for at in range(0, len(STORY) - 512, 4)],
+    "contexts": [f"{CONTEXTS[number % 20]}\n{question}" for number, question in enumerate(prose(600, 22, words=15))],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", RECURRING)
+def test_text_that_recurs_in_many_rows_is_no_template(kind, box, tmp_path):
+    rows = random.Random(0).sample(RECURRING[kind], len(RECURRING[kind]))
+    settings = {"DATA_SOURCE": put(tmp_path / "corpus", {"rows.jsonl": jsonl(rows)}), "DATA_DIR": tmp_path / "out"}
+    settings |= {"TOKENIZER": "bytes", "TRAIN_TOKENS": "all", "VAL_TOKENS": 20_000}
+    assert "is also in many training documents" in box.refuses("prepare_data", **settings)
+    box("prepare_data", "--", "--keep-repeats", **settings)
+    assert "is also in the training tokens" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=tmp_path / "out")
+
+
+@pytest.mark.parametrize("budget", ["all", 1000])
+def test_documents_that_share_only_boilerplate_can_be_kept(budget, tmp_path):
+    """Each page has a line of markup in common with one that is held out."""
+    markup = prose(5, seed=23, words=20)
+    val = [f"{line}\n{page}" for line, page in zip(markup, PAGES, strict=True)]
+    train = [f"{line}\n{page}" for line, page in zip(markup, prose(5, seed=24, words=80), strict=True)] + CLEAN
+    corpus = put(tmp_path / "corpus", {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
+    flags = [*EVERYTHING, f"--train-tokens={budget}"]
+    assert texts_in(made(corpus, tmp_path / "usual", *flags), "train")[0] == CLEAN[0]
+    kept = made(corpus, tmp_path / "kept", *flags, "--keep-repeats")
+    assert texts_in(kept, "train")[0] == train[0] and not manifest_of(kept)["overlap_check"]
+    assert opened(kept).train.length == (len(builtin.encode_bytes(train)) if budget == "all" else budget)
+
+
 # Sliding windows
 
 
@@ -287,6 +337,14 @@ def test_another_question_with_the_same_answer_is_none(tmp_path):
     ]
     out = prepared_chats(tmp_path / "out", chats(pairs[:300], "Hi."), chats(pairs[300:], "Hi."), "--tokenizer=gpt2")
     assert manifest_of(out)["overlap_check"]["documents_left_out"] == 0
+
+
+@pytest.mark.slow
+def test_a_glob_over_folders_of_conversations_can_be_fine_tuned_on(box, base, tmp_path):
+    for number in (0, 1):
+        pairs = list(zip(prose(60, 30 + number, words=2), prose(60, 32 + number, words=2), strict=True))
+        prepared_chats(tmp_path / f"chat{number}", chats(pairs[:50], "Hi."), chats(pairs[50:], "Hi."))
+    box("train", INIT_FROM="base", DATA_DIR=tmp_path / "chat?/*.bin", DRY_RUN=1)
 
 
 def test_nor_is_one_with_the_same_canned_reply(tmp_path):

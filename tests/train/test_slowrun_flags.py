@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from dataclasses import asdict
 
 import pytest
@@ -114,11 +113,12 @@ def test_names_results_and_the_probability_average(data, tmp_path):
     again = json.loads((tmp_path / "b.json").read_text())["scores"]
     assert again == {"recent_mixture": pytest.approx(final["scores"]["recent_mixture"], abs=1e-3)}
     assert not (tmp_path / "other").exists()
-    swapped = tmp_path / "swapped"
-    swapped.mkdir()
-    shutil.copy(data / "fineweb_train.pt", swapped / "val.pt")
-    shutil.copy(data / "fineweb_val.pt", swapped / "train.pt")
-    assert "was trained on 100% of" in refusal(train(swapped, tmp_path / "other", *flags, "--eval-logit-avg", ok=False))
+    tokens = torch.load(data / "fineweb_train.pt", weights_only=True)["tokens"]
+    torch.save(tokens[:5000].clone(), tmp_path / "seen.pt")
+    torch.save(tokens[-5000:].clone(), tmp_path / "rest.pt")
+    flags_for_seen = [*flags, "--eval-logit-avg", f"--input-val-bin={tmp_path}/seen.pt"]
+    message = refusal(train(tmp_path / "rest.pt", tmp_path / "other", *flags_for_seen, ok=False))
+    assert "run, which this run starts from, was trained on 100% of" in message
     assert "another run's snapshots" in refusal(train(data, tmp_path / "other", *flags, ok=False))
     assert full_size("--run-name x --wandb_group g").run_dir == "runs/x"
 

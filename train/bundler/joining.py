@@ -22,7 +22,7 @@ from bundler.scopes import global_uses
 # gives it the few names that it lacks.
 PORTABLE = re.compile(
     r"harness\.(entry|program|describe|codec|recipes|files|helpers|saved_files|s3|origins|"
-    r"consent|forks|fork_code|fork_start|fork_description|kept_checkpoints|"
+    r"consent|forks|fork_code|fork_start|fork_description|kept_checkpoints|rebuilding|"
     r"data_faults|filler|leaks|letters|mixtures|overlap|repeated_flags|splits|tracks|trained_on|self_check\..*)"
 )
 

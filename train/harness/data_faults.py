@@ -19,7 +19,7 @@ from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
 from harness.leaks import find_leak, joined
 from harness.mixtures import extra_places, is_trained_on
-from harness.overlap import Overlap, spelling_for
+from harness.overlap import Overlap, is_read_through, spelling_for
 from harness.saved_files import has_saved
 from harness.splits import by_split, split_of
 from harness.token_formats import PREPARE
@@ -198,6 +198,11 @@ def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
     )
 
 
+def note_source(data: Data, fact: str, source: str) -> None:
+    """`verify` names the sources whose training text was not searched whole."""
+    data.facts[fact] = list(dict.fromkeys([*data.facts.get(fact, []), source]))
+
+
 def inherited_leak(cfg: Any, data: Data) -> str:
     """A run that starts from trained weights must not be validated on the text that those were trained on."""
     start = vars(data).get("starts_from")
@@ -210,9 +215,10 @@ def inherited_leak(cfg: Any, data: Data) -> str:
             if fault:
                 return fault
         if trained.tokens:
-            continue
-        if getattr(cfg, "assume_unseen", False):
-            data.facts["assumed_unseen"] = list(dict.fromkeys([*data.facts.get("assumed_unseen", []), source]))
+            if not is_read_through(trained.tokens) and not is_this_set(data, trained):
+                note_source(data, "sampled_sources", source)
+        elif getattr(cfg, "assume_unseen", False):
+            note_source(data, "assumed_unseen", source)
         elif start.needs_their_tokens:
             return cannot_compare(cfg, source, trained)
     return leak_in_sum(cfg, data, [trained for _, trained in behind])
@@ -278,8 +284,7 @@ def admit_data(cfg: Any, data: Data) -> None:
     recorded = read_json(folder / "config.json").get("data", {}) if has_begun else {}
     if recorded.get("checked"):
         faults = recorded["warnings"]
-        if "assumed_unseen" in recorded:
-            data.facts["assumed_unseen"] = recorded["assumed_unseen"]
+        data.facts |= {fact: recorded[fact] for fact in ("assumed_unseen", "sampled_sources") if fact in recorded}
     elif os.environ.get("SLOWRUN_DATA_SHA256") and not may_go_on:
         # These very tokens were admitted at submission, but the run that this starts from may have been queued then.
         leak = inherited_leak(cfg, data)

@@ -19,11 +19,11 @@ from harness.errors import MissingPackage, UserError
 from harness.files import read_json, read_tensors, sha256_of
 from harness.helpers import code_digest, files_of_package, helpers_of, packages_imported_by
 from harness.kernel_choice import kernels_for_all
-from harness.model import model_for_weights
 from harness.older_formats import RELEASED_TRAINERS, as_a_present_model, with_present_names
 from harness.origins import is_unedited
 from harness.parameters import misfit, named_state
 from harness.ranks import World
+from harness.rebuilding import model_for_weights
 from harness.saved_files import trainer_of, weights_of
 from harness.source import source_digest, source_of
 

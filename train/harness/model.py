@@ -177,13 +177,3 @@ def saved_phase(phase: Any) -> dict[str, Any]:
 def restored_phase(like: Any, saved: dict[str, Any]) -> Any:
     values = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
     return like._replace(**{name: value for name, value in values.items() if name in like._fields})
-
-
-def model_for_weights(cfg: RunConfig, about: dict[str, Any], kernels: Kernels, device: torch.device) -> Any:
-    """A new model for saved weights to be copied into. `about` is what their file says of them."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(cfg.seed)  # for what is drawn but not saved
-        model = build_model(cfg, about["vocab"], kernels, device).eval()
-    model.bos = about["bos"]
-    model.phase = restored_phase(model.phase, about["phase"])
-    return model

@@ -11,9 +11,9 @@ from harness.errors import UserError
 from harness.files import sha256_of
 from harness.kernels import Kernels
 from harness.loading import import_trainer
-from harness.model import model_for_weights
 from harness.origins import IS_BUNDLE, bundle_path
 from harness.parameters import named_state
+from harness.rebuilding import model_for_weights
 from harness.validation import ROUNDING, score_rows
 
 WATCHED_TARGETS = 256  # the first of the validation rows

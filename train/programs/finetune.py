@@ -23,7 +23,7 @@ from harness.batches import Loader
 from harness.config import held_out_rows
 from harness.conversations import trained_targets
 from harness.data import Data
-from harness.data_faults import Start, holds_conversations, note_start, refuse_lost_tokens
+from harness.data_faults import Start, holds_conversations, manifests_of, note_start, refuse_lost_tokens
 from harness.entry import start
 from harness.errors import MissingData, UserError
 from harness.model import restored_phase
@@ -139,7 +139,7 @@ def start_of(source: Source) -> Start:
 
 
 def check_data(cfg: FineTuneConfig, source: Source, data: Data) -> None:
-    has_chat_tokens = bool((data.manifest or {}).get("special_tokens"))
+    has_chat_tokens = any((manifest or {}).get("special_tokens") for manifest in manifests_of(data))
     check_tokens(source, data.tokenizer, data.vocab, room=CHAT_TOKENS if has_chat_tokens else 0)
     if holds_conversations(data):
         refuse_unfit_for_chat(cfg)

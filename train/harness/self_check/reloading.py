@@ -13,8 +13,8 @@ from torch import Tensor
 
 from harness.files import read_tensors, write_tensors
 from harness.kernels import Kernels
-from harness.model import model_for_weights
 from harness.parameters import named_state
+from harness.rebuilding import model_for_weights
 from harness.self_check.children import CheckFailed
 from harness.self_check.small_runs import made_up_rows, perturb_weights
 
