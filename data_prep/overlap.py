@@ -134,6 +134,7 @@ class Matches:
     is_repeat: np.ndarray
     is_short: np.ndarray  # too short to have been more than a heading or a phrase
     shared: SharedPassages  # without templates
+    recurring: SharedPassages  # whose rows are those of HeldOut.recurring
     rows: list[SharedRows]  # by held-out split, without templates
     lines: list[SharedRows]  # likewise
 
@@ -202,16 +203,14 @@ class HeldOut:
 
         passages, first = np.unique(held.passages, return_index=True)
         sample = spelling.text(sample_tokens)
-        trained = Documents.of(sample, self.length)
-        both = Documents.joined([held, trained])
+        both = Documents.joined([held, Documents.of(sample, self.length)])
         document_count = len(np.unique(both.digests))
         frequencies = both.documents_with(passages)  # (passages,) how many documents have each
         frequency = template_frequency(document_count)
         is_template = frequencies >= frequency
         is_usual = frequencies >= min(USUAL_SHARE * document_count, USUAL_COUNT)
         is_distinctive = ~(is_template & is_usual)
-        is_in_some = is_template & (frequencies < USUAL_SHARE * document_count)
-        self.recurring = np.intersect1d(passages[is_in_some], trained.passages)
+        self.recurring = passages[is_template & (frequencies < USUAL_SHARE * document_count)]  # in only some documents
         self.passages = passages[is_distinctive]
         self.owners = held.owners[first[is_distinctive]]
         self.is_template = is_template[is_distinctive]
@@ -253,6 +252,7 @@ class HeldOut:
         is_same, _ = find(self.digests, documents.digests)
         found = self.passages_in(documents)
         is_repeat = is_same | self.shares_much(documents, found)
+        is_recurring, recurring_rows = find(self.recurring, documents.passages)
         if self.examples:
             is_repeat[self.examples.repeats_in(block)] = True
         return Matches(
@@ -261,18 +261,20 @@ class HeldOut:
             is_repeat=is_repeat,
             is_short=documents.lengths < self.length // 2,
             shared=self.without_templates(found),
+            recurring=SharedPassages(documents.owners[is_recurring], recurring_rows),
             rows=[split.rows_in(text) for split in self.split_rows],
             lines=[split.lines_in(text) for split in self.split_rows],
         )
 
-    def recurring_share(self) -> float:
+    def recurring_share(self, is_in_training: np.ndarray) -> float:
         """The largest share of a held-out split that many training documents repeat, or 0 if it may be boilerplate.
 
         A licence is the same passages each time. Where there are many different ones, they are the text itself.
+        `is_in_training` marks some of `self.recurring`.
         """
         shares = [0.0]
         for passages in self.split_passages:
-            is_there, _ = find(self.recurring, passages)
+            is_there, _ = find(self.recurring[is_in_training], passages)
             letters = is_there.sum() * self.length / PICKED_PER_PASSAGE
             if letters > FEW_TEMPLATES and is_there.mean() > MOST_RECURRING:
                 shares.append(float(is_there.mean()))

@@ -44,6 +44,7 @@ class Scan:
 
     at: int  # the next token to compare
     is_in_training: np.ndarray  # (held-out passages,) whether a document that is kept has it
+    has_recurring: np.ndarray  # (recurring passages,) likewise
     in_rows: list[Spans]  # by held-out split, the letters that the kept documents have as rows
     in_lines: list[Spans]  # and as lines
     kept: int = 0  # tokens
@@ -102,6 +103,8 @@ class Decontamination:
         is_kept = ~is_left_out & (np.arange(len(is_left_out)) < needed)
         owners, rows = matches.shared
         scan.is_in_training[rows[is_kept[owners]]] = True
+        owners, rows = matches.recurring
+        scan.has_recurring[rows[is_kept[owners]]] = True
         scan.in_rows = with_those_of(is_kept, scan.in_rows, matches.rows)
         scan.in_lines = with_those_of(is_kept, scan.in_lines, matches.lines)
         scan.kept = int(kept[needed - 1])
@@ -109,7 +112,8 @@ class Decontamination:
 
     def scan(self, held: HeldOut, keeps: Leniency) -> Scan:
         nothing = [Spans.none()] * len(held.split_rows)
-        scan = Scan(self.start, np.zeros(len(held.passages), bool), in_rows=nothing, in_lines=nothing)
+        is_in_training = np.zeros(len(held.passages), bool)
+        scan = Scan(self.start, is_in_training, np.zeros(len(held.recurring), bool), in_rows=nothing, in_lines=nothing)
         threads = min(self.workers, MOST_THREADS)
         more = self.budget  # tokens to ask for in the next round
         while scan.kept < self.budget:
@@ -158,5 +162,6 @@ class Decontamination:
         stop = self.start + length
         gaps = np.concatenate(scan.gaps)
         tokens = replace(self.fill(scan.at), start=self.start, stop=stop, gaps=gaps)
-        recurring = 0.0 if self.holds_conversations else held.recurring_share()  # prompts are not scored
+        # In conversations, such text is a prompt, which is not scored, or one of the replies to choose among.
+        recurring = 0.0 if self.holds_conversations else held.recurring_share(scan.has_recurring)
         return Selection(tokens, scan.documents_left_out, scan.at - self.start - scan.kept, recurring)
