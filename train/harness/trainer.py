@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.announcements import announce_result, introduce
 from harness.batches import Loader, ValidationRows, prefetched
 from harness.checkpoints import NotSaved
 from harness.config import RunConfig, model_settings
 from harness.divergence import report_of_checkpoint, report_of_step
-from harness.engine import evaluate, model_notes
+from harness.engine import evaluate
 from harness.errors import UserError
 from harness.files import read_json, write_tensors
 from harness.final_weights import BestEpoch, FinalWeights, Validation
@@ -29,7 +30,7 @@ from harness.forks import is_still_finished, last_change
 from harness.fused_loss import has_fused_loss
 from harness.helpers import outside_helpers
 from harness.kept_checkpoints import steps_to_keep
-from harness.kernels import Kernels, describe_kernels
+from harness.kernels import Kernels
 from harness.ledger import LEDGER
 from harness.micro_batches import micro_batch_plan
 from harness.model import saved_phase
@@ -232,7 +233,7 @@ class BaseTrainer(Resumable):
         self.extra_val_rows = [ValidationRows(cfg, extra) for extra in self.data.extra]
         self.token_bytes = self.data.token_bytes()
         self.peak = 1e12 * cfg.peak_tflops or matrix_rate(self.world.device, self.model.dtype)
-        self.introduce()
+        introduce(self)
 
     def kernels_in_use(self) -> Kernels:
         kernels = self.model.kernels
@@ -248,41 +249,6 @@ class BaseTrainer(Resumable):
         progress.is_edited = not is_unedited(self.source)
         add_once(progress.paths, self.kernels_in_use().choices() | {"fused_loss": has_fused_loss(self.model)})
         add_once(progress.mg_groups, self.cfg.count_groups(self.cfg.batch_rows, self.world.size))
-
-    def introduce(self) -> None:
-        cfg = self.cfg
-        data = self.data
-        kernels = self.model.kernels
-        say = self.world.say
-        say(f"model: {count_parameters(self.model):,} parameters, {cfg.shape_in_words()}")
-        say(
-            f"data: {data.folder}: {data.train.length:,} tokens ({data.tokenizer}, vocabulary {data.vocab}), "
-            f"{self.schedule.steps:,} steps of {cfg.batch_rows} rows, {len(self.val_rows):,} validation rows"
-        )
-        for rows in self.extra_val_rows:
-            extra = rows.data
-            sizes = f"{extra.train.length:,} tokens, {len(rows):,} validation rows"
-            say(f"mixed with {extra.name}: {extra.folder}: {sizes}")
-        hardware = [
-            f"{self.world.size} x {device_name(self.world.device)}",
-            describe_kernels(self.kernels_in_use()),
-            f"micro-batches of up to {micro_batch_plan(cfg, self.world.size, self.engine.micro)[0]}",
-        ]
-        if self.model.recompute:
-            hardware.append("activation checkpointing")
-        peak = f"{self.peak / 1e12:.3g} TFLOP/s"
-        if not cfg.peak_tflops:
-            peak += " (measured)"
-        say(f"hardware: {', '.join(hardware)}; MFU is against {peak}")
-        if groups := cfg.count_groups(cfg.batch_rows, self.world.size):
-            say(f"meta-gradient step: {groups} groups, {len(self.engine.plastic)} plastic matrices")
-        if data.left_out:
-            say(f"note: {len(data.left_out)} files beside the data are not used, such as {data.left_out[0]}")
-        data_notes = (*data.notes, *self.loader.notes, *self.val_rows.notes)
-        for note in (*data_notes, *kernels.notes, *model_notes(self.model, self.world.size)):
-            say(f"note: {note}")
-        for warning in data.warnings:
-            say(f"warning: {warning}")
 
     def my_batch(self, step: int) -> Tensor:
         """This rank's rows of a step, [rows, T + 1]."""
@@ -546,11 +512,10 @@ class BaseTrainer(Resumable):
             path = self.folder / "model.safetensors"
             checksum = self.checkpoints.making_room(write_tensors, path, best.tensors, about)
         track = track_result(self.cfg.track, self.has_official_rows(), progress.hardware, progress.train_seconds)
-        lowest = min(scores.values())
         self.report(
             "completed",
             val_loss=scores[best.name],
-            best_val_loss=lowest,
+            best_val_loss=min(scores.values()),
             bits_per_byte=best.bits_per_byte,
             scores=scores,
             saved_weights=best.name,
@@ -559,19 +524,7 @@ class BaseTrainer(Resumable):
             track=track,
             **more,
         )
-
-        minutes = progress.train_seconds / 60
-        listed = ", ".join(f"{name} {loss:.4f}" for name, loss in scores.items())
-        self.world.say(f"completed: best_val_loss {lowest:.4f} after {minutes:.2f} min of training ({listed})")
-        self.world.say(f"model.safetensors holds the weights of {best.name}, with val_loss {scores[best.name]:.4f}")
-        # Only a run on Slowrun's data and hardware could be an entry. `verify --track` judges any run.
-        if track and track["rules"]["official_data"] and track["rules"]["hardware"]:
-            missed = ", ".join(rule.replace("_", " ") for rule, met in track["rules"].items() if not met)
-            verdict = f"not met ({missed})" if missed else "met"
-            self.world.say(f"rules of the {track['name']} track: {verdict}")
-        # Slowrun's scripts end with these two lines.
-        self.world.say(f"Total training time: {minutes:.2f}m")
-        self.world.say(f"Min val Loss: {lowest:.6f}")
+        announce_result(self, scores, best.name, track)
         if self.world.rank == 0:
             write_results(self.cfg, self.record.metrics)
 
