@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .letters import SHORTEST_ROW, STOCK_COUNT, Spans, Spelling, Table, Text, mixed
+from .letters import MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, Spans, Spelling, Table, Text, mixed
 
 LONG_REPLY = 112  # letters
 PICKED_ONE_IN = 3  # stretches of a prompt
@@ -81,6 +81,11 @@ class HeldExamples:
         is_stock_reply = is_formulaic | are_frequent(ours.replies, sample.replies, frequency)
         is_template = are_frequent(ours.stretches, sample.stretches, frequency)
         is_canned = are_frequent(ours.replies, sample.replies, STOCK_COUNT)
+        # A few replies may be canned. If they add up, they are examples that were each given several prompts.
+        is_augmented = is_long & is_canned & ~is_stock_reply & np.isin(ours.replies, sample.replies)
+        lengths = ours.reply_spans.lengths
+        if lengths[is_augmented].sum() > MOST_SHARED * lengths.sum():
+            is_canned &= ~is_augmented
         self.long_replies = Table(ours.replies[is_long & ~is_canned])
         self.keys = Table(ours.keys()[~is_template & ~is_stock_reply[ours.owners]])
 

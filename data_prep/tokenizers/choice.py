@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,16 +77,24 @@ class TokenizerChoice:
         base = self.load_base(source, work, progress)
         if not self.is_built_in and "token_bytes.json" not in base.files:  # with that file, it can spell any text
             self.refuse_unsuited(base, source)
+        tokenizer = base
         if self.args.holds_conversations:
-            return chat.for_conversations(base, self.args.max_conversation_tokens)
-        return base
+            tokenizer = chat.for_conversations(base, self.args.max_conversation_tokens)
+        if tokenizer_json.may_normalize(base) and tokenizer_json.changes_size(base, self.first_texts(source)):
+            files = {name: content for name, content in tokenizer.files.items() if name != "token_bytes.json"}
+            source.notes["normalized"] = "the tokenizer normalizes this text, so runs on it have no bits per byte"
+            return replace(tokenizer, files=files)
+        return tokenizer
+
+    def first_texts(self, source: Source) -> list[str]:
+        texts = next(batches(documents_of([*source.val_units[:1], *source.units])), [])
+        if self.args.holds_conversations:
+            return [text for document in texts for text in texts_in(turns_in(document))]
+        return texts
 
     def refuse_unsuited(self, tokenizer: Tokenizer, source: Source) -> None:
         """A text of unknown tokens is easy to predict, so its loss would say nothing."""
-        texts = next(batches(documents_of([*source.val_units[:1], *source.units])), [])
-        if self.args.holds_conversations:
-            texts = [text for document in texts for text in texts_in(turns_in(document))]
-        lost = tokenizer_json.share_lost(tokenizer, texts)
+        lost = tokenizer_json.share_lost(tokenizer, self.first_texts(source))
         if lost > MOST_LOST:
             raise BadSource(
                 f"TOKENIZER={self.spec} drops {lost:.0%} of the letters at the start of the source, or reads them as "

@@ -25,6 +25,7 @@ FILE_NAMES = ("tokenizer.json", "token_bytes.json")
 NEW_BOS = "<|bos|>"
 START_NAMES = ("bos", "sos", "beginoftext", "beginofsentence", "startoftext", "s", "cls")
 END_NAMES = ("endoftext", "eos", "eod", "eot", "sep")  # between documents, these do as well
+MOST_CHANGE = 0.001  # of a text's bytes
 PROBE = "It's 1234567 o'clock,\tWE'LL see:  naïve İ ﬁn café\r\n\n   x=f(y)/z; 日本語 Привет 🙂 <|endoftext|>  \n \n  "
 
 
@@ -152,6 +153,19 @@ def load(content: bytes) -> Tokenizer:
     name = f"{type(engine.model).__name__.lower()}-{size}-{digest[:12]}"
     chat_tokens = {token: token_id for token, token_id in special_ids(definition).items() if token in CHAT_TOKENS}
     return Tokenizer(bos, encode, name, size, files, chat_tokens)
+
+
+def may_normalize(tokenizer: Tokenizer) -> bool:
+    """Whether it has lengths in bytes, but may change some text first, as NFC does with decomposed letters."""
+    files = tokenizer.files
+    return "token_bytes.json" in files and bool(json.loads(files["tokenizer.json"]).get("normalizer"))
+
+
+def changes_size(tokenizer: Tokenizer, texts: list[str]) -> bool:
+    """Whether the tokens of these texts stand for another number of bytes, by more than a stray accent would."""
+    lengths = np.array(json.loads(tokenizer.files["token_bytes.json"]))
+    size = sum(len(well_formed(text).encode()) for text in texts)
+    return bool(abs(lengths[tokenizer.encode(texts)].sum() - size) > MOST_CHANGE * size)
 
 
 def share_lost(tokenizer: Tokenizer, texts: list[str]) -> float:

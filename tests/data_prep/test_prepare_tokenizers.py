@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 import tiktoken
@@ -362,3 +363,14 @@ def test_a_tokenizer_is_trained_and_used_through_submit(corpus, trained, tmp_pat
     assert files_of(tmp_path / "first") == files_of(tmp_path / "second") == files_of(trained)
     user("train_tiny", "--", *BRIEF, DATA_DIR="first")
     user("verify", DATA_DIR="first")
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_a_normalizer_that_changes_the_text_leaves_no_lengths_in_bytes(form, trained, tmp_path):
+    definition = json.loads((trained / "tokenizer.json").read_text()) | {"normalizer": {"type": "NFC"}}
+    texts = [unicodedata.normalize(form, f"{text} 한국어 문서") for text in TEXTS]
+    folder = put(tmp_path / "given", {"tokenizer.json": json.dumps(definition)})
+    source = put(tmp_path / "corpus", {"a.jsonl": jsonl(texts)})
+    out = made(source, tmp_path / "out", f"--tokenizer={folder}", *SHARDS)
+    has_lengths = Data(gpt.Config(input_bin=str(out))).token_bytes() is not None
+    assert has_lengths == (form == "NFC")

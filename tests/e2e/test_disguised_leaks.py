@@ -348,10 +348,27 @@ def test_a_glob_over_folders_of_conversations_can_be_fine_tuned_on(box, base, tm
 
 
 def test_nor_is_one_with_the_same_canned_reply(tmp_path):
-    canned = prose(30, seed=12, words=22)
-    pairs = [(ticket, canned[number % 30]) for number, ticket in enumerate(prose(340, seed=13, words=80))]
+    canned = prose(10, seed=12, words=22)
+    pairs = [(ticket, canned[number % 10]) for number, ticket in enumerate(prose(340, seed=13, words=80))]
     out = prepared_chats(tmp_path / "out", chats(pairs[:320], "Hi."), chats(pairs[320:], "Hi."), "--tokenizer=gpt2")
     assert manifest_of(out)["overlap_check"]["documents_left_out"] == 0
+
+
+def test_but_a_long_reply_that_was_given_five_prompts_is_one(tmp_path):
+    replies = prose(60, seed=14, words=30)
+    pairs = [(prompt, replies[number % 60]) for number, prompt in enumerate(prose(300, seed=15, words=80))]
+    out = prepared_chats(tmp_path / "out", chats(pairs[15:], "Hi."), chats(pairs[:15], "Hi."))
+    assert manifest_of(out)["overlap_check"]["documents_left_out"] == 15 * 4
+
+
+@pytest.mark.parametrize("has_answers", [True, False])
+def test_short_answers_that_follow_their_questions_in_a_text_are_found(has_answers, tmp_path):
+    pairs = list(zip(prose(90, seed=16, words=10), prose(90, seed=17, words=2), strict=True))
+    answers = [answer for _, answer in pairs] if has_answers else prose(90, seed=18, words=2)
+    rows = [f"Q: {question}\nA: {answer}" for (question, _), answer in zip(pairs, answers, strict=True)]
+    text = prepared(tmp_path / "text", rows, PAGES)
+    tuning = prepared_chats(tmp_path / "chats", chats(pairs[30:], "Hi."), chats(pairs[:30], "Hi."))
+    assert bool(leak_between(opened(tuning), opened(text))) == has_answers
 
 
 def test_drawings_that_differ_only_in_their_spaces_are_different(tmp_path):

@@ -241,6 +241,27 @@ def test_another_tokenizer_of_gpt2s_size_is_not_taken_for_it(box, text, tmp_path
     assert "--tokenizer mine --vocab-size 50257" in box.refuses("train_tiny", "--", *SMALL, DATA_DIR=folder)
     assert described(folder, "--vocab-size=50257")["tokenizer"] == "unknown"
     assert described(folder, "--tokenizer=mine", "--vocab-size=50257")["tokenizer"] == "mine"
+    mixture = ["--tokenizer=gpt2", f"--extra-data={folder}", "--data-weights=1:1"]
+    assert f"would not write the ids in {folder}" in refused(tmp_path / "real", *mixture)
+
+
+def test_positions_are_not_taken_for_tokens(box, tmp_path):
+    positions = np.arange(20_000) % 128
+    put(tmp_path, train_input_ids=web(50_000, bos=256), val_input_ids=web(5000, 1, bos=256), val_position_ids=positions)
+    assert described(tmp_path)["val_tokens"] == 5000
+    (tmp_path / "val_position_ids.bin").rename(tmp_path / "val_pos.bin")
+    assert "val_pos.bin count upwards" in box.refuses("train_tiny", "--", *SMALL, DATA_DIR=tmp_path)
+
+
+def test_another_tokenizers_vocab_json_gives_no_lengths(tmp_path, monkeypatch):
+    put(tmp_path, train=web(50_000))
+    data = Data(gpt.Config(input_bin=str(tmp_path)))
+    lengths = data.token_bytes()
+    (tmp_path / "vocab.json").write_text(json.dumps({"a" * number: number for number in range(300)}))
+    data = Data(gpt.Config(input_bin=str(tmp_path)))
+    assert torch.equal(data.token_bytes(), lengths)
+    monkeypatch.delenv("TIKTOKEN_CACHE_DIR")
+    assert data.token_bytes() is None
 
 
 def test_indentation_and_rules_are_no_padding(tmp_path):

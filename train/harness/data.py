@@ -21,6 +21,7 @@ from harness.splits import by_split, split_of
 from harness.token_files import SUFFIXES, find_files
 from harness.token_formats import PREPARE, File, Shard, damaged, datatrove_shard, open_shard, refuse_pointer
 from harness.vocabulary import (
+    GPT2_VOCABULARY_SHA256,
     OutsideVocabulary,
     TokenFolder,
     cached_gpt2_vocabulary,
@@ -308,8 +309,13 @@ class Data:
 
     def gpt2_token_bytes(self) -> list[int]:
         """The length in bytes of each GPT-2 token. Its vocab.json spells a token with one character per byte."""
-        ids = self.read_json(f"{self.described.place}/vocab.json")
-        ids = ids or json.loads(cached_gpt2_vocabulary() or "{}")
+        content = cached_gpt2_vocabulary()
+        beside = self.near.get(f"{self.described.place}/vocab.json")
+        if not content and beside:
+            content = beside.read(0, beside.size)
+        if not content or hashlib.sha256(content).hexdigest() != GPT2_VOCABULARY_SHA256:  # another tokenizer's
+            return []
+        ids = json.loads(content)
         tokens = sorted(ids, key=lambda token: ids[token])
         return [len(token) for token in tokens[: self.bos]]
 

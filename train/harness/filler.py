@@ -120,11 +120,8 @@ def overlapping_rows_fault(data: Data) -> str:
     )
 
 
-def file_ending_in_zeros(corpus: Corpus) -> str:
-    """The name of a file that ends in zeros, as when a writer sets its size first and is then killed.
-
-    It may be one file among thousands, so the end of each is read.
-    """
+def ends_of_files(corpus: Corpus) -> Iterator[tuple[str, np.ndarray]]:
+    """Each file's name and last tokens. A fault may be in one file among thousands."""
     names = []
     spans = []
     for shard, edge in zip(corpus.shards, corpus.edges[1:], strict=True):
@@ -132,10 +129,12 @@ def file_ending_in_zeros(corpus: Corpus) -> str:
         if ZEROS_RUN <= end <= corpus.length:
             names.append(shard.name)
             spans.append((end - ZEROS_RUN, end))
-    for name, tail in zip(names, corpus.read_many(spans), strict=True):
-        if not tail.any():
-            return name
-    return ""
+    return zip(names, corpus.read_many(spans), strict=True)
+
+
+def counts_upwards(tokens: np.ndarray) -> bool:
+    """As positions do, which start again in each row or document."""
+    return bool((np.diff(tokens.astype(np.int64)) == 1).mean() > 0.9)
 
 
 def is_from_text(data: Data) -> bool:
@@ -151,9 +150,11 @@ def long_runs_fault(data: Data, split: str) -> str:
     corpus = data.val if split == "val" else data.train
     part = "validation" if split == "val" else "training"
     advice = "as padding or a write that was cut short leaves. That would lower the loss: copy or make the data again"
-    name = file_ending_in_zeros(corpus)
-    if name:
-        return f"{name} ends in a long run of id 0, {advice}"
+    for name, tail in ends_of_files(corpus):
+        if not tail.any():  # a writer may set the size first, and then be killed
+            return f"{name} ends in a long run of id 0, {advice}"
+        if counts_upwards(tail):
+            return f"the ids in {name} count upwards, as positions do. That would lower the loss: move the file away"
     is_read_through = part == "validation" and corpus.length <= SCAN_LIMIT
     ids = repeated_ids(corpus, is_read_through)
     filled = ids[ids == 0] if is_from_text(data) else ids[ids >= 0]

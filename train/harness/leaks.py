@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.corpus import Corpus
-from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, Spelling, Text
-from harness.overlap import MOST_IN_ROW_INDEX, NO_OVERLAP, PASSAGE, Overlap, find_overlap, is_read_through
+from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, HeldRows, Spelling, Text
+from harness.overlap import MOST_IN_ROW_INDEX, NO_OVERLAP, PASSAGE, Overlap, blocks_in, find_overlap, is_read_through
 from harness.token_formats import Shard
 
 LONGEST_WINDOW = 512  # tokens; longer ones share whole passages
+LONGEST_LABEL = 24  # letters between a prompt and its reply, such as "### Response:"
 
 
 def corpus_of(documents: Sequence[np.ndarray], bos: int) -> Corpus:
@@ -85,6 +86,26 @@ def with_their_prompts(tokens: np.ndarray, places: Replies, spelling: Spelling) 
     return [tokens[begin:stop] for begin, stop in zip(begins, stops, strict=True)]
 
 
+def find_answered(prompts: Text, replies: Text, trained: Corpus, spelling: Spelling) -> Overlap:
+    """Short replies that come soon after their prompts, as in "Q: ... A: ...". Each has a document in both texts."""
+    held = HeldRows(prompts)
+    lengths = replies.documents.lengths
+    is_wanted = (lengths < PASSAGE) & ~are_stock(prompts)
+    is_found = np.zeros(len(lengths), bool)
+    file = ""
+    for block in blocks_in(trained.length):
+        text = spelling.text(trained.read(*block))
+        copies = held.rows_inside(text)
+        for end, number in zip(copies.places + copies.held.lengths, prompts.owners(copies.held.starts), strict=True):
+            reply = replies.letters[replies.documents.starts[number] :][: lengths[number]]
+            after = text.letters[end : end + LONGEST_LABEL + len(reply)]
+            if is_wanted[number] and reply.tobytes() in after.tobytes():
+                is_found[number] = True
+                file = trained.shards[int(np.searchsorted(trained.edges, trained.start + block[0], "right")) - 1].name
+    share = int(lengths[is_found].sum()) / max(1, replies.length)
+    return Overlap(share, share >= MOST_IN_LINES, file)
+
+
 def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_tokens: Mapping[str, int]) -> Overlap:
     """Only the replies are scored. So a shared system prompt is no leak, and a reply under another prompt may be."""
     tokens = val.read(0, MOST_IN_ROW_INDEX)
@@ -105,7 +126,15 @@ def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_token
 
     # Different questions may have one answer, so short replies alone have the wider limit of lines.
     alone = find_distinctive(replies, text, text.own_lengths(text.documents) >= SHORTEST_ROW, trained, spelling)
-    return replace(alone, is_leak=alone.share >= MOST_IN_LINES)
+    if alone.share >= MOST_IN_LINES:
+        return replace(alone, is_leak=True)
+
+    # Only the end of a prompt, as a system message stands at its start.
+    turns = np.append(0, np.flatnonzero(tokens == special_tokens["<|user_start|>"]))
+    end_tokens = round(2 * SHORTEST_ROW * len(tokens) / max(1, spelling.text(tokens).length))
+    begins = np.maximum(turns[np.searchsorted(turns, places.starts) - 1], places.starts - end_tokens)
+    prompts = [tokens[begin:start] for begin, start in zip(begins, places.starts, strict=True)]
+    return find_answered(text_of(prompts, spelling), text, trained, spelling)
 
 
 # Sliding windows

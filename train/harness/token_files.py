@@ -14,7 +14,10 @@ from harness.token_formats import PREPARE, File, LocalFile
 
 SUFFIXES = (".bin", ".ds", ".idx", ".npy", ".pt")
 # Arrays that trainers keep beside their tokens: the index maps of GPT-NeoX and Megatron, offsets and loss masks.
-NOT_TOKENS = r"indexmap|[-_.](idx|index|indices|offsets|lengths|lens|masks?|doc_starts)\.(npy|bin|pt)$"
+NOT_TOKENS = (
+    r"indexmap|([-_.](idx|index|indices|offsets|lengths|lens|masks?|doc_starts)"
+    r"|(position|segment|token_type)_ids)\.(npy|bin|pt)$"
+)
 
 
 def absolute(spec: str) -> str:

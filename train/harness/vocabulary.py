@@ -22,6 +22,7 @@ TOKENIZERS = {"bytes": (257, 256), "gpt2": (50257, 50256), "llama3": (128256, 12
 UNKNOWN = "unknown"
 GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its vocab.json in tiktoken's cache
 GPT2_MERGES = "6d1cbeee0f20b3d9449abfede4726ed8212e3aee"  # and that of its merges
+GPT2_VOCABULARY_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 GLANCE = 8192  # tokens
 MOST_UNMERGED = 0.001  # of distinct pairs. GPT-2's own tokens had up to 0.0001, and another tokenizer's 0.004 or more
 WIDE_LLMC = struct.pack("<i", 20240801)  # llm.c writes this header for Llama 3's tokens
@@ -36,6 +37,13 @@ class OutsideVocabulary(UserError):
         self.vocab = vocab
 
 
+def not_gpt2(folder: str, highest: int) -> str:
+    return (
+        f"GPT-2's tokenizer would not write the ids in {folder}. Give data of that tokenizer, or give yours a name and "
+        f"its size, as in --tokenizer mine --vocab-size {highest + 1}"
+    )
+
+
 class UnknownTokenizer(UserError):
     """Nothing says how large the vocabulary is."""
 
@@ -45,11 +53,7 @@ class UnknownTokenizer(UserError):
             f"of bytes or of GPT-2. Give the tokenizer's size, as in --vocab-size {highest + 1}"
         )
         if highest == TOKENIZERS["gpt2"][1]:
-            message = (
-                f"the ids in {folder} reach {highest}, as GPT-2's do, but its tokenizer would not write them. "
-                f"Give yours a name and a size, as in --tokenizer mine --vocab-size {highest + 1}. "
-                "If it is GPT-2's all the same, give --tokenizer gpt2"
-            )
+            message = not_gpt2(folder, highest)
         elif 49_000 < highest < TOKENIZERS["gpt2"][1]:
             message += ". If it is GPT-2's and the text has no BOS, as in nanoGPT's Shakespeare, give --tokenizer gpt2"
         super().__init__(message)
@@ -185,6 +189,8 @@ def name_of_tokenizer(cfg: RunConfig, folders: Sequence[TokenFolder], highest: i
                     f"{folder.place} holds {folder.manifest['tokenizer']} tokens, by its manifest: "
                     "give --tokenizer that name, or leave it out"
                 )
+            if cfg.tokenizer == "gpt2" and not folder.manifest and not could_be_gpt2(folder.shards):
+                raise UserError(not_gpt2(folder.place, highest))
         return cfg.tokenizer
     names = names_shown(folders, highest)
     for folder, name in zip(folders, names, strict=True):
