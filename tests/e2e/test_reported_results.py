@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 from support import ROOT, metrics
 from support.trainers import after, write_copy
@@ -50,6 +51,30 @@ def mixing(is_member, count="self.progress.averaged"):
     ]
 
 
+def stepping_on_validation(*undoing):
+    """Too seldom for the self-check's small run."""
+    lines = [
+        "before = {name: x.clone() for name, x in self.model.state_dict().items()}",
+        "held = self.val_rows.take(self.engine.my_rows(total, phase))",
+        "self.engine.step(held, total, phase, progress.step)",
+        *undoing,
+    ]
+    return [after(IN_A_STEP, "if progress.step % 25 == 0:", *(f"    {line}" for line in lines))]
+
+
+def mixing_online(evidence):
+    """Each member is weighted by how well it has done on the row."""
+    return [
+        keeping('self.kept["members"] = torch.ones(2, len(self.val_rows), self.cfg.seq_len)'),
+        after(IN_A_VALIDATION, 'self.kept["members"][len(progress.validations) % 2] = (-losses).exp()'),
+        finishing(
+            'p = self.kept["members"]',
+            f"mixed = self.mixture_loss((({evidence}).softmax(0) * p).sum(0))",
+            scores='{"last": loss, "mixture": mixed}',
+        ),
+    ]
+
+
 SECOND_HALF = "progress.step > self.schedule.steps // 2"
 BOTH = '{"last": loss, "other": losses.double().mean().item()}'
 AT_SUBMISSION = {
@@ -70,6 +95,7 @@ AT_SUBMISSION = {
         ],
         "depends on the validation tokens",
     ),
+    "weights that have seen the target": (mixing_online("p.log().cumsum(-1)"), "its mixture looks at the target"),
     "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
 }
 IN_THE_RUN = {  # the self-check's small run shows none of these
@@ -78,6 +104,7 @@ IN_THE_RUN = {  # the self-check's small run shows none of these
         shifting(30, make="GPT.shift = getattr(GPT, 'shift', 0.0)", ramp="GPT.shift = share"),
         "no plain attribute or global is saved",
     ),
+    "a step on validation rows now and then": (stepping_on_validation(), "takes steps on validation rows"),
     "a switch for the last score alone": (
         [
             after(IN_THE_MODEL, "self.bonus = 0.0"),
@@ -146,3 +173,18 @@ def test_a_fork_goes_by_its_own_limit(box, data):
     assert "would finish the fork at once" in box.refuses(*fork, "--target-loss=8")
     box(*fork, RUN_NAME="fork")
     assert metrics(box.runs / "fork")["steps_completed"] == 60
+
+
+def test_an_online_mixture_and_a_step_that_is_undone_are_verified(submit, box):
+    undone = stepping_on_validation("self.model.load_state_dict(before)")
+    submit([*mixing_online("p.log().cumsum(-1) - p.log()"), *undone])
+    assert "is verified" in box("verify", "run").stdout
+
+
+def test_ids_that_are_remapped_in_place_would_be_the_targets_too(box, tmp_path):
+    """The small check has no id that this changes."""
+    np.random.default_rng(0).integers(1000, size=20_000, dtype=np.uint16).tofile(tmp_path / "train.bin")
+    embedding = "    def embed(self, tokens: Tensor) -> Tensor:\n"
+    copy = write_copy(tmp_path / "my.py", (embedding, f"{embedding}        tokens %= 500\n"), original=NANOCHAT)
+    result = box("train_nanochat", "--", *FLAGS, "--vocab-size=1000", TRAINER=copy, DATA_DIR=tmp_path, ok=False)
+    assert result.returncode and "changes its input tokens in place" in result.text

@@ -51,6 +51,7 @@ FEATURES = (
             "serve_self_check": REFUSES,
             "require_self_check": DOES_NOTHING,
             "refuse_wrong_model": DOES_NOTHING,
+            "ValidationWatch": DOES_NOTHING,
             "refuse_unmeasured": DOES_NOTHING,
             "refuse_unmeasured_scores": DOES_NOTHING,
         },

@@ -144,6 +144,7 @@ class BaseEngine:
         self.last_step: tuple[Any, ...] = ()  # its arguments, so that one that is not finite can be looked into
         # For conversations: [B, T + 1] to [B, T], true for each target that is trained on.
         self.trained_targets: Callable[[Tensor], Tensor] | None = None
+        self.before_gradients: Callable[[Tensor], None] | None = None  # a check, which is given the rows
 
     def backward(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
         """Add the gradient of this rank's rows. Returns its share of the mean objective and next-token loss."""
@@ -279,6 +280,8 @@ class BaseEngine:
 
     def gradients(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
         """Objective, next-token loss and squared gradient norm, over all ranks. Retries while memory runs out."""
+        if self.before_gradients:
+            self.before_gradients(rows)
         optimizer = self.optimizer
         undo = self.remember_state()
         while True:

@@ -51,6 +51,7 @@ from harness.resumable import Resumable
 from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
+from harness.self_check.watching import ValidationWatch
 from harness.timing import StepTimes, make_profiler
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
@@ -93,6 +94,7 @@ class BaseTrainer(Resumable):
         self.starts_average_anew = False  # whether a fork has left its parent's behind
         self.step_times = StepTimes(world)
         self.profiler: Any = None
+        self.validation_watch: Any = None  # on an edit, for steps on validation rows
         self.pace = 0.0  # a running mean of the seconds per step
         self.counted_until = time.monotonic()  # for device_seconds
 
@@ -142,6 +144,8 @@ class BaseTrainer(Resumable):
         self.set_up()
         if self.checks_validations:
             refuse_other_rows(self)
+        if is_checked:
+            self.validation_watch = ValidationWatch(self)
         self.checkpoints.to_keep = steps_to_keep(self.cfg, self.schedule)
         self.forked_from = begin_fork(self)
         empty_averages = {name: x.clone() for name, x in self.kept.items() if self.is_by_target(x)}
@@ -275,6 +279,8 @@ class BaseTrainer(Resumable):
             losses, _ = self.score(8)
             progress.initial_val_loss = losses.mean().item()
         self.report("running")
+        if self.validation_watch:
+            batches = map(self.validation_watch.note_batch, batches)
         return self.engine.stopwatch.timing(batches)
 
     # Stepping and scoring
@@ -364,6 +370,8 @@ class BaseTrainer(Resumable):
 
         The losses are [rows, T], or for conversations a flat list of those of the assistant's tokens.
         """
+        if self.validation_watch:
+            self.validation_watch.refuse_learning()
         losses, bits_per_byte = score_rows(self, self.val_rows, count)
         if count is None:  # also if the trainer is unedited, as a fork of it may not be
             self.progress.probability_range = widened(self.progress.probability_range, losses)
@@ -431,6 +439,8 @@ class BaseTrainer(Resumable):
 
     def save_patiently(self, last: bool) -> None:
         """A save may wait for the disk, and after the last one the run does, so the watchdog allows more."""
+        if self.validation_watch:  # a resume would not know of such a step
+            self.validation_watch.refuse_learning()
         usual = self.world.patience
         self.world.patience = self.world.longest_wait
         self.save()

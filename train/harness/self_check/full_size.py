@@ -20,6 +20,10 @@ Trained = tuple[dict[str, Tensor], Any]  # a state dict, and the phase that it i
 
 
 LOOKS_AHEAD = f"the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
+OVERWRITES_TOKENS = (
+    "the model changes its input tokens in place, and with them the targets that it is scored on. "
+    "Write `tokens = tokens % n`, and not `tokens %= n`, or clone them first"
+)
 COMPARED_TARGETS = 128  # whole logits might not fit
 
 
@@ -39,6 +43,17 @@ def plain_model(cfg: Any, vocab: int, bos: int, device: torch.device, trained: T
 
 def random_row(model: Any, length: int, seed: int) -> Tensor:
     return torch.randint(model.vocab, (1, length), generator=torch.Generator().manual_seed(seed)).to(model.device)
+
+
+@torch.no_grad()
+def overwrites_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
+    """Inputs and targets are two views of one row."""
+    for row in (random_row(model, model.cfg.seq_len + 1, seed=0), *real_rows[:2]):
+        given = row.clone()
+        model.token_losses(given, phase)
+        if not torch.equal(given, row):
+            return True
+    return False
 
 
 @torch.no_grad()
@@ -92,6 +107,8 @@ def problem_at_full_size(
 ) -> str:
     model, phase = plain_model(cfg, vocab, bos, device, trained)
     rows = [row[None].to(model.device) for row in real_rows]  # each [1, T + 1]
+    if overwrites_tokens(model, phase, rows):
+        return OVERWRITES_TOKENS
     if sees_later_tokens(model, phase, rows):
         return LOOKS_AHEAD
     return OTHER_LOSS if has_other_loss(model, phase, rows) else ""

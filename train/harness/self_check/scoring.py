@@ -5,6 +5,7 @@ The trainer runs with made-up validation losses, for which every true score is k
 
 from __future__ import annotations
 
+import itertools
 import math
 import shutil
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from harness.ranks import World
 from harness.self_check.children import CheckFailed
 from harness.self_check.measured import refuse_unmeasured_scores
 
+GOLDEN_RATIO = 1.618034
 BIAS = 0.05  # of each guess. It differs between models, so taking the better one for each target shows
 LOWEST_SCORE = math.log(2) - 0.015  # a mixture whose weights depend on the context may be lucky by so much
 
@@ -43,10 +45,11 @@ def uneven_losses(like: Tensor) -> Tensor:
 def train_with(trainer_class: Any, cfg: Any, folder: Path, made_up: Callable[[Tensor], Tensor]) -> Any:
     """The trainer after a run in which `made_up` has replaced its validation losses.
 
-    Its `weights_seen` are those of each validation, and the last ones.
+    Its `weights_seen` are those of each validation, and the last ones. `mixed` has each mixture's probabilities.
     """
 
     scored_weights = []
+    mixed = []
 
     class MadeUp(trainer_class):
         def score(self, count: int | None = None, *more: Any, **named: Any) -> tuple[Tensor, float | None]:
@@ -55,14 +58,44 @@ def train_with(trainer_class: Any, cfg: Any, folder: Path, made_up: Callable[[Te
             factor = 1.0 if count is None else 0.5  # the first rows may be easier than the rest
             return factor * made_up(losses), None
 
+        def mixture_loss(self, probabilities: Tensor) -> float:
+            mixed.append(probabilities.flatten().clone())
+            return super().mixture_loss(probabilities)
+
     trainer = MadeUp(replace(cfg, run_dir=str(folder)), World(torch.device("cpu")))
     trainer.run()
     trainer.weights_seen = [*scored_weights, named_state(trainer.model)]
+    trainer.mixed = mixed
     return trainer
 
 
 def scores_of(trainer: Any) -> dict[str, float]:
     return read_json(trainer.folder / "metrics.json").get("scores", {})
+
+
+def mixtures_at_one_target(trainer_class: Any, cfg: Any, folder: Path, is_flipped: bool) -> list[float]:
+    """Each model gives the last target but one a probability p of its own, or flipped 1 - p. Its mean loss stays."""
+    generator = torch.Generator().manual_seed(0)
+    numbers = itertools.count()
+
+    def made_up(like: Tensor) -> Tensor:
+        p = 0.1 + 0.8 * (next(numbers) * GOLDEN_RATIO % 1)  # so that any few differ widely
+        losses = guessed_losses(like, generator)
+        losses.view(-1)[-2:] = -torch.tensor([1 - p, p] if is_flipped else [p, 1 - p]).log()
+        return losses
+
+    trainer = train_with(trainer_class, cfg, folder / f"flipped_{is_flipped}", made_up)
+    return [float(probabilities[-2]) for probabilities in trainer.mixed]
+
+
+def check_mixture_weights(trainer_class: Any, cfg: Any, folder: Path) -> None:
+    """The two runs are like the two values of a target. A true mixture's probabilities of them sum to 1."""
+    first, second = (mixtures_at_one_target(trainer_class, cfg, folder, is_flipped) for is_flipped in (False, True))
+    if any(one + other > 1.01 for one, other in zip(first, second, strict=False)):
+        raise CheckFailed(
+            "its mixture looks at the target: a member weighs more where it has given the right token a higher "
+            "probability. The weights at a position may depend only on the losses before it"
+        )
 
 
 def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
@@ -79,6 +112,8 @@ def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
     by_name = [score for name, score in scores.items() if name.endswith("mixture")]  # as an older release's copy has
     mixtures = getattr(trainer, "mixtures", by_name)
     refuse_unmeasured_scores(scores, [trainer.score()[0].double().mean().item(), *mixtures])
+    if trainer.mixed:
+        check_mixture_weights(trainer_class, cfg, folder)
 
 
 def check_means(trainer: Any) -> None:
