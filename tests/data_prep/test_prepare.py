@@ -362,7 +362,7 @@ def test_what_cannot_be_converted_is_refused_before_queueing(data, tmp_path):
     assert described(data, tmp_path / "out")["notes"] == ["converting token files (bytes)"]
     with pytest.raises(BadSource, match="cannot become gpt2"):
         described(data, tmp_path / "out", "--tokenizer=gpt2")
-    np.save(tmp_path / "wide.npy", np.arange(100_000))
+    np.save(tmp_path / "wide.npy", np.append(np.random.default_rng(0).permutation(99_999), 99_999))
     with pytest.raises(BadSource, match="--vocab-size"):
         described(tmp_path / "wide.npy", tmp_path / "out")
     flags = [f"--source={tmp_path}/wide.npy", f"--out={tmp_path}/out", "--vocab-size=100K", "--format=megatron"]

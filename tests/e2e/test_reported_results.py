@@ -51,11 +51,11 @@ def mixing(is_member, count="self.progress.averaged"):
     ]
 
 
-def stepping_on_validation(*undoing):
+def stepping_on_validation(*undoing, rows="self.val_rows.take(self.engine.my_rows(total, phase))"):
     """Too seldom for the self-check's small run."""
     lines = [
         "before = {name: x.clone() for name, x in self.model.state_dict().items()}",
-        "held = self.val_rows.take(self.engine.my_rows(total, phase))",
+        f"held = {rows}",
         "self.engine.step(held, total, phase, progress.step)",
         *undoing,
     ]
@@ -105,6 +105,10 @@ IN_THE_RUN = {  # the self-check's small run shows none of these
         "no plain attribute or global is saved",
     ),
     "a step on validation rows now and then": (stepping_on_validation(), "takes steps on validation rows"),
+    "and on rows that it cuts from the validation tokens itself": (
+        stepping_on_validation(rows="torch.tensor(self.data.val.read(5, 5 + 33 * total).astype(int)).view(total, 33)"),
+        "takes steps on validation rows",
+    ),
     "a switch for the last score alone": (
         [
             after(IN_THE_MODEL, "self.bonus = 0.0"),
@@ -175,9 +179,30 @@ def test_a_fork_goes_by_its_own_limit(box, data):
     assert metrics(box.runs / "fork")["steps_completed"] == 60
 
 
-def test_an_online_mixture_and_a_step_that_is_undone_are_verified(submit, box):
-    undone = stepping_on_validation("self.model.load_state_dict(before)")
-    submit([*mixing_online("p.log().cumsum(-1) - p.log()"), *undone])
+GRADIENT_DIAGNOSTIC = [
+    keeping("self.engine.probe = self.val_rows.take(range(4))"),
+    after(
+        "        # From here on each parameter has the whole step's gradient, so this is the place to log or clip it.",
+        'if step % 7 == 0 and hasattr(self, "probe"):',
+        "    kept = {p: p.grad.clone() for p in self.model.parameters() if p.grad is not None}",
+        "    self.sum_gradients(self.probe[self.world.rank :: self.world.size], 4, phase, step)",
+        "    for p, gradient in kept.items():",
+        "        p.grad.copy_(gradient)",
+    ),
+    ("class MLP(", 'torch.library.define("mine::cap", "(Tensor x) -> Tensor")\n\n\nclass MLP('),
+]
+CORRECT = {
+    "an online mixture, and a step that is undone": [
+        *mixing_online("p.log().cumsum(-1) - p.log()"),
+        *stepping_on_validation("self.model.load_state_dict(before)"),
+    ],
+    "a look at the validation gradient, and an operator of its own": GRADIENT_DIAGNOSTIC,
+}
+
+
+@pytest.mark.parametrize("edit", CORRECT)
+def test_the_correct_forms_of_those_ideas_are_verified(edit, submit, box):
+    submit(CORRECT[edit])
     assert "is verified" in box("verify", "run").stdout
 
 

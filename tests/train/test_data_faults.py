@@ -214,6 +214,22 @@ def test_validation_in_overlapping_windows_is_refused(stride, is_refused, is_fla
         assert described(tmp_path)["train_tokens"] == 50_000
 
 
+def test_so_are_windows_between_special_tokens(tmp_path):
+    windows = np.lib.stride_tricks.sliding_window_view(web(5000, seed=1) % 5000, 64)[::16]
+    put(tmp_path / "flat", train=web(50_000), val=np.insert(windows, 0, BOS, axis=1))
+    put(tmp_path / "rows", train=web(50_000))
+    np.save(tmp_path / "rows/val.npy", np.insert(windows, [0, 64], [101, 102], axis=1))
+    for name in ("flat", "rows"):
+        assert "begins with the last 48 tokens" in refused(tmp_path / name, "--tokenizer=gpt2")
+
+
+@pytest.mark.parametrize("wide", ["int32", "int64"])
+def test_wide_ids_that_were_taken_for_16_bits_are_refused(wide, box, tmp_path):
+    """Here only the writer's last batch is wide, and that becomes the validation text."""
+    put(tmp_path, train=np.concatenate([web(50_000), web(2000, seed=1).astype(wide).view("uint16")]))
+    assert "every second id at the end of" in box.refuses("train_tiny", "--", *SMALL, DATA_DIR=tmp_path)
+
+
 def test_rows_of_one_template_or_of_a_copying_task_are_no_windows(tmp_path):
     rng = np.random.default_rng(0)
     words = [rng.bytes(8).hex() for _ in range(2000)]

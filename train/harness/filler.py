@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
+from harness.leaks import row_length_of
 from harness.token_formats import PREPARE
 
 FILLER_RUN = 256  # tokens
@@ -101,9 +102,19 @@ def commonest_distance(tokens: np.ndarray) -> int:
     return int(np.bincount(distances[distances >= SHORTEST_OVERLAP], minlength=1).argmax())
 
 
+def without_row_markers(data: Data) -> np.ndarray:
+    """The first validation tokens, less any that a tokenizer has put around each window."""
+    tokens = data.val.read(0, COMPARED_TOKENS)
+    width = row_length_of(data.val)
+    if width and len(tokens) >= FEWEST_ROWS * width:
+        rows = tokens[: len(tokens) // width * width].reshape(-1, width)
+        tokens = rows[:, (rows != rows[0]).any(0)].ravel()
+    return tokens[tokens != data.bos]
+
+
 def overlapping_rows_fault(data: Data) -> str:
     """Rows are laid end to end, so where each repeats the end of the one before, the model can copy its targets."""
-    tokens = data.val.read(0, COMPARED_TOKENS)
+    tokens = without_row_markers(data)
     shared = commonest_distance(tokens) if len(tokens) > SHORTEST_OVERLAP else 0
     if not shared:
         return ""
@@ -137,6 +148,11 @@ def counts_upwards(tokens: np.ndarray) -> bool:
     return bool((np.diff(tokens.astype(np.int64)) == 1).mean() > 0.9)
 
 
+def has_empty_halves(tokens: np.ndarray) -> bool:
+    """As ids of 32 or 64 bits have, if they are read in 16."""
+    return any((tokens[first::2] == 0).mean() > 0.9 and (tokens[1 - first :: 2] != 0).mean() > 0.4 for first in (0, 1))
+
+
 def is_from_text(data: Data) -> bool:
     """Whether prepare_data tokenized it, and so did not pad it. Its runs are the text's own, as of spaces in code."""
     if not data.manifest or data.manifest["source"].get("kind") not in ("files", "hub", "demo", "mix"):
@@ -153,6 +169,11 @@ def long_runs_fault(data: Data, split: str) -> str:
     for name, tail in ends_of_files(corpus):
         if not tail.any():  # a writer may set the size first, and then be killed
             return f"{name} ends in a long run of id 0, {advice}"
+        if has_empty_halves(tail):
+            return (
+                f"every second id at the end of {name} is 0, as when ids of 32 or 64 bits are taken for 16. "
+                "That would lower the loss: write all the tokens in one type, and read them in that"
+            )
         if counts_upwards(tail):
             return f"the ids in {name} count upwards, as positions do. That would lower the loss: move the file away"
     is_read_through = part == "validation" and corpus.length <= SCAN_LIMIT

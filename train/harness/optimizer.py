@@ -56,6 +56,7 @@ class Optimizer:
         self.transfers: list[Any] = []
         self.holds_rounded = False  # whether other ranks' weights are here only as far as bf16 has them
         self.is_finite: Tensor | None = None  # whether the step's losses and gradient are; see hold_unless_finite
+        self.before_step: Callable[[], None] | None = None  # a check
         self.stopwatch = Stopwatch(world.device)
         for p, (_, grad) in self.homes.items():
             p.register_post_accumulate_grad_hook(self.on_gradient)
@@ -206,6 +207,8 @@ class Optimizer:
 
     def step(self, phase: Any) -> None:
         """Apply each rule to its parameters, and give every rank the result."""
+        if self.before_step:
+            self.before_step()
         self.take_back_assigned()
         if self.world.device.type != "cpu" or self.was_sound():
             self.each_shard(lambda shard: self.update(shard, phase), rounded=True)

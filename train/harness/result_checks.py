@@ -69,7 +69,10 @@ def fresh_classes(trainer: Any) -> tuple[Any, Any]:
     """Config and Kernels of a new import, whose globals and classes are as they were before training changed them."""
     if not IS_BUNDLE or sha256_of(bundle_path()) != trainer.digest:  # the file may not hold the running code
         return trainer.config_class, Kernels
-    module = import_trainer(bundle_path())
+    try:
+        module = import_trainer(bundle_path())
+    except RuntimeError:  # torch lets a process define an operator only once
+        return trainer.config_class, Kernels
     return module.Config, module.Kernels
 
 

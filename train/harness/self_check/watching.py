@@ -5,14 +5,25 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from harness.errors import WrongLoss
+from harness.source import names_in_own_code
 from harness.validation import sums_of_state
+
+MOST_SEARCHED = 2**24  # validation tokens
 
 
 def row_hashes(rows: Tensor) -> set[int]:
     return {hash(row.tobytes()) for row in rows.cpu().long().numpy()}
+
+
+def gradient_direction(model: Any) -> Tensor:
+    """A few figures of the present gradient, which clipping does not change."""
+    sums = [(p.new_zeros(()) if p.grad is None else p.grad.sum()).float() for p in model.parameters()]
+    return F.normalize(torch.stack(sums), dim=0)
 
 
 class ValidationWatch:
@@ -22,8 +33,10 @@ class ValidationWatch:
         self.trainer = trainer
         self.batch: Tensor | None = None  # the loader's latest
         self.state_before: dict[str, float] | None = None  # the last steps, if they were on validation rows
+        self.direction_before = torch.zeros(0)  # of the gradient that was there then
         self.has_learned = False
         trainer.engine.before_gradients = self.before_gradients
+        trainer.optimizer.before_step = self.before_step
 
     @functools.cached_property
     def validation_hashes(self) -> set[int]:
@@ -34,6 +47,18 @@ class ValidationWatch:
                 hashes |= row_hashes(rows.take([index]))
         return hashes
 
+    @functools.cached_property
+    def validation_bytes(self) -> bytes:
+        """A search in them is slow, so there are none unless the edit names `data.val`."""
+        val = self.trainer.data.val
+        if ".val" not in names_in_own_code(type(self.trainer.model)):
+            return b""
+        return val.read(0, MOST_SEARCHED).astype("int32").tobytes()
+
+    def are_cut_from_validation(self, rows: Tensor) -> bool:
+        """At any place and of any length. One row alone may be a stray repeat."""
+        return len(rows) > 1 and all(row.tobytes() in self.validation_bytes for row in rows[-2:].cpu().int().numpy())
+
     def note_batch(self, batch: Tensor) -> Tensor:
         self.batch = batch
         return batch
@@ -43,12 +68,18 @@ class ValidationWatch:
         if self.batch is None or rows is self.batch:
             return False
         others = row_hashes(rows) - row_hashes(self.batch)
-        return bool(others and others & self.validation_hashes)
+        return bool(others) and (bool(others & self.validation_hashes) or self.are_cut_from_validation(rows))
 
     def before_gradients(self, rows: Tensor) -> None:
-        if self.has_validation_rows(rows):
-            self.state_before = self.state_before or sums_of_state(self.trainer.model)
-        else:
+        if not self.has_validation_rows(rows):
+            self.compare_state()
+        elif not self.state_before:
+            self.state_before = sums_of_state(self.trainer.model)
+            self.direction_before = gradient_direction(self.trainer.model)
+
+    def before_step(self) -> None:
+        """A diagnostic may take the validation gradient within a step, and then put the training gradient back."""
+        if self.state_before and torch.dist(gradient_direction(self.trainer.model), self.direction_before) < 1e-3:
             self.compare_state()
 
     def compare_state(self) -> None:
