@@ -91,6 +91,8 @@ def test_so_is_a_mixture_whose_other_set_has_the_rows(box, tmp_path):
     second = prepared(tmp_path / "second", SENTENCES[::-1], PAGES)
     flags = [*BRIEF, f"--extra-data={second}", "--data-weights=1:1"]
     assert "100% of the validation text of" in box.refuses("train_tiny", "--", *flags, DATA_DIR=first)
+    after_a_baseline = box.refuses("train_tiny", "--", *flags[:-1], DATA_DIR=first, SWEEP="data-weights=1:0,1:1")
+    assert "100% of the validation text of" in after_a_baseline
 
 
 @pytest.fixture
@@ -120,6 +122,14 @@ def test_a_fine_tuning_needs_its_sources_tokens_wherever_they_are(box, base, tmp
     box("eval", "--", "--training-data=moved", **scoring)
     scored = json.loads((box.runs / "scored/eval.json").read_text())["data"]
     assert (scored["path"], scored["training_text"]) == (f"{tmp_path}/new", "absent")
+
+
+@pytest.mark.slow
+def test_each_source_of_a_sweep_is_checked(box, base, tmp_path):
+    train_here(tmp_path / "new", box.runs / "clean", *QUICK)
+    sweep = f"init-from={box.runs / 'clean'},{base}"
+    message = box.refuses("train", INIT_FROM="clean", DATA_DIR=tmp_path / "seen", SWEEP=sweep)
+    assert "base, which this run starts from, was trained on 100%" in message
 
 
 @pytest.mark.slow

@@ -261,6 +261,12 @@ def test_another_tokenizer_of_gpt2s_size_is_not_taken_for_it(box, text, tmp_path
     assert f"would not write the ids in {folder}" in refused(tmp_path / "real", *mixture)
 
 
+def test_gpt2s_own_ids_of_single_lines_are_believed(text, tmp_path):
+    encode = tiktoken.get_encoding("gpt2").encode_ordinary
+    tokens = [token for line in text.read_text().split("\n") for token in encode(line)]
+    assert described(put(tmp_path, train=np.array(tokens)), "--tokenizer=gpt2")["tokenizer"] == "gpt2"
+
+
 def test_positions_are_not_taken_for_tokens(box, tmp_path):
     positions = np.arange(20_000) % 128
     put(tmp_path, train_input_ids=web(50_000, bos=256), val_input_ids=web(5000, 1, bos=256), val_position_ids=positions)

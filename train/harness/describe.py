@@ -40,7 +40,7 @@ from harness.kept_checkpoints import steps_to_keep
 from harness.kernel_choice import choose_kernels
 from harness.memory import USABLE_MEMORY, checkpoint_bytes, cpu_memory, fit_memory, memory_need
 from harness.micro_batches import micro_batch_plan
-from harness.mixtures import WITHOUT_A_MIXTURE, Mix, Stretch, extra_places, one_set, shares_of, spelled
+from harness.mixtures import WITHOUT_A_MIXTURE, Mix, Stretch, extra_places, is_trained_on, one_set, shares_of, spelled
 from harness.model import shapes_only
 from harness.origins import explain_in_one_line
 from harness.outputs import check_outputs
@@ -92,7 +92,10 @@ def open_data(program: Program, cfg: Any, opened: dict[Any, Data]) -> Data:
     named = [getattr(cfg, name, None) for name in ("tokenizer", "bos_id")]  # a copy from before the harness has neither
     places = (cfg.input_bin, cfg.input_val_bin, spelled(extra_places(cfg)))
     row_length = cfg.seq_len if any(held_out) else None  # it matters only where something is held out
-    key = (*places, *named, cfg.vocab_size, cfg.eval_tokens, held_out, row_length)
+    # The data keeps its faults, and those depend on all that the run's weights are trained on.
+    trained = [is_trained_on(number, vars(cfg)) for number in range(1 + len(extra_places(cfg)))]
+    start = [getattr(cfg, name, None) for name in ("init_from", "init_data", "assume_unseen", "fork_from")]
+    key = (*places, *named, cfg.vocab_size, cfg.eval_tokens, held_out, row_length, *trained, *start)
     if key not in opened:
         opened[key] = program.open_data(cfg)
     return opened[key]

@@ -24,7 +24,9 @@ GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its 
 GPT2_MERGES = "6d1cbeee0f20b3d9449abfede4726ed8212e3aee"  # and that of its merges
 GPT2_VOCABULARY_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 GLANCE = 8192  # tokens
-MOST_UNMERGED = 0.001  # of distinct pairs. GPT-2's own tokens had up to 0.0001, and another tokenizer's 0.004 or more
+# Shares of distinct pairs of neighbours. Text that GPT-2 encoded whole had up to 0.0001, and line by line up to 0.008.
+MOST_UNMERGED = 0.001  # for ids to be taken for GPT-2's
+MOST_UNMERGED_IF_NAMED = 0.012  # for them to be believed to be
 WIDE_LLMC = struct.pack("<i", 20240801)  # llm.c writes this header for Llama 3's tokens
 
 
@@ -37,13 +39,6 @@ class OutsideVocabulary(UserError):
         self.vocab = vocab
 
 
-def not_gpt2(folder: str, highest: int) -> str:
-    return (
-        f"GPT-2's tokenizer would not write the ids in {folder}. Give data of that tokenizer, or give yours a name and "
-        f"its size, as in --tokenizer mine --vocab-size {highest + 1}"
-    )
-
-
 class UnknownTokenizer(UserError):
     """Nothing says how large the vocabulary is."""
 
@@ -53,7 +48,11 @@ class UnknownTokenizer(UserError):
             f"of bytes or of GPT-2. Give the tokenizer's size, as in --vocab-size {highest + 1}"
         )
         if highest == TOKENIZERS["gpt2"][1]:
-            message = not_gpt2(folder, highest)
+            message = (
+                f"the ids in {folder} reach {highest}, but they do not look like GPT-2's. Give your tokenizer a name "
+                f"and its size, as in --tokenizer mine --vocab-size {highest + 1}. If it is GPT-2's, and the text was "
+                "encoded line by line, give --tokenizer gpt2"
+            )
         elif 49_000 < highest < TOKENIZERS["gpt2"][1]:
             message += ". If it is GPT-2's and the text has no BOS, as in nanoGPT's Shakespeare, give --tokenizer gpt2"
         super().__init__(message)
@@ -124,7 +123,7 @@ def cached_gpt2_vocabulary() -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
-def could_be_gpt2(shards: Sequence[Shard]) -> bool:
+def could_be_gpt2(shards: Sequence[Shard], most_unmerged: float) -> bool:
     """Other tokenizers have GPT-2's size. Read as its own, their ids leave neighbours that it would have merged."""
     ids = json.loads(cached_gpt2_vocabulary() or "{}")
     names = {number: name for name, number in ids.items()}
@@ -132,7 +131,7 @@ def could_be_gpt2(shards: Sequence[Shard]) -> bool:
     pairs = set(itertools.pairwise(words))
     # GPT-2 itself keeps two line breaks apart before a word. It spells one as Ċ.
     unmerged = sum(first + second in ids and "Ċ" not in first + second for first, second in pairs)
-    return unmerged <= max(3, MOST_UNMERGED * len(pairs))
+    return unmerged <= max(3, most_unmerged * len(pairs))
 
 
 def shown_by_tokens(folder: TokenFolder, highest: int) -> str:
@@ -140,7 +139,7 @@ def shown_by_tokens(folder: TokenFolder, highest: int) -> str:
     size, bos = TOKENIZERS["llama3"]
     if bos <= highest < size and folder.first.read(0, 4) == WIDE_LLMC:
         return "llama3"
-    if highest == TOKENIZERS["gpt2"][1] and could_be_gpt2(folder.shards):
+    if highest == TOKENIZERS["gpt2"][1] and could_be_gpt2(folder.shards, MOST_UNMERGED):
         return "gpt2"
     return "bytes" if highest == TOKENIZERS["bytes"][1] else UNKNOWN
 
@@ -189,8 +188,12 @@ def name_of_tokenizer(cfg: RunConfig, folders: Sequence[TokenFolder], highest: i
                     f"{folder.place} holds {folder.manifest['tokenizer']} tokens, by its manifest: "
                     "give --tokenizer that name, or leave it out"
                 )
-            if cfg.tokenizer == "gpt2" and not folder.manifest and not could_be_gpt2(folder.shards):
-                raise UserError(not_gpt2(folder.place, highest))
+            is_said_to_be_gpt2 = cfg.tokenizer == "gpt2" and not folder.manifest
+            if is_said_to_be_gpt2 and not could_be_gpt2(folder.shards, MOST_UNMERGED_IF_NAMED):
+                raise UserError(
+                    f"GPT-2's tokenizer would not write the ids in {folder.place}: give data of that tokenizer, "
+                    "or give --tokenizer another name, with --vocab-size"
+                )
         return cfg.tokenizer
     names = names_shown(folders, highest)
     for folder, name in zip(folders, names, strict=True):
