@@ -16,6 +16,7 @@ from data_prep.tokenizers import builtin
 from harness.corpus import SCAN_LIMIT
 from harness.data import Data
 from harness.data_faults import leak_between, leak_fault
+from harness.filler import filler_fault
 
 QUICK = ["--max-train-steps=2", "--mg-every=0"]
 CLEAN = prose(60, seed=1)
@@ -210,6 +211,30 @@ def test_documents_that_share_only_boilerplate_can_be_kept(budget, tmp_path):
     kept = made(corpus, tmp_path / "kept", *flags, "--keep-repeats")
     assert texts_in(kept, "train")[0] == train[0] and not manifest_of(kept)["overlap_check"]
     assert opened(kept).train.length == (len(builtin.encode_bytes(train)) if budget == "all" else budget)
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_a_context_that_fills_several_rows_of_validation_could_be_copied(copies, box, tmp_path):
+    val = [context for context in CONTEXTS for _ in range(copies)]
+    data = prepared(tmp_path / "text", CLEAN, val)
+    pairs = list(zip(prose(len(val) + 60, seed=25, words=4), val + CLEAN, strict=True))
+    replies = prepared_chats(tmp_path / "chats", chats(pairs[-60:], "Hi."), chats(pairs[:-60], "Hi."))
+    assert bool(filler_fault(opened(data), "val")) == bool(filler_fault(opened(replies), "val")) == (copies > 1)
+    if copies > 1:
+        assert "repeats a document or a reply" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=data)
+
+
+@pytest.mark.parametrize("flags", [[], ["--keep-repeats"]])
+@pytest.mark.parametrize("stride", [12, 24])
+def test_short_chunks_that_overlap_are_refused_however_they_were_prepared(stride, flags, box, tmp_path):
+    words = STORY.split()
+    chunks = [" ".join(words[at : at + 24]) for at in range(0, len(words) - 24, stride)]
+    corpus = put(tmp_path / "corpus", {"rows.jsonl": jsonl(random.Random(0).sample(chunks, len(chunks)))})
+    out = made(corpus, tmp_path / "out", *EVERYTHING, "--tokenizer=gpt2", "--val-tokens=1000", *flags)
+    if stride == 24:
+        assert not leak_fault(opened(out))
+    else:
+        assert "so the loss would be too low" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=out)
 
 
 # Sliding windows

@@ -17,7 +17,7 @@ from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
-from harness.leaks import find_leak, joined
+from harness.leaks import find_chunks, find_leak, joined
 from harness.mixtures import extra_places, is_trained_on
 from harness.overlap import Overlap, is_read_through, spelling_for
 from harness.saved_files import has_saved
@@ -83,9 +83,21 @@ def validation_in(data: Data, trained: Corpus) -> Overlap:
     return find_leak(data.val, trained, spelling, manifests_of(data)[-1])
 
 
+def chunks_fault(data: Data) -> str:
+    """prepare_data compares passages, and such chunks may share less than one."""
+    spelling = spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
+    overlap = find_chunks(data.val, data.train, spelling)
+    if not overlap.is_leak:
+        return ""
+    return (
+        f"{overlap.share:.0%} of the validation text in {data.folder} is in chunks that overlap training chunks, "
+        "so the loss would be too low: prepare the text that they were cut from, or cut it without overlap"
+    )
+
+
 def leak_fault(data: Data) -> str:
     if is_kept_apart(data):
-        return ""
+        return "" if holds_conversations(data) else chunks_fault(data)
     overlap = validation_in(data, data.train)
     if not overlap.is_leak:
         return ""

@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
-from harness.leaks import row_length_of
+from harness.leaks import corpus_of, replies_in, row_length_of
 from harness.token_formats import PREPARE
 
 FILLER_RUN = 256  # tokens
@@ -25,6 +25,11 @@ PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked 
 COMPARED_TOKENS = 2**17  # from the start of validation
 SHORTEST_OVERLAP = 8  # tokens
 MOST_OVERLAP = 0.02  # of the compared tokens
+
+LONG_PHRASE = 24  # tokens
+NEAR = 4096  # tokens
+MOST_COPIES = 16  # of a phrase; one with more is boilerplate
+MOST_COPIED = 1 / 3  # of the compared tokens
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -93,10 +98,50 @@ def padded_rows_fault(data: Data) -> str:
     return ""
 
 
+def phrase_hashes(tokens: np.ndarray, length: int) -> np.ndarray:
+    """A hash of the `length` tokens at each place."""
+    phrases = np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), length)
+    return phrases @ np.cumprod(np.full(length, 0x9E3779B97F4A7C15, np.uint64))
+
+
+def scored_tokens(data: Data) -> np.ndarray:
+    """The first of validation. Of conversations, they are the replies, each as a document."""
+    tokens = data.val.read(0, COMPARED_TOKENS)
+    if not getattr(data, "holds_conversations", False):  # an older release's Data has only text
+        return tokens
+    _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
+    replies = corpus_of([tokens[start:stop] for start, stop in zip(starts, stops, strict=True)], data.bos)
+    return replies.read(0, replies.length)
+
+
+def repeated_documents_fault(data: Data) -> str:
+    """As in a table with a row for each question on a context. Neighbours share a row, so the model can copy."""
+    tokens = scored_tokens(data)
+    length = LONG_PHRASE if data.vocab > 512 else 4 * LONG_PHRASE  # single bytes say less
+    if len(tokens) <= length:
+        return ""
+    hashes = phrase_hashes(tokens, length)
+    places = np.argsort(hashes, kind="stable")  # the copies of a phrase are now together, and in order
+    _, index, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    documents = np.cumsum(tokens == data.bos)
+    earlier = places[:-1]
+    later = places[1:]
+    is_copy = (hashes[earlier] == hashes[later]) & (documents[earlier] != documents[later])
+    is_copy &= (later - earlier <= NEAR) & (counts[index[later]] <= MOST_COPIES)
+    begins_copy = np.zeros(len(hashes))
+    begins_copy[later[is_copy]] = 1
+    share = np.count_nonzero(np.convolve(begins_copy, np.ones(length))) / len(tokens)
+    if share < MOST_COPIED:
+        return ""
+    return (
+        f"{share:.0%} of the validation text in {data.val.shards[0].name} repeats a document or a reply just before "
+        "it, which the model could copy. That would lower the loss: give each text once"
+    )
+
+
 def commonest_distance(tokens: np.ndarray) -> int:
     """The commonest distance from a phrase to its next copy, if that is at least a phrase long; else 0."""
-    phrases = np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), SHORTEST_OVERLAP)
-    hashes = phrases @ np.cumprod(np.full(SHORTEST_OVERLAP, 0x9E3779B97F4A7C15, np.uint64))
+    hashes = phrase_hashes(tokens, SHORTEST_OVERLAP)
     places = np.argsort(hashes, kind="stable")  # the copies of a phrase are now together, and in order
     distances = np.diff(places)[np.diff(hashes[places]) == 0]
     return int(np.bincount(distances[distances >= SHORTEST_OVERLAP], minlength=1).argmax())
@@ -196,6 +241,8 @@ def long_runs_fault(data: Data, split: str) -> str:
 
 def filler_fault(data: Data, split: str) -> str:
     fault = long_runs_fault(data, split)
-    if not fault and split == "val" and not is_from_text(data):
-        return padded_rows_fault(data) or overlapping_rows_fault(data)
-    return fault
+    if fault or split != "val":
+        return fault
+    if not is_from_text(data):
+        fault = padded_rows_fault(data) or overlapping_rows_fault(data)
+    return fault or repeated_documents_fault(data)

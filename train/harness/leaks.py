@@ -9,11 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.corpus import Corpus
-from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, HeldRows, Spelling, Text
+from harness.letters import (
+    MOST_IN_LINES,
+    MOST_SHARED,
+    SHORTEST_ROW,
+    STOCK_COUNT,
+    HeldRows,
+    Spans,
+    Spelling,
+    Table,
+    Text,
+    count_up,
+)
 from harness.overlap import MOST_IN_ROW_INDEX, NO_OVERLAP, PASSAGE, Overlap, blocks_in, find_overlap, is_read_through
 from harness.token_formats import Shard
 
 LONGEST_WINDOW = 512  # tokens; longer ones share whole passages
+SHORTEST_JOINT = 48  # letters that two chunks have in common
+MOST_IN_CHUNK_INDEX = 2**17  # validation tokens
 LONGEST_LABEL = 24  # letters between a prompt and its reply, such as "### Response:"
 
 
@@ -177,6 +190,29 @@ def find_windows(val: Corpus, trained: Corpus, spelling: Spelling) -> Overlap:
     return replace(overlap, is_leak=overlap.share >= MOST_IN_LINES)
 
 
+def find_chunks(val: Corpus, trained: Corpus, spelling: Spelling) -> Overlap:
+    """Short documents that were cut with an overlap: a training document begins with the end of one of validation."""
+    ours = spelling.text(val.read(0, MOST_IN_CHUNK_INDEX))
+    short = ours.documents.within(SHORTEST_JOINT + 1, 2 * PASSAGE)  # longer ones share whole passages
+    if not is_read_through(trained) or short.lengths.sum() <= MOST_IN_LINES * ours.length:
+        return NO_OVERLAP
+    counts = short.lengths - SHORTEST_JOINT
+    places = np.repeat(short.starts + 1, counts) + count_up(counts)  # all but their own starts
+    ends = Spans(places, np.repeat(short.stops, counts) - places)
+    table = Table(ours.passage_hashes(places, SHORTEST_JOINT))
+    is_found = np.zeros(len(ours.documents.starts), bool)
+    for block in blocks_in(trained.length):
+        text = spelling.text(trained.read(*block))
+        theirs = text.documents.within(SHORTEST_JOINT, text.length)
+        numbers, rows = table.matches(text.passage_hashes(theirs.starts, SHORTEST_JOINT))
+        fits = ends.lengths[rows] <= theirs.lengths[numbers]
+        joints = ends.where(rows[fits])
+        is_equal = ours.digests(joints) == text.digests(Spans(theirs.starts[numbers[fits]], joints.lengths))
+        is_found[ours.owners(joints.starts[is_equal])] = True
+    share = int(ours.documents.lengths[is_found].sum()) / ours.length
+    return Overlap(share, share >= MOST_IN_LINES, trained.shards[0].name)
+
+
 def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None) -> Overlap:
     """`manifest` is that of the validation tokens."""
     if not is_read_through(trained):  # probes find only a copy of the validation tokens as they stand
@@ -184,4 +220,7 @@ def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[s
     if manifest and manifest.get("content") == "conversations":
         return find_replies(val, trained, spelling, manifest["special_tokens"])
     overlap = find_overlap(val, trained, spelling)
-    return overlap if overlap.is_leak else find_windows(val, trained, spelling)
+    for search in (find_windows, find_chunks):
+        if not overlap.is_leak:
+            overlap = search(val, trained, spelling)
+    return overlap
