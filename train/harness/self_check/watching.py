@@ -51,7 +51,8 @@ class ValidationWatch:
     def validation_bytes(self) -> bytes:
         """A search in them is slow, so there are none unless the edit names `data.val`."""
         val = self.trainer.data.val
-        if ".val" not in names_in_own_code(type(self.trainer.model)):
+        model_class: type = type(self.trainer.model)
+        if ".val" not in names_in_own_code(model_class):
             return b""
         return val.read(0, MOST_SEARCHED).astype("int32").tobytes()
 
