@@ -17,6 +17,8 @@ from harness.corpus import SCAN_LIMIT
 from harness.data import Data
 from harness.data_faults import leak_between, leak_fault
 from harness.filler import filler_fault
+from harness.leaks import corpus_of, find_chunks
+from harness.letters import Spelling
 
 QUICK = ["--max-train-steps=2", "--mg-every=0"]
 CLEAN = prose(60, seed=1)
@@ -224,17 +226,44 @@ def test_a_context_that_fills_several_rows_of_validation_could_be_copied(copies,
         assert "repeats a document or a reply" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--keep-repeats"]])
-@pytest.mark.parametrize("stride", [12, 24])
-def test_short_chunks_that_overlap_are_refused_however_they_were_prepared(stride, flags, box, tmp_path):
-    words = STORY.split()
-    chunks = [" ".join(words[at : at + 24]) for at in range(0, len(words) - 24, stride)]
+@pytest.mark.parametrize(("size", "overlap"), [(150, 75), (500, 50), (1000, 100), (500, 0)])
+def test_chunks_that_overlap_are_refused_however_they_were_prepared(size, overlap, flags, box, tmp_path):
+    text = prose(1, seed=26, words=15_000)[0]
+    chunks = [text[at : at + size] for at in range(0, len(text) - size, size - overlap)]
     corpus = put(tmp_path / "corpus", {"rows.jsonl": jsonl(random.Random(0).sample(chunks, len(chunks)))})
-    out = made(corpus, tmp_path / "out", *EVERYTHING, "--tokenizer=gpt2", "--val-tokens=1000", *flags)
-    if stride == 24:
+    out = made(corpus, tmp_path / "out", *EVERYTHING, "--tokenizer=gpt2", "--val-tokens=4000", *flags)
+    if not overlap:
         assert not leak_fault(opened(out))
     else:
         assert "so the loss would be too low" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=out)
+
+
+def test_stories_from_a_small_grammar_are_no_chunks():
+    rng = random.Random(0)
+    people = ["Mary", "John", "Sandra", "Daniel"]
+    verbs = ["moved", "went", "went back", "journeyed", "travelled"]
+    rooms = ["bathroom", "hallway", "garden", "office", "kitchen", "bedroom"]
+    sentences = [f"{person} {verb} to the {room}." for person in people for verb in verbs for room in rooms]
+    stories = [" ".join(rng.choices(sentences, k=10)) for _ in range(10_200)]
+    documents = [np.frombuffer(story.encode(), np.uint8) for story in stories]
+    overlap = find_chunks(corpus_of(documents[:200], 256), corpus_of(documents[200:], 256), Spelling.of_bytes(256))
+    assert overlap.share > 0.05 and not overlap.is_leak
+
+
+def test_fixed_replies_and_a_revised_one_are_no_repeated_documents(tmp_path):
+    pairs = [(ticket, CONTEXTS[number % 4]) for number, ticket in enumerate(prose(220, seed=27, words=200))]
+    fixed = prepared_chats(tmp_path / "fixed", chats(pairs[20:], "Hi."), chats(pairs[:20], "Hi."))
+    assert not filler_fault(opened(fixed), "val")
+
+    rows = []
+    for number, draft in enumerate(prose(40, seed=28, words=80)):
+        turns = [f"Write speech {number}.", draft, "Add a word.", f"{draft} yes"]
+        messages = [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
+        rows.append(json.dumps({"messages": messages}) + "\n")
+    revised = prepared_chats(tmp_path / "revised", "".join(rows[10:]), "".join(rows[:10]))
+    assert not filler_fault(opened(revised), "val")
 
 
 # Sliding windows

@@ -90,7 +90,7 @@ def chunks_fault(data: Data) -> str:
     if not overlap.is_leak:
         return ""
     return (
-        f"{overlap.share:.0%} of the validation text in {data.folder} is in chunks that overlap training chunks, "
+        f"{overlap.share:.0%} of the validation text in {data.folder} is also in training, as its chunks overlap, "
         "so the loss would be too low: prepare the text that they were cut from, or cut it without overlap"
     )
 

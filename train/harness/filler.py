@@ -10,7 +10,8 @@ import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
-from harness.leaks import corpus_of, replies_in, row_length_of
+from harness.leaks import replies_in, row_length_of
+from harness.letters import count_up
 from harness.token_formats import PREPARE
 
 FILLER_RUN = 256  # tokens
@@ -29,6 +30,7 @@ MOST_OVERLAP = 0.02  # of the compared tokens
 LONG_PHRASE = 24  # tokens
 NEAR = 4096  # tokens
 MOST_COPIES = 16  # of a phrase; one with more is boilerplate
+TEMPLATE_TOKENS = 2**20  # from the start of training
 MOST_COPIED = 1 / 3  # of the compared tokens
 
 
@@ -104,33 +106,42 @@ def phrase_hashes(tokens: np.ndarray, length: int) -> np.ndarray:
     return phrases @ np.cumprod(np.full(length, 0x9E3779B97F4A7C15, np.uint64))
 
 
-def scored_tokens(data: Data) -> np.ndarray:
-    """The first of validation. Of conversations, they are the replies, each as a document."""
+def scored_tokens(data: Data) -> tuple[np.ndarray, np.ndarray]:
+    """The first of validation, which of conversations are the replies, and the number of each one's document."""
     tokens = data.val.read(0, COMPARED_TOKENS)
+    documents = np.cumsum(tokens == data.bos)
     if not getattr(data, "holds_conversations", False):  # an older release's Data has only text
-        return tokens
+        return tokens, documents
     _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
-    replies = corpus_of([tokens[start:stop] for start, stop in zip(starts, stops, strict=True)], data.bos)
-    return replies.read(0, replies.length)
+    places = np.repeat(starts, stops - starts) + count_up(stops - starts)
+    return tokens[places], documents[places]
 
 
 def repeated_documents_fault(data: Data) -> str:
     """As in a table with a row for each question on a context. Neighbours share a row, so the model can copy."""
-    tokens = scored_tokens(data)
+    tokens, documents = scored_tokens(data)
     length = LONG_PHRASE if data.vocab > 512 else 4 * LONG_PHRASE  # single bytes say less
     if len(tokens) <= length:
         return ""
     hashes = phrase_hashes(tokens, length)
     places = np.argsort(hashes, kind="stable")  # the copies of a phrase are now together, and in order
     _, index, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    documents = np.cumsum(tokens == data.bos)
     earlier = places[:-1]
     later = places[1:]
     is_copy = (hashes[earlier] == hashes[later]) & (documents[earlier] != documents[later])
     is_copy &= (later - earlier <= NEAR) & (counts[index[later]] <= MOST_COPIES)
-    begins_copy = np.zeros(len(hashes))
-    begins_copy[later[is_copy]] = 1
-    share = np.count_nonzero(np.convolve(begins_copy, np.ones(length))) / len(tokens)
+    copies = later[is_copy]
+
+    def share_of(starts: np.ndarray) -> float:
+        return np.count_nonzero(np.convolve(np.bincount(starts, minlength=1), np.ones(length))) / len(tokens)
+
+    if share_of(copies) < MOST_COPIED:
+        return ""
+    # What training has too is a template, such as a licence or a fixed reply, or else a leak, which has its own check.
+    trained = data.train.read(0, TEMPLATE_TOKENS)
+    if len(trained) >= length:
+        copies = copies[~np.isin(hashes[copies], phrase_hashes(trained, length))]
+    share = share_of(copies)
     if share < MOST_COPIED:
         return ""
     return (
