@@ -25,7 +25,7 @@ import torch
 from harness.errors import UserError
 from harness.files import read_json, sha256_of, write_json
 from harness.helpers import helpers_of, imported_helpers
-from harness.origins import IS_BUNDLE, cache_folder, is_unedited, with_our_imports
+from harness.origins import IS_BUNDLE, bundle_path, cache_folder, is_unedited, with_our_imports
 from harness.ranks import World
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed, CheckUnavailable, side_by_side
@@ -35,10 +35,10 @@ from harness.self_check.resuming import check_resuming, train_unbroken
 from harness.self_check.scoring import check_scores
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
-from harness.source import files_of, runnable_file, source_digest, source_of
+from harness.source import files_of, names_in_own_code, runnable_file, source_digest, source_of
 
 SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
-SETTINGS_FILE = rb"""["']([\w./-]+\.(?:json|toml|ya?ml))["']"""
+SETTINGS_FILE = r'"([\w./-]+\.(json|toml|ya?ml))"'
 TORCHRUN_VARIABLES = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 
 
@@ -76,13 +76,16 @@ def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
     return Verdict("passed", notes=notes, depends_on_micro_batch=bool(parameter))
 
 
-def settings_files(source: bytes) -> dict[str, Path]:
-    """The files of settings that the code names, by those names. A job may find them in other folders."""
+def settings_files(trainer_class: Any) -> dict[str, Path]:
+    """The files of settings that the trainer names, by those names. Its run's own records are none."""
+    run = bundle_path().parent if IS_BUNDLE else None
+    folders = [folder for folder in map(Path, (os.getcwd(), *sys.path)) if folder != run]
     found = {}
-    for name in map(bytes.decode, set(re.findall(SETTINGS_FILE, source))):
-        places = (Path(folder, name) for folder in (".", *sys.path))
-        if path := next(filter(os.path.isfile, places), None):
-            found[name] = path
+    for string in names_in_own_code(trainer_class):
+        if name := re.fullmatch(SETTINGS_FILE, string):
+            places = (folder / name[1] for folder in folders)
+            if path := next(filter(os.path.isfile, places), None):
+                found[name[1]] = path
     return found
 
 
@@ -92,7 +95,7 @@ def verdict_file(trainer_class: Any, small: Any) -> Path:
     for name, value in asdict(small).items():
         flags[name] = (value > 0) - (value < 0) if isinstance(value, float) else value
     files = imported_helpers(files_of(trainer_class)[0]) | helpers_of(source_of(trainer_class), sys.path)
-    files |= settings_files(source_of(trainer_class))
+    files |= settings_files(trainer_class)
     helpers = {name: sha256_of(path) for name, path in files.items()}
     key = json.dumps([source_digest(trainer_class), helpers, flags | {"seed": 0}], sort_keys=True)
     return cache_folder() / "self_checks" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
