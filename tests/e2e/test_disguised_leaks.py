@@ -252,8 +252,9 @@ def test_stories_from_a_small_grammar_are_no_chunks():
     assert overlap.share > 0.05 and not overlap.is_leak
 
 
-def test_fixed_replies_and_a_revised_one_are_no_repeated_documents(tmp_path):
-    pairs = [(ticket, CONTEXTS[number % 4]) for number, ticket in enumerate(prose(220, seed=27, words=200))]
+@pytest.mark.parametrize("letters", [70, 400])
+def test_fixed_replies_and_a_revised_one_are_no_repeated_documents(letters, tmp_path):
+    pairs = [(ticket, CONTEXTS[number % 4][:letters]) for number, ticket in enumerate(prose(220, seed=27, words=200))]
     fixed = prepared_chats(tmp_path / "fixed", chats(pairs[20:], "Hi."), chats(pairs[:20], "Hi."))
     assert not filler_fault(opened(fixed), "val")
 

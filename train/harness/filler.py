@@ -130,6 +130,7 @@ def repeated_documents_fault(data: Data) -> str:
     later = places[1:]
     is_copy = (hashes[earlier] == hashes[later]) & (documents[earlier] != documents[later])
     is_copy &= (later - earlier <= NEAR) & (counts[index[later]] <= MOST_COPIES)
+    is_copy &= documents[later] == documents[later + length - 1]  # short ones may follow each other alike by chance
     copies = later[is_copy]
 
     def share_of(starts: np.ndarray) -> float:
