@@ -18,6 +18,7 @@ from harness.errors import UserError
 from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
 from harness.leaks import find_chunks, find_leak, joined
+from harness.letters import Spelling
 from harness.mixtures import extra_places, is_trained_on
 from harness.overlap import Overlap, is_read_through, spelling_for
 from harness.saved_files import has_saved
@@ -77,16 +78,18 @@ def stored_tokenizer(data: Data) -> bytes | None:
     return file.read(0, file.size)
 
 
+def spelling_of(data: Data) -> Spelling:
+    return spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
+
+
 def validation_in(data: Data, trained: Corpus) -> Overlap:
     """`trained` holds tokens of the same tokenizer."""
-    spelling = spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
-    return find_leak(data.val, trained, spelling, manifests_of(data)[-1])
+    return find_leak(data.val, trained, spelling_of(data), manifests_of(data)[-1])
 
 
 def chunks_fault(data: Data) -> str:
     """prepare_data compares passages, and such chunks may share less than one."""
-    spelling = spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
-    overlap = find_chunks(data.val, data.train, spelling)
+    overlap = find_chunks(data.val, data.train, spelling_of(data))
     if not overlap.is_leak:
         return ""
     return (

@@ -106,6 +106,13 @@ def phrase_hashes(tokens: np.ndarray, length: int) -> np.ndarray:
     return phrases @ np.cumprod(np.full(length, 0x9E3779B97F4A7C15, np.uint64))
 
 
+def successive_copies(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The place of each phrase that occurs again, and that of its next copy."""
+    places = np.argsort(hashes, kind="stable")  # the copies of a phrase are now together, and in order
+    is_same = np.diff(hashes[places]) == 0
+    return places[:-1][is_same], places[1:][is_same]
+
+
 def scored_tokens(data: Data) -> tuple[np.ndarray, np.ndarray]:
     """The first of validation, which of conversations are the replies, and the number of each one's document."""
     tokens = data.val.read(0, COMPARED_TOKENS)
@@ -124,11 +131,9 @@ def repeated_documents_fault(data: Data) -> str:
     if len(tokens) <= length:
         return ""
     hashes = phrase_hashes(tokens, length)
-    places = np.argsort(hashes, kind="stable")  # the copies of a phrase are now together, and in order
+    earlier, later = successive_copies(hashes)
     _, index, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    earlier = places[:-1]
-    later = places[1:]
-    is_copy = (hashes[earlier] == hashes[later]) & (documents[earlier] != documents[later])
+    is_copy = documents[earlier] != documents[later]
     is_copy &= (later - earlier <= NEAR) & (counts[index[later]] <= MOST_COPIES)
     is_copy &= documents[later] == documents[later + length - 1]  # short ones may follow each other alike by chance
     copies = later[is_copy]
@@ -153,9 +158,8 @@ def repeated_documents_fault(data: Data) -> str:
 
 def commonest_distance(tokens: np.ndarray) -> int:
     """The commonest distance from a phrase to its next copy, if that is at least a phrase long; else 0."""
-    hashes = phrase_hashes(tokens, SHORTEST_OVERLAP)
-    places = np.argsort(hashes, kind="stable")  # the copies of a phrase are now together, and in order
-    distances = np.diff(places)[np.diff(hashes[places]) == 0]
+    earlier, later = successive_copies(phrase_hashes(tokens, SHORTEST_OVERLAP))
+    distances = later - earlier
     return int(np.bincount(distances[distances >= SHORTEST_OVERLAP], minlength=1).argmax())
 
 

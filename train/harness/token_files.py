@@ -13,7 +13,7 @@ from harness.splits import SPLITS
 from harness.token_formats import PREPARE, File, LocalFile
 
 SUFFIXES = (".bin", ".ds", ".idx", ".npy", ".pt")
-# Arrays that trainers keep beside their tokens: the index maps of GPT-NeoX and Megatron, offsets and loss masks.
+# Arrays that trainers keep beside their tokens: GPT-NeoX's and Megatron's index maps, offsets, masks and positions.
 NOT_TOKENS = (
     r"indexmap|([-_.](idx|index|indices|offsets|lengths|lens|masks?|doc_starts)"
     r"|(position|segment|token_type)_ids)\.(npy|bin|pt)$"
