@@ -10,12 +10,14 @@ import pytest
 from support import ROOT, SMALL, Box, history, metrics
 from support.token_sets import random_documents, write_set
 
+from harness.trained_on import training_record
 from launch.backends.ssh import host_data
 from launch.plan import ExtraSet, Stage, TrainingData
 from launch.record import load
 from launch.runs.inputs import inputs_of
 
 QUICK = [*SMALL, "--max-train-steps=10", "--mg-every=0", "--swa-epochs=0", "--device=cpu"]
+LEAK = "also in the training tokens of another set"
 
 
 def documented(command):
@@ -51,6 +53,32 @@ def test_the_guides_run_and_its_fork_are_summarised_verified_and_compared(box, c
     compared = command("compare", "mixed", "decay")
     assert "not comparable" not in compared and "0.4:0.3:0.3" in compared
     assert len(re.findall(r"last val_loss on code", compared)) == 2
+
+
+@pytest.fixture
+def with_a_leaking_set(box):
+    """The flags of a run with a second set, whose training text is the first one's validation text."""
+    write_set(box.folder / "data/leaking", random_documents(30, 9) * 3, random_documents(30, 20))
+    return ["--extra-data=data/leaking", *QUICK]
+
+
+@pytest.mark.slow
+def test_a_fork_may_keep_a_leaking_set_at_weight_0(box, command, with_a_leaking_set):
+    box("train", "--", *with_a_leaking_set, "--data-weights=1:0", RUN_NAME="trunk")
+    assert LEAK in box.refuses("fork", "trunk", "--", "--decay-weights=1:1", RECIPE=None)
+    box("fork", "trunk", "--", "--max-train-steps=12", RUN_NAME="longer", RECIPE=None)
+    command("verify", "longer")
+    assert len(training_record(box.runs / "longer")) == 1  # by which `eval` and a fine-tuning go
+
+
+@pytest.mark.slow
+def test_a_fork_cannot_drop_a_leaking_set_that_an_ancestor_trained_on(box, with_a_leaking_set):
+    box("train", "--", *with_a_leaking_set, "--data-weights=1:1", "--allow-bad-data", RUN_NAME="trunk")
+    dropped = ["--data-weights=1:0", "--max-train-steps=14"]
+    assert LEAK in box.refuses("fork", "trunk", "--", *dropped, "--no-allow-bad-data", RECIPE=None)
+    box("fork", "trunk", "--", *dropped, RUN_NAME="child", RECIPE=None)
+    assert len(training_record(box.runs / "child")) == 2
+    assert LEAK in box.refuses("fork", "child", "--", "--max-train-steps=18", "--no-allow-bad-data", RECIPE=None)
 
 
 @pytest.mark.slow

@@ -210,6 +210,21 @@ def test_a_set_with_weight_0_is_not_taken_for_training_text(sets, tmp_path):
         assert find_training_text(SavedModel.open(run), data, [], []).verdict == verdict
 
 
+def test_a_fork_of_a_queued_run_goes_by_its_plans_and_the_job_looks_again(sets, tmp_path, monkeypatch):
+    has_ours = write_set(tmp_path / "has_ours", documents_of("web", 40, 1) * 9, documents_of("code", 40, 1))
+
+    def admit_fork_of(**settings):
+        planned = {"extra_data": str(has_ours), "data_weights": [1, 0]} | settings
+        (tmp_path / "planned.json").write_text(json.dumps({"configs": {"": planned}}))
+        admit_data(*mixture(sets, "--data-weights=1:0", f"--fork-from={tmp_path}", extra=[has_ours]))
+
+    admit_fork_of()
+    monkeypatch.setenv("SLOWRUN_DATA_SHA256", "as in a job")
+    for settings in ({"decay_weights": [1, 1]}, {"fork_from": "a run of which nothing is known"}):
+        with pytest.raises(UserError, match="also in the training tokens of another set"):
+            admit_fork_of(**settings)
+
+
 def test_small_leaks_of_several_sets_add_up(tmp_path):
     val = np.random.default_rng(5).integers(33, 65, size=(100, 600)).tolist()
     write_set(tmp_path / "web", documents_of("web", 300), val)

@@ -17,9 +17,10 @@ from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
+from harness.forks import sets_before_fork
 from harness.leaks import find_chunks, find_leak, joined
 from harness.letters import Spelling
-from harness.mixtures import extra_places, is_trained_on
+from harness.mixtures import extra_places, sets_with_weight
 from harness.overlap import Overlap, is_read_through, spelling_for
 from harness.saved_files import has_saved
 from harness.splits import by_split, split_of
@@ -115,6 +116,11 @@ def sets_of(cfg: Any, data: Data) -> list[Data]:
     return [data, *data.extra] if extra_places(cfg) else [data]
 
 
+def trained_numbers(cfg: Any) -> set[int]:
+    """Of the sets that the run's model is trained on, before a fork or after it."""
+    return sets_with_weight(vars(cfg)) | sets_before_fork(cfg)
+
+
 def leak_between(validated: Data, trained: Data) -> str:
     """Two sets of a mixture were prepared apart, so nothing has kept one's validation text out of the other."""
     overlap = validation_in(validated, trained.train)
@@ -174,7 +180,8 @@ def is_this_set(data: Data, trained: TrainedSet) -> bool:
 def leak_in_sum(cfg: Any, data: Data, behind: list[TrainedSet]) -> str:
     """Several sets may each have a little of the validation text. `behind` are those of the run's sources."""
     sets = sets_of(cfg, data)
-    mixed = [each for number, each in enumerate(sets) if is_trained_on(number, vars(cfg))]
+    numbers = trained_numbers(cfg)
+    mixed = [each for number, each in enumerate(sets) if number in numbers]
     for validated in sets:
         others = [each.train for each in mixed if each is not validated]
         others += [trained.tokens for trained in behind if trained.tokens and not is_this_set(validated, trained)]
@@ -263,8 +270,9 @@ def faults_of(cfg: Any, data: Data) -> list[str]:
             found.append(filler_fault(each, "train"))
             found.append(filler_fault(each, "val"))
             found.append(leak_fault(each))
+    numbers = trained_numbers(cfg)
     for validated, trained in itertools.permutations(range(len(sets)), 2):
-        if is_trained_on(trained, vars(cfg)):
+        if trained in numbers:
             found.append(leak_between(sets[validated], sets[trained]))
     found.append(inherited_leak(cfg, data) if "starts_from" in vars(data) else leak_in_sum(cfg, data, []))
     faults = [fault for fault in found if fault]
@@ -297,10 +305,13 @@ def admit_data(cfg: Any, data: Data) -> None:
     has_begun = has_saved(folder)
     may_go_on = has_begun or getattr(cfg, "allow_bad_data", False)
     recorded = read_json(folder / "config.json").get("data", {}) if has_begun else {}
+    before_fork = sets_before_fork(cfg)
+    # The submission may have known only the plans of a fork's parent, and so have passed over a set of weight 0.
+    has_dropped_a_set = bool(before_fork - sets_with_weight(vars(cfg)))
     if recorded.get("checked"):
         faults = recorded["warnings"]
         data.facts |= {fact: recorded[fact] for fact in ("assumed_unseen", "sampled_sources") if fact in recorded}
-    elif os.environ.get("SLOWRUN_DATA_SHA256") and not may_go_on:
+    elif os.environ.get("SLOWRUN_DATA_SHA256") and not may_go_on and not has_dropped_a_set:
         # These very tokens were admitted at submission, but the run that this starts from may have been queued then.
         leak = inherited_leak(cfg, data)
         faults = [leak] if leak else []
@@ -308,5 +319,7 @@ def admit_data(cfg: Any, data: Data) -> None:
         faults = faults_of(cfg, data)
     if faults and not may_go_on:
         raise UserError(faults[0])
+    if before_fork:
+        data.facts["sets_before_fork"] = sorted(before_fork)
     data.warnings = faults
     data.facts |= {"warnings": faults, "checked": True}

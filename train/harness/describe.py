@@ -30,7 +30,7 @@ from harness.checkpoints import Checkpoints
 from harness.codec import TokenizerUnavailable, load_codec, printable
 from harness.config import fit_to_vocabulary, flag, held_out_rows, means_one_epoch, narrower_configs, overridden
 from harness.data import Data
-from harness.data_faults import admit_data, only_for_fine_tuning
+from harness.data_faults import admit_data, only_for_fine_tuning, trained_numbers
 from harness.engine import model_notes
 from harness.errors import MissingData, UserError
 from harness.flags import parse_config
@@ -40,7 +40,7 @@ from harness.kept_checkpoints import steps_to_keep
 from harness.kernel_choice import choose_kernels
 from harness.memory import USABLE_MEMORY, checkpoint_bytes, cpu_memory, fit_memory, memory_need
 from harness.micro_batches import micro_batch_plan
-from harness.mixtures import WITHOUT_A_MIXTURE, Mix, Stretch, extra_places, is_trained_on, one_set, shares_of, spelled
+from harness.mixtures import WITHOUT_A_MIXTURE, Mix, Stretch, extra_places, one_set, shares_of, spelled
 from harness.model import shapes_only
 from harness.origins import explain_in_one_line
 from harness.outputs import check_outputs
@@ -93,9 +93,9 @@ def open_data(program: Program, cfg: Any, opened: dict[Any, Data]) -> Data:
     places = (cfg.input_bin, cfg.input_val_bin, spelled(extra_places(cfg)))
     row_length = cfg.seq_len if any(held_out) else None  # it matters only where something is held out
     # The data keeps its faults, and those depend on all that the run's weights are trained on.
-    trained = [is_trained_on(number, vars(cfg)) for number in range(1 + len(extra_places(cfg)))]
+    trained = frozenset(trained_numbers(cfg))
     start = [getattr(cfg, name, None) for name in ("init_from", "init_data", "assume_unseen", "fork_from")]
-    key = (*places, *named, cfg.vocab_size, cfg.eval_tokens, held_out, row_length, *trained, *start)
+    key = (*places, *named, cfg.vocab_size, cfg.eval_tokens, held_out, row_length, trained, *start)
     if key not in opened:
         opened[key] = program.open_data(cfg)
     return opened[key]

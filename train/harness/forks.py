@@ -19,6 +19,7 @@ from harness.config import flag
 from harness.errors import UserError
 from harness.files import as_json, read_json, sha256_of
 from harness.kept_checkpoints import step_before_decay, step_of, why_kept
+from harness.mixtures import extra_places, recorded_before_fork, saved_stretch, sets_trained_on
 from harness.model import shapes_only
 from harness.older_formats import VERSION_1_SETTINGS, settings_then, with_present_names
 from harness.parameters import named_state
@@ -244,6 +245,31 @@ def intact_header(checkpoint: Path) -> dict[str, Any]:
     if not state.is_file() or sha256_of(state) != read_json(checkpoint / "checkpoint.json").get("sha256"):
         raise UserError(f"{checkpoint} is damaged: restore it, or fork another step")
     return read_header(state)[0]
+
+
+def settled_checkpoint(parent: Parent, wanted: int) -> Path | None:
+    """The one that a fork will start from. None if the parent has yet to write it, or may yet write a later one."""
+    found = parent.checkpoints()
+    if wanted or not found:
+        return found.get(wanted)
+    is_completed = read_json(parent.folder / "metrics.json").get("status") == "completed"
+    return found[choose_step(parent, 0)] if is_completed else None
+
+
+def sets_before_fork(cfg: Any) -> set[int]:
+    """The sets of a mixture that a fork's ancestors took rows of, by number. Where in doubt, a set counts."""
+    if not extra_places(cfg) or not cfg.fork_from:
+        return set()
+    folder = Path(cfg.run_dir)
+    saved = read_json(folder / "config.json") if has_saved(folder) else {}
+    if saved:  # it has begun, and its parent may have been deleted
+        return recorded_before_fork(saved)
+    parent = Parent.read(cfg.fork_from)
+    checkpoint = settled_checkpoint(parent, cfg.fork_step)
+    if not checkpoint:
+        return sets_trained_on(parent.saved)
+    # A checkpoint counts each set's rows from the first step on, through every fork.
+    return saved_stretch(intact_header(checkpoint).get("loader", {})).sets_used()
 
 
 def last_change(lineage: Sequence[dict[str, Any]]) -> int:

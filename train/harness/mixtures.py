@@ -84,13 +84,24 @@ def check_weights(cfg: Any) -> None:
             raise UserError(f"{flag(name)} are all 0: give at least one set a weight")
 
 
-def is_trained_on(number: int, settings: Mapping[str, Any]) -> bool:
-    """Whether a run takes rows of one of its sets, of which 0 is the first. A fork's parent may have taken any."""
-    if settings.get("fork_from"):
-        return True
-    first_weights = settings.get("data_weights") or [1]
-    stages = (first_weights, settings.get("decay_weights") or [])
-    return any(number < len(weights) and weights[number] > 0 for weights in stages)
+def sets_with_weight(settings: Mapping[str, Any]) -> set[int]:
+    """The sets that a run's own steps take rows of, by number. 0 is the first."""
+    stages = (settings.get("data_weights") or [1], settings.get("decay_weights") or [])
+    return {number for weights in stages for number, weight in enumerate(weights) if weight > 0}
+
+
+def recorded_before_fork(saved: Mapping[str, Any]) -> set[int]:
+    """The sets that a run's ancestors took rows of, by its config.json. If that does not say, it may have been any."""
+    settings = saved["config"]
+    if not settings.get("fork_from"):
+        return set()
+    count = len(settings.get("data_weights") or settings.get("decay_weights") or [1])
+    return set(saved.get("data", {}).get("sets_before_fork", range(count)))
+
+
+def sets_trained_on(saved: Mapping[str, Any]) -> set[int]:
+    """The sets that a run or its ancestors take rows of, by its config.json. A resume cannot change the weights."""
+    return sets_with_weight(saved["config"]) | recorded_before_fork(saved)
 
 
 def shares_of(weights: list[float]) -> list[Fraction]:
@@ -125,6 +136,10 @@ class Stretch(NamedTuple):
         """A fork may add sets, of which nothing was taken."""
         padding = [0] * (count - len(self.weights))
         return Stretch(self.first_step, [*self.weights, *padding], [*self.taken, *padding])
+
+    def sets_used(self) -> set[int]:
+        """Those that have given rows, in it or before it."""
+        return {number for number, weight in enumerate(self.weights) if weight or self.taken[number]}
 
 
 FIRST_SET_ALONE = Stretch(0, [1], [0])

@@ -13,7 +13,7 @@ from harness.corpus import Corpus
 from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
-from harness.mixtures import WITHOUT_A_MIXTURE, is_trained_on, parse_places
+from harness.mixtures import WITHOUT_A_MIXTURE, parse_places, sets_trained_on
 from harness.token_files import absolute
 from harness.vocabulary import same_tokens
 
@@ -90,7 +90,8 @@ def training_record(run: Path) -> list[dict[str, Any]]:
     record = [entry(places_of_data(run, saved), own["input_val_bin"], facts["surveys"], facts.get("manifest"))]
     for extra, surveys in zip(facts.get("extra", []), facts["surveys"].get("extra", []), strict=True):
         record.append(entry(places_of_extra_set(run, saved, extra["name"]), "", surveys, extra["manifest"]))
-    return [recorded for number, recorded in enumerate(record) if is_trained_on(number, saved["config"])]
+    trained = sets_trained_on(saved)
+    return [recorded for number, recorded in enumerate(record) if number in trained]
 
 
 def with_places(lineage: list[dict[str, Any]], places: list[str]) -> list[dict[str, Any]]:
