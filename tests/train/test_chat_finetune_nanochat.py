@@ -85,7 +85,7 @@ def test_conversations_of_a_larger_tokenizer_are_refused_with_the_one_to_use(sou
     flags = [f"--init-from={source}", f"--input-bin={chats}", f"--run-dir={tmp_path / 'run'}"]
     advice = r"holds gpt2 tokens \(50265\): prepare it .* TOKENIZER=bytes"
     with fine_tuning_of(*flags) as (module, program, cfg), pytest.raises(module.UserError, match=advice):
-        program.open_data(cfg)
+        program.check_data(cfg, program.open_data(cfg))
 
 
 def test_the_preview_of_conversations_says_who_speaks(tmp_path):

@@ -3,26 +3,30 @@
 import json
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import history, metrics, train
+from support import SMALL, history, metrics, train
 from support.saved_models import SMALL_NANOCHAT
 from support.token_sets import open_set, random_documents, write_conversations, write_set
 from support.trained import SHORT, run_here, train_here
 from support.trainers import world_for
 
+import train_gpt as gpt
 import train_nanochat
 from evaluation.training_text import find_training_text
-from harness import packing
+from harness import data_faults, packing
 from harness.batches import Loader
 from harness.data_faults import Start, admit_data, note_start
+from harness.describe import describe
 from harness.errors import UserError
 from harness.flags import parse_config
 from harness.mixtures import divide_rows
+from harness.program import Program
 from harness.records import refuse_changes
 from inference.saved_model import SavedModel
 
@@ -223,6 +227,24 @@ def test_a_fork_of_a_queued_run_goes_by_its_plans_and_the_job_looks_again(sets, 
     for settings in ({"decay_weights": [1, 1]}, {"fork_from": "a run of which nothing is known"}):
         with pytest.raises(UserError, match="also in the training tokens of another set"):
             admit_fork_of(**settings)
+
+
+def test_the_points_of_a_sweep_share_their_searches_and_not_their_faults(sets, tmp_path, monkeypatch):
+    has_ours = write_set(tmp_path / "has_ours", documents_of("web", 40, 1) * 9, documents_of("code", 40, 1))
+    find_leak = Mock(wraps=data_faults.find_leak)
+    monkeypatch.setattr(data_faults, "find_leak", find_leak)
+    opened = {}
+
+    def warnings_with(*flags):
+        places = [f"--input-bin={sets / 'web'}", f"--extra-data={has_ours}"]
+        given = [*SMALL, *places, "--allow-bad-data", *flags]
+        return describe(Program(gpt.Trainer), given, {}, opened)["warnings"]
+
+    assert not warnings_with("--data-weights=1:0")
+    assert warnings_with("--data-weights=1:1")
+    assert not warnings_with("--data-weights=1:0", "--seed=7")
+    assert len(opened) == 1
+    assert find_leak.call_count == 4  # each set's validation tokens in each set's training tokens
 
 
 def test_small_leaks_of_several_sets_add_up(tmp_path):

@@ -23,6 +23,7 @@ from harness.letters import Spelling
 from harness.mixtures import extra_places, sets_with_weight
 from harness.overlap import Overlap, is_read_through, spelling_for
 from harness.saved_files import has_saved
+from harness.shared_data import results_of, shared
 from harness.splits import by_split, split_of
 from harness.token_formats import PREPARE
 from harness.trained_on import TrainedSet, may_reach_into_training, places_in, trained_sets
@@ -83,9 +84,11 @@ def spelling_of(data: Data) -> Spelling:
     return spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
 
 
-def validation_in(data: Data, trained: Corpus) -> Overlap:
-    """`trained` holds tokens of the same tokenizer."""
-    return find_leak(data.val, trained, spelling_of(data), manifests_of(data)[-1])
+@shared
+def validation_in(data: Data, *trained: Corpus) -> Overlap:
+    """`trained` hold tokens of the same tokenizer, and are searched as one."""
+    whole = joined(trained) if len(trained) > 1 else trained[0]
+    return find_leak(data.val, whole, spelling_of(data), manifests_of(data)[-1])
 
 
 def chunks_fault(data: Data) -> str:
@@ -110,6 +113,20 @@ def leak_fault(data: Data) -> str:
         f"{overlap.share:.0%} of the validation text ({where}) is also in the training tokens ({overlap.file}), "
         f"so the loss would be too low: keep the two apart, or make the data again from its text with: {PREPARE}"
     )
+
+
+@shared
+def faults_within(data: Data, has_named_validation: bool) -> list[str]:
+    """Those that one set has by itself."""
+    if data.facts["official"]:
+        return []
+    found = [unmarked_file(data)]
+    if not has_named_validation:  # otherwise the user has said which files are which
+        found.append(held_out_file(data))
+    found.append(filler_fault(data, "train"))
+    found.append(filler_fault(data, "val"))
+    found.append(leak_fault(data))
+    return [fault for fault in found if fault]
 
 
 def sets_of(cfg: Any, data: Data) -> list[Data]:
@@ -156,6 +173,15 @@ def sets_behind(cfg: Any, start: Start) -> Iterator[tuple[str, TrainedSet]]:
             yield source["run"], trained
 
 
+def shared_sets_behind(cfg: Any, data: Data, start: Start) -> list[tuple[str, TrainedSet]]:
+    """Finding them reads their tokens. The runs that share `data` would open them alike, as they did that."""
+    results = results_of(data)
+    key = (repr(start), *named_places(cfg))
+    if key not in results:
+        results[key] = list(sets_behind(cfg, start))
+    return results[key]
+
+
 def cannot_compare(cfg: Any, source: str, trained: TrainedSet) -> str:
     """`source` is the name of the run that was trained on that set."""
     assume = "If you are sure that it never saw the validation text, add --assume-unseen"
@@ -187,7 +213,7 @@ def leak_in_sum(cfg: Any, data: Data, behind: list[TrainedSet]) -> str:
         others += [trained.tokens for trained in behind if trained.tokens and not is_this_set(validated, trained)]
         if len(others) < 2:
             continue
-        overlap = validation_in(validated, joined(others))
+        overlap = validation_in(validated, *others)
         if overlap.is_leak:
             return (
                 f"{overlap.share:.0%} of the validation text of {validated.folder} is in the other sets that the model "
@@ -230,7 +256,7 @@ def inherited_leak(cfg: Any, data: Data) -> str:
     start = vars(data).get("starts_from")
     if not start:
         return ""
-    behind = list(sets_behind(cfg, start))
+    behind = shared_sets_behind(cfg, data, start)
     for source, trained in behind:
         for its_data in sets_of(cfg, data):
             fault = leak_from_source(its_data, source, trained)
@@ -257,27 +283,17 @@ def refuse_lost_tokens(cfg: Any, start: Start) -> None:
 
 
 def faults_of(cfg: Any, data: Data) -> list[str]:
-    """Every fault of the data. They are cached on it, as the points of a sweep share it."""
-    if "faults" in vars(data):
-        return vars(data)["faults"]
+    """Every fault that the data has for this run."""
     found = []
     sets = sets_of(cfg, data)
     for each in sets:
-        if not each.facts["official"]:
-            found.append(unmarked_file(each))
-            if not cfg.input_val_bin:  # otherwise the user has said which files are which
-                found.append(held_out_file(each))
-            found.append(filler_fault(each, "train"))
-            found.append(filler_fault(each, "val"))
-            found.append(leak_fault(each))
+        found += faults_within(each, bool(cfg.input_val_bin))
     numbers = trained_numbers(cfg)
     for validated, trained in itertools.permutations(range(len(sets)), 2):
         if trained in numbers:
             found.append(leak_between(sets[validated], sets[trained]))
     found.append(inherited_leak(cfg, data) if "starts_from" in vars(data) else leak_in_sum(cfg, data, []))
-    faults = [fault for fault in found if fault]
-    vars(data)["faults"] = faults
-    return faults
+    return [fault for fault in found if fault]
 
 
 def holds_conversations(data: Data) -> bool:

@@ -30,7 +30,7 @@ from harness.checkpoints import Checkpoints
 from harness.codec import TokenizerUnavailable, load_codec, printable
 from harness.config import fit_to_vocabulary, flag, held_out_rows, means_one_epoch, narrower_configs, overridden
 from harness.data import Data
-from harness.data_faults import admit_data, only_for_fine_tuning, trained_numbers
+from harness.data_faults import admit_data, only_for_fine_tuning
 from harness.engine import model_notes
 from harness.errors import MissingData, UserError
 from harness.flags import parse_config
@@ -48,6 +48,7 @@ from harness.parameters import count_parameters, named_state
 from harness.program import Json, Program
 from harness.records import refuse_changes
 from harness.self_check.verdicts import self_check_standing
+from harness.shared_data import copy_for_a_run
 from harness.token_files import absolute
 from harness.tuner import tunes
 
@@ -87,18 +88,18 @@ def micro_batch(model: Any, ranks: int, memory_gb: float, extra: int) -> tuple[i
 
 
 def open_data(program: Program, cfg: Any, opened: dict[Any, Data]) -> Data:
-    """Opening reads every token, so the variants of a sweep share what they can."""
+    """Opening reads every token, so the variants of a sweep that would open the same files alike share them."""
     held_out = (program.held_out_tokens(cfg), held_out_rows(cfg))
     named = [getattr(cfg, name, None) for name in ("tokenizer", "bos_id")]  # a copy from before the harness has neither
     places = (cfg.input_bin, cfg.input_val_bin, spelled(extra_places(cfg)))
     row_length = cfg.seq_len if any(held_out) else None  # it matters only where something is held out
-    # The data keeps its faults, and those depend on all that the run's weights are trained on.
-    trained = frozenset(trained_numbers(cfg))
-    start = [getattr(cfg, name, None) for name in ("init_from", "init_data", "assume_unseen", "fork_from")]
-    key = (*places, *named, cfg.vocab_size, cfg.eval_tokens, held_out, row_length, trained, *start)
+    parent = getattr(cfg, "fork_from", None)  # a fork takes its vocabulary from there
+    key = (*places, *named, cfg.vocab_size, parent, cfg.eval_tokens, held_out, row_length)
     if key not in opened:
         opened[key] = program.open_data(cfg)
-    return opened[key]
+    data = copy_for_a_run(opened[key])
+    program.check_data(cfg, data)
+    return data
 
 
 def with_speakers(ids: list[int], decode: Callable[[list[int]], str], special_tokens: dict[str, int]) -> str:

@@ -34,7 +34,11 @@ class Program:
         return cfg
 
     def open_data(self, cfg: Any) -> Data:
+        """The points of a sweep may share the result, so what concerns one run belongs in `check_data`."""
         return Data(cfg)
+
+    def check_data(self, cfg: Any, data: Data) -> None:
+        """Refuse data that does not suit this run, and note on it what the run starts from."""
 
     def held_out_tokens(self, cfg: Any) -> int:
         """The most that `open_data` takes out of the training data, beside the config's own held-out rows."""

@@ -268,7 +268,7 @@ class FineTuning(Program):
 
     def open_data(self, cfg: FineTuneConfig) -> Data:
         try:
-            data = super().open_data(cfg)
+            return super().open_data(cfg)
         except MissingData:
             if not has_saved(Path(cfg.run_dir)):
                 refuse_lost_tokens(cfg, start_of(self.source))
@@ -280,8 +280,9 @@ class FineTuning(Program):
             if error.vocab:
                 check_tokens(self.source, error.tokenizer, error.vocab, room=CHAT_TOKENS)
             raise
+
+    def check_data(self, cfg: FineTuneConfig, data: Data) -> None:
         check_data(cfg, self.source, data)
-        return data
 
     def data_to_expect(self) -> Json:
         return super().data_to_expect() | {"vocab": self.source.about["vocab"]}
