@@ -13,12 +13,13 @@ from support.trained import train_here
 
 import train_gpt as gpt
 from data_prep.tokenizers import builtin
+from harness.corpora import corpus_of
 from harness.corpus import SCAN_LIMIT
 from harness.data import Data
 from harness.data_faults import leak_between, leak_fault
 from harness.filler import filler_fault
-from harness.leaks import corpus_of, find_chunks
 from harness.letters import Spelling
+from harness.window_leaks import find_chunks
 
 QUICK = ["--max-train-steps=2", "--mg-every=0"]
 CLEAN = prose(60, seed=1)

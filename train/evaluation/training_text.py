@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.corpora import corpus_of, joined
 from harness.corpus import Corpus
 from harness.data import Data
-from harness.leaks import corpus_of, find_leak, joined
+from harness.leaks import find_leak
 from harness.overlap import spelling_for
 from harness.trained_on import may_reach_into_training, trained_sets
 from inference.saved_model import SavedModel

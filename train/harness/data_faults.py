@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.corpora import joined
 from harness.corpus import Corpus
 from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
 from harness.forks import sets_before_fork
-from harness.leaks import find_chunks, find_leak, joined
+from harness.leaks import find_leak
 from harness.letters import Spelling
 from harness.mixtures import extra_places, sets_with_weight
 from harness.overlap import Overlap, is_read_through, spelling_for
@@ -27,6 +28,7 @@ from harness.shared_data import results_of, shared
 from harness.splits import by_split, split_of
 from harness.token_formats import PREPARE
 from harness.trained_on import TrainedSet, may_reach_into_training, places_in, trained_sets
+from harness.window_leaks import find_chunks
 
 
 def is_named_for_training(name: str) -> bool:

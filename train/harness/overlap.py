@@ -65,6 +65,13 @@ def blocks_in(length: int) -> list[Block]:
     return [(at, min(at + READ_AT_ONCE, length) + MARGIN) for at in range(0, length, READ_AT_ONCE)]
 
 
+def true_runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of True starts, and where it has ended."""
+    padded = np.concatenate([[False], mask, [False]])  # so the changes come in pairs
+    changes = np.flatnonzero(padded[1:] != padded[:-1])
+    return changes[0::2], changes[1::2]
+
+
 class MarksInText(NamedTuple):
     places: np.ndarray  # (finds,) in the text
     marks: np.ndarray  # (finds,) indices among the distinct marks
@@ -115,11 +122,9 @@ class Marks:
 
     def has_found_a_slice(self) -> bool:
         """Whether several documents were found one after another, as when two cuts of one text differ a little."""
-        is_found = np.concatenate([[False], self.is_found[self.index_at_place], [False]])
-        # With False at both ends, the changes come in pairs: where a run of found marks starts, and where it has ended.
-        changes = np.flatnonzero(is_found[1:] != is_found[:-1])
-        starts = self.places[changes[0::2]]
-        stops = self.places[changes[1::2] - 1]
+        first_marks, beyond = true_runs(self.is_found[self.index_at_place])
+        starts = self.places[first_marks]
+        stops = self.places[beyond - 1]
         documents = np.searchsorted(self.document_starts, stops) - np.searchsorted(self.document_starts, starts)
         is_long = stops - starts >= LEAST_SLICE * self.letters
         return bool(np.any(is_long & (documents >= LEAST_SLICE_DOCUMENTS)))

@@ -1,0 +1,119 @@
+"""Whether the replies of validation conversations were trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.corpora import corpus_of
+from harness.corpus import Corpus
+from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, HeldRows, Spelling, Text
+from harness.overlap import MOST_IN_ROW_INDEX, PASSAGE, Overlap, blocks_in, find_overlap
+
+LONGEST_LABEL = 24  # letters between a prompt and its reply, such as "### Response:"
+
+
+class Replies(NamedTuple):
+    """Places among the tokens, with one entry for each reply."""
+
+    firsts: np.ndarray  # of its conversation
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+def replies_in(tokens: np.ndarray, bos: int, special_tokens: Mapping[str, int]) -> Replies:
+    conversations = np.append(-1, np.flatnonzero(tokens == bos)) + 1
+    starts = np.flatnonzero(tokens == special_tokens["<|assistant_start|>"])
+    # A conversation that was cut within a reply ends at the next BOS.
+    ends = np.append(np.flatnonzero((tokens == special_tokens["<|assistant_end|>"]) | (tokens == bos)), len(tokens))
+    firsts = conversations[np.searchsorted(conversations, starts, side="right") - 1]
+    stops = ends[np.searchsorted(ends, starts)]
+    return Replies(firsts, starts, stops)
+
+
+def text_of(pieces: list[np.ndarray], spelling: Spelling) -> Text:
+    corpus = corpus_of(pieces, spelling.bos)
+    return spelling.text(corpus.read(0, corpus.length))
+
+
+def are_stock(text: Text) -> np.ndarray:
+    """For each of its documents."""
+    _, index, counts = np.unique(text.document_digests, return_inverse=True, return_counts=True)
+    return counts[index] >= STOCK_COUNT
+
+
+def find_distinctive(
+    pieces: list[np.ndarray], text: Text, is_wanted: np.ndarray, trained: Corpus, spelling: Spelling
+) -> Overlap:
+    """Search for the wanted pieces that are no stock phrases. `text` is that of all the pieces, as the shares are."""
+    is_distinctive = is_wanted & ~are_stock(text)
+    distinctive = [pieces[number] for number in np.flatnonzero(is_distinctive)]
+    overlap = find_overlap(corpus_of(distinctive, spelling.bos), trained, spelling)
+    part = int(text.documents.lengths[is_distinctive].sum()) / max(1, text.length)
+    return replace(overlap, share=part * overlap.share, share_in_rows=part * overlap.share_in_rows)
+
+
+def with_their_prompts(tokens: np.ndarray, places: Replies, spelling: Spelling) -> list[np.ndarray]:
+    """Each reply with about a passage of its prompt, or with more while that is only a stock instruction."""
+    passage_tokens = round(PASSAGE * len(tokens) / max(1, spelling.text(tokens).length))
+    firsts, starts, stops = places
+    begins = np.maximum(firsts, starts - passage_tokens // 2)
+    for passages in (1, 2, 3):
+        prompts = [tokens[begin:start] for begin, start in zip(begins, starts, strict=True)]
+        further = np.maximum(firsts, starts - passages * passage_tokens)
+        begins = np.where(are_stock(text_of(prompts, spelling)), further, begins)
+    return [tokens[begin:stop] for begin, stop in zip(begins, stops, strict=True)]
+
+
+def find_answered(prompts: Text, replies: Text, trained: Corpus, spelling: Spelling) -> Overlap:
+    """Short replies that come soon after their prompts, as in "Q: ... A: ...". Each has a document in both texts."""
+    held = HeldRows(prompts)
+    lengths = replies.documents.lengths
+    is_wanted = (lengths < PASSAGE) & ~are_stock(prompts)
+    is_found = np.zeros(len(lengths), bool)
+    file = ""
+    for block in blocks_in(trained.length):
+        text = spelling.text(trained.read(*block))
+        copies = held.rows_inside(text)
+        for end, number in zip(copies.places + copies.held.lengths, prompts.owners(copies.held.starts), strict=True):
+            reply = replies.letters[replies.documents.starts[number] :][: lengths[number]]
+            after = text.letters[end : end + LONGEST_LABEL + len(reply)]
+            if is_wanted[number] and reply.tobytes() in after.tobytes():
+                is_found[number] = True
+                file = trained.shards[int(np.searchsorted(trained.edges, trained.start + block[0], "right")) - 1].name
+    share = int(lengths[is_found].sum()) / max(1, replies.length)
+    return Overlap(share, share >= MOST_IN_LINES, file)
+
+
+def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_tokens: Mapping[str, int]) -> Overlap:
+    """Only the replies are scored. So a shared system prompt is no leak, and a reply under another prompt may be."""
+    tokens = val.read(0, MOST_IN_ROW_INDEX)
+    places = replies_in(tokens, spelling.bos, special_tokens)
+    replies = [tokens[start:stop] for start, stop in zip(places.starts, places.stops, strict=True)]
+    text = text_of(replies, spelling)
+    lengths = text.documents.lengths
+
+    long_ones = find_distinctive(replies, text, lengths >= PASSAGE, trained, spelling)
+    if long_ones.share >= MOST_SHARED:
+        return replace(long_ones, is_leak=True)
+
+    # These count only if they are found whole, as a passage might be all prompt.
+    prompted = with_their_prompts(tokens, places, spelling)
+    exchanges = find_distinctive(prompted, text_of(prompted, spelling), lengths < PASSAGE, trained, spelling)
+    if exchanges.share_in_rows >= MOST_SHARED:
+        return replace(exchanges, share=exchanges.share_in_rows, is_leak=True)
+
+    # Different questions may have one answer, so short replies alone have the wider limit of lines.
+    alone = find_distinctive(replies, text, text.own_lengths(text.documents) >= SHORTEST_ROW, trained, spelling)
+    if alone.share >= MOST_IN_LINES:
+        return replace(alone, is_leak=True)
+
+    # Only the end of a prompt, as a system message stands at its start.
+    turns = np.append(0, np.flatnonzero(tokens == special_tokens["<|user_start|>"]))
+    end_tokens = round(2 * SHORTEST_ROW * len(tokens) / max(1, spelling.text(tokens).length))
+    begins = np.maximum(turns[np.searchsorted(turns, places.starts) - 1], places.starts - end_tokens)
+    prompts = [tokens[begin:start] for begin, start in zip(begins, places.starts, strict=True)]
+    return find_answered(text_of(prompts, spelling), text, trained, spelling)
