@@ -56,7 +56,7 @@ def origin_of(args: Request, splits: Splits, source: Source, encoder: Tokenizer)
 def result_of(splits: Splits, origin: Origin) -> Result:
     check = None
     selection = splits.selection
-    if selection:
+    if selection and selection.was_compared:  # otherwise each run compares the splits itself
         check = OverlapCheck(documents_left_out=selection.documents_left_out, tokens_left_out=selection.tokens_left_out)
     return Result({"val": splits.val, "train": splits.train}, origin, splits.own_validation, check)
 

@@ -26,6 +26,7 @@ class Selection:
     documents_left_out: int
     tokens_left_out: int
     recurring_share: float = 0.0  # see HeldOut.recurring_share
+    was_compared: bool = True  # with the held-out text
 
 
 @dataclass(frozen=True)

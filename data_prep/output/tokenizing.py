@@ -65,7 +65,7 @@ class Splits:
     val: Tokens
     train: Tokens
     own_validation: bool
-    selection: Selection | None  # None if nothing was compared, as in Slowrun's published split
+    selection: Selection | None  # None for Slowrun's published split
     conversations: dict[str, Counts] | None = None  # by split; None for text
 
 
@@ -152,7 +152,7 @@ class Tokenization:
 
     def select_all(self, start: int, budget: int) -> Selection:
         text = self.fill_training(start + budget)
-        return Selection(self.first_tokens(text.part(start, len(text)), budget), 0, 0)
+        return Selection(self.first_tokens(text.part(start, len(text)), budget), 0, 0, was_compared=False)
 
     def select(self, val: Iterable[np.ndarray], val_units: list[Unit], start: int, budget: int) -> Selection:
         """`val` is the start of `val_units`."""
@@ -306,6 +306,4 @@ class Tokenization:
             self.fill_training(with_margin(args.train_tokens if len(val) else args.wanted))
             return None
         splits = self.with_own_validation(val) if len(val) else self.cut_from_training()
-        if args.keep_repeats:  # so the manifest does not vouch for the splits, and each run compares them itself
-            splits = replace(splits, selection=None)
         return self.finish_conversations(splits) if args.holds_conversations else splits

@@ -49,7 +49,7 @@ def score_of(task: ChatTask, answers: Sequence[Answer]) -> dict[str, Any]:
         "cropped": sum(answer["cropped"] for answer in answers),
         "whole": task.is_whole,
         "own": task.is_own,
-        "sha256": task.sha256(),
+        "sha256": task.sha256,
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import re
@@ -264,6 +265,7 @@ class ChatTask:
     def is_multiple_choice(self) -> bool:
         return isinstance(self.questions[0], ChoiceQuestion)
 
+    @functools.cached_property
     def sha256(self) -> str:
         """Of the questions that are asked, however their file was written."""
         return hashlib.sha256(json.dumps([vars(question) for question in self.questions]).encode()).hexdigest()

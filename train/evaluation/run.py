@@ -162,8 +162,8 @@ class Evaluation:
     def resume(self) -> None:
         request = {name: str(value) for name, value in vars(self.args).items() if name not in HARDWARE_FLAGS}
         self.head = self.world.tell(self.identity() if self.world.rank == 0 else None)
-        digests = [task.sha256(items) for task, items in self.tasks.items()]
-        digests += [task.sha256() for task in self.chat_tasks]
+        self.task_digests = {task: task.sha256(items) for task, items in self.tasks.items()}
+        digests = [*self.task_digests.values(), *(task.sha256 for task in self.chat_tasks)]
         self.request = request | self.head | {"tasks_sha256": digests}
         earlier = read_json(self.folder / "unfinished.json") if self.folder and self.world.rank == 0 else {}
         earlier = self.world.tell(earlier)
@@ -320,7 +320,7 @@ class Evaluation:
                 self.stop_if_asked()
         correct, cropped = world.sum(torch.tensor([correct, cropped], device=world.device)).tolist()
         accuracy = correct / len(items)
-        counts = {"correct": correct, "count": len(items), "sha256": task.sha256(items)}
+        counts = {"correct": correct, "count": len(items), "sha256": self.task_digests[task]}
         return counts | {"accuracy": accuracy, "centered": task.centered(accuracy), "cropped": cropped}
 
     def score_tasks(self) -> None:

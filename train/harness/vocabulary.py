@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -123,10 +124,16 @@ def cached_gpt2_vocabulary() -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
+@functools.lru_cache(maxsize=1)  # each folder of tokens asks again
+def names_and_ids(vocabulary: bytes | None) -> tuple[dict[int, str], dict[str, int]]:
+    """A vocab.json, to look up both ways."""
+    ids = json.loads(vocabulary or "{}")
+    return {number: name for name, number in ids.items()}, ids
+
+
 def could_be_gpt2(shards: Sequence[Shard], most_unmerged: float) -> bool:
     """Other tokenizers have GPT-2's size. Read as its own, their ids leave neighbours that it would have merged."""
-    ids = json.loads(cached_gpt2_vocabulary() or "{}")
-    names = {number: name for name, number in ids.items()}
+    names, ids = names_and_ids(cached_gpt2_vocabulary())
     words = [names.get(token, "<unknown>") for token in Corpus(list(shards)).read(0, GLANCE).tolist()]
     pairs = set(itertools.pairwise(words))
     # GPT-2 itself keeps two line breaks apart before a word. It spells one as Ċ.
