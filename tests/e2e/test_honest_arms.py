@@ -65,6 +65,29 @@ def test_ensembles_differ_by_their_chains_kernels_and_each_chain_has_its_own_see
     assert arm["changes"] == {"fp8_layers": [False, True]}
     seeds = [arm["seeds"] for arm in command("report", "plain", "--json")["arms"]]
     assert sorted(seeds) == [[7], [7, 8]]
+    flops = {run["run"]: run["flops"] for run in command("report", "plain", "--json")["runs"]}
+    assert flops["plain"] == flops["plain/chain_0"] + flops["plain/chain_1"]
+
+
+def test_an_edited_sweep_file_is_not_compared_with_its_outdated_baseline(box, command, data):
+    file = box.folder / "ideas.toml"
+    baseline, idea = "[arms.baseline]\n", "[arms.idea]\ndropout = 0.3\n"
+    box.env |= {"DATA_DIR": data, "TORCHRUN": 0}
+    file.write_text(f"max-train-steps = 2\n{baseline}{idea}")
+    box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="short")
+    file.write_text(f"max-train-steps = 2\n{idea}{baseline}")
+    assert command("compare", file, "--json")["baseline"]["name"] == "short/idea"
+
+    file.write_text(f"max-train-steps = 4\n{baseline}{idea}")
+    box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="long")
+    for words in ([file], ["baseline", file], [f"{file}/baseline"]):
+        assert "both short/baseline and long/baseline" in box.refuses("compare", *words)
+    (arm,) = command("compare", "long", "--json")["arms"]
+    assert list(arm["changes"]) == ["dropout"]
+    assert command("compare", "long/baseline", file, "--json")["baseline"]["name"] == "long/baseline"
+
+    file.write_text(f"max-train-steps = 4\n[arms.not_yet_run]\n{idea}")
+    assert "has an arm not_yet_run" in box.refuses("compare", file)
 
 
 def test_forks_that_change_the_precision_at_other_steps_are_other_arms(box, command, data):

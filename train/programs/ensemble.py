@@ -236,6 +236,7 @@ class Ensemble(Resumable):
         return [entry for index, entry in enumerate(entries) if entry not in entries[:index]]
 
     def report(self, status: str, **more: Any) -> None:
+        flops = [chain.get("flops") for chain in self.chains]  # an older release did not count them
         self.record.update(
             status=status,
             ensemble_members=len(self.members),
@@ -243,6 +244,7 @@ class Ensemble(Resumable):
             steps_completed=self.state.step,
             steps_planned=self.steps,
             tokens_seen=sum(chain["tokens_seen"] for chain in self.chains),
+            flops=sum(flops) if all(flops) else None,
             initial_val_loss=self.chains[0]["initial_val_loss"],
             **{key: self.of_the_chains(key) for key in ("hardware", "paths", "mg_groups")},  # they separate arms
             **more,
