@@ -135,6 +135,8 @@ def change_since(run: Run, definition: Json, made_from: dict[str, str]) -> str:
     for key in saved["definition"] | definition:
         before = saved["definition"].get(key, "unset")
         now = definition.get(key, "unset")
+        if before != now and key == "the sweep file":  # it is recorded as a digest
+            return f"{definition.get('SWEEP', key)} has been edited"
         if before != now:
             return f"{key} was {before}, and is now {now}"
     for step, run_id in saved.get("made_from", {}).items():
