@@ -20,9 +20,9 @@ from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
 from harness.forks import sets_before_fork
 from harness.leaks import find_leak
-from harness.letters import Spelling
+from harness.manifests import holds_conversations, manifests_of, spelling_of
 from harness.mixtures import extra_places, sets_with_weight
-from harness.overlap import Overlap, is_read_through, spelling_for
+from harness.overlap import Overlap, is_read_through
 from harness.saved_files import has_saved
 from harness.shared_data import results_of, shared
 from harness.splits import by_split, split_of
@@ -72,18 +72,6 @@ def is_kept_apart(data: Data) -> bool:
             if file.name not in listed or split_of(file.name) != split:
                 return False
     return True
-
-
-def stored_tokenizer(data: Data) -> bytes | None:
-    """The tokenizer.json that prepare_data left beside the tokens, if it left one."""
-    if not any(manifest and "tokenizer.json" in manifest["files"] for manifest in manifests_of(data)):
-        return None
-    file = next(file for name, file in data.near.items() if name.endswith("/tokenizer.json"))
-    return file.read(0, file.size)
-
-
-def spelling_of(data: Data) -> Spelling:
-    return spelling_for(data.tokenizer, data.vocab, data.bos, stored_tokenizer(data))
 
 
 @shared
@@ -296,15 +284,6 @@ def faults_of(cfg: Any, data: Data) -> list[str]:
             found.append(leak_between(sets[validated], sets[trained]))
     found.append(inherited_leak(cfg, data) if "starts_from" in vars(data) else leak_in_sum(cfg, data, []))
     return [fault for fault in found if fault]
-
-
-def holds_conversations(data: Data) -> bool:
-    return any(manifest and manifest.get("content") == "conversations" for manifest in manifests_of(data))
-
-
-def manifests_of(data: Data) -> list[dict[str, Any] | None]:
-    """The Data of an older release has only one."""
-    return list(data.manifests.values()) if hasattr(data, "manifests") else [data.manifest]
 
 
 def only_for_fine_tuning(folder: str) -> UserError:

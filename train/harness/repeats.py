@@ -7,6 +7,7 @@ import numpy as np
 from harness.corpora import row_length_of
 from harness.data import Data
 from harness.letters import count_up
+from harness.manifests import holds_conversations
 from harness.overlap import true_runs
 from harness.reply_leaks import replies_in
 
@@ -40,7 +41,7 @@ def scored_tokens(data: Data) -> tuple[np.ndarray, np.ndarray]:
     """The first of validation, which of conversations are the replies, and the number of each one's document."""
     tokens = data.val.read(0, COMPARED_TOKENS)
     documents = np.cumsum(tokens == data.bos)
-    if not getattr(data, "holds_conversations", False):  # an older release's Data has only text
+    if not holds_conversations(data):
         return tokens, documents
     _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
     places = np.repeat(starts, stops - starts) + count_up(stops - starts)

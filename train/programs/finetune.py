@@ -23,9 +23,10 @@ from harness.batches import Loader
 from harness.config import held_out_rows
 from harness.conversations import trained_targets
 from harness.data import Data
-from harness.data_faults import Start, holds_conversations, manifests_of, note_start, refuse_lost_tokens
+from harness.data_faults import Start, note_start, refuse_lost_tokens
 from harness.entry import start
 from harness.errors import MissingData, UserError
+from harness.manifests import holds_conversations, manifests_of
 from harness.model import restored_phase
 from harness.program import Json, Program
 from harness.ranks import World
