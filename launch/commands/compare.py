@@ -67,7 +67,9 @@ def first_arm_of_a_file(settings: Settings, word: str) -> list[lookup.Found]:
     try:
         return sweeps.find(settings, f"{file}/{first}") if first else []
     except UserError as error:
-        raise UserError(f"{error}. It is the file's first arm: submit it, or name a baseline, as {file}/ARM") from None
+        raise UserError(
+            f"{error}. It is the file's first arm. If it is new, submit it; if renamed, give {file}/OLD_NAME"
+        ) from None
 
 
 def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[PointState], set[Path]]:
@@ -92,30 +94,10 @@ def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[P
     return points, in_baseline
 
 
-def refuse_two_versions(baselines: list[Result], word: str) -> None:
-    """A sweep file that is edited and submitted again keeps its arms' names, and either version may be meant."""
-    first = baselines[0]
-    for other in reversed(baselines):  # the newest first
-        if other.point.run.folder == first.point.run.folder:
-            continue
-        if without_seed(other.point.leaf) != without_seed(first.point.leaf):
-            continue
-        was_run_again = other.point.leaf == first.point.leaf  # an unchanged point would have been skipped
-        has_other_settings = first.config and other.config and first.settings != other.settings
-        if was_run_again or has_other_settings:
-            file, _ = sweeps.split(word)
-            older, newer = (arms.arm_name(result.point) for result in (first, other))
-            raise UserError(
-                f"the baseline of {file} was changed between two submissions, so it is both {older} and {newer}. "
-                f"Compare one submission's arms with `{COMMAND} compare {other.point.run.name}`, "
-                f"or all of them with `{COMMAND} compare {newer} {file}`"
-            )
-
-
 def split(results: list[Result], in_baseline: set[Path], word: str) -> tuple[Arm, list[Arm], list[str]]:
     """The baseline's arm, the others, and a note if BASELINE holds several."""
     first = results[0]
-    refuse_two_versions([result for result in results if result.point.folder in in_baseline], word)
+    sweeps.refuse_two_baselines([result for result in results if result.point.folder in in_baseline])
     grouped = arms.group(results)
     candidates = []
     for arm in grouped:

@@ -78,13 +78,18 @@ def test_an_edited_sweep_file_is_not_compared_with_its_outdated_baseline(box, co
     file.write_text(f"max-train-steps = 2\n{idea}{baseline}")
     assert command("compare", file, "--json")["baseline"]["name"] == "short/idea"
 
-    file.write_text(f"max-train-steps = 4\n{baseline}{idea}")
+    box("train_tiny", "--", *BRIEF, "--seed=2", SWEEP=file, RUN_NAME="second_seed")
+    assert len(command("compare", file, "--json")["baseline"]["seeds"]) == 2
+
+    file.write_text(f"max-train-steps = [4]\n{baseline}{idea}")
     box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="long")
+    newer = "long/baseline_max-train-steps=4"
     for words in ([file], ["baseline", file], [f"{file}/baseline"]):
-        assert "both short/baseline and long/baseline" in box.refuses("compare", *words)
+        message = box.refuses("compare", *words)
+        assert f"both short/baseline and {newer}" in message and f"compare {newer} {file}`" in message
     (arm,) = command("compare", "long", "--json")["arms"]
     assert list(arm["changes"]) == ["dropout"]
-    assert command("compare", "long/baseline", file, "--json")["baseline"]["name"] == "long/baseline"
+    assert command("compare", newer, file, "--json")["baseline"]["name"] == newer
 
     file.write_text(f"max-train-steps = 4\n[arms.not_yet_run]\n{idea}")
     assert "has an arm not_yet_run" in box.refuses("compare", file)
@@ -104,3 +109,12 @@ def test_a_folder_for_snapshots_is_taken_before_the_first_one_is_written(box, da
     assert not list((tmp_path / "members").glob("step_*"))
     assert "is for another run's snapshots" in box.refuses("train_tiny", "--", *BRIEF, *flags, DATA_DIR=data)
     assert metrics(train_here(data, tmp_path / "first", *flags))["status"] == "completed"
+
+
+def test_a_longer_axis_keeps_its_baseline(box, command, data):
+    file = box.folder / "grid.toml"
+    for name, values in (("few", [0.1, 0.2]), ("more", [0.1, 0.2, 0.3])):
+        file.write_text(f"max-train-steps = 2\ndropout = {values}")
+        box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME=name, DATA_DIR=data, TORCHRUN=0)
+    compared = command("compare", file, "--json")
+    assert compared["baseline"]["name"] == "few/dropout=0.1" and len(compared["arms"]) == 2
