@@ -300,6 +300,61 @@ def test_rows_that_all_begin_with_one_instruction_are_no_windows(tmp_path):
     assert not leak_fault(opened(tmp_path))
 
 
+def prepared_texts(folder, train, val, *flags):
+    corpus = put(folder.with_suffix(".text"), {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
+    return made(corpus, folder, *EVERYTHING, *flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokenizer", ["bytes", "gpt2"])
+def test_validation_chunks_that_overlap_are_refused(tokenizer, box, tmp_path, gpt2):
+    (page,) = prose(1, seed=4, words=1500)
+
+    def in_chunks(stride):
+        chunks = [page[at : at + 200] for at in range(0, len(page), stride)]
+        return prepared_texts(tmp_path / str(stride), CLEAN, chunks, f"--tokenizer={tokenizer}")
+
+    assert "could copy 20% of the validation" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=in_chunks(160))
+    assert not filler_fault(opened(in_chunks(200)), "val")
+
+
+def test_a_frame_around_each_document_is_no_overlap(tmp_path):
+    framed = [f"=== entry ===\n{sentence}\n=== entry ===" for sentence in SENTENCES]
+    assert not filler_fault(opened(prepared_texts(tmp_path / "framed", CLEAN, framed)), "val")
+
+
+# Padding as text
+
+
+def with_tails(texts, marker):
+    return [text + marker * (number % 9) for number, text in enumerate(texts)]
+
+
+@pytest.mark.slow
+def test_padding_that_was_decoded_is_refused(box, tmp_path, gpt2):
+    data = prepared_texts(tmp_path / "data", CLEAN, with_tails(SENTENCES, "<|endoftext|>"), "--tokenizer=gpt2")
+    assert "padding, written out as <|endoftext|>" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=data)
+
+
+@pytest.mark.parametrize("marker", [" [PAD]", "</s>", "<｜end▁of▁sentence｜>", "</div>", " <unk>", "-="])
+def test_markup_and_unknown_words_are_no_padding(marker, tmp_path):
+    data = prepared_texts(tmp_path / "data", CLEAN, with_tails(SENTENCES, marker))
+    is_padding = marker not in ("</div>", " <unk>", "-=")
+    assert ("is padding" in filler_fault(opened(data), "val")) == is_padding
+
+
+def test_padding_counts_in_replies_and_not_in_prompts(tmp_path):
+    prompts, replies = zip(*PAIRS[:40], strict=True)
+    faults = []
+    for name, sides in {
+        "a": (with_tails(prompts, "<pad>"), replies),
+        "b": (prompts, with_tails(replies, "<pad>")),
+    }.items():
+        data = prepared_chats(tmp_path / name, chats(PAIRS[40:], "Hi."), chats(zip(*sides, strict=True), "Hi."))
+        faults.append(filler_fault(opened(data), "val"))
+    assert not faults[0] and "written out as <pad>" in faults[1]
+
+
 # Conversations
 
 QUESTIONS = prose(340, seed=8, words=7)

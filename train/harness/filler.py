@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
-from harness.repeats import FEWEST_ROWS, overlapping_rows_fault, repeated_documents_fault
+from harness.manifests import spelling_of
+from harness.repeats import (
+    FEWEST_ROWS,
+    overlapping_documents_fault,
+    overlapping_rows_fault,
+    repeated_documents_fault,
+    scored_tokens,
+)
 from harness.token_formats import PREPARE
 
 FILLER_RUN = 256  # tokens
@@ -20,6 +28,8 @@ MOST_FILLER = {"training": 0.05, "validation": 0.005}  # filler among the target
 SHORTEST_PADDING = 4  # tokens
 SHORTEST_PADDED_ROW = 16
 PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
+# Three or more of a token that tokenizers pad with, by its name. DeepSeek's names have wide bars.
+SPELT_PADDING = re.compile(r"(<(?:\||｜)[^<>]{1,40}>|</s>|<eos>|<pad>|\[pad\])\1{2,}".encode())
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -86,6 +96,21 @@ def padded_rows_fault(data: Data) -> str:
                 f"or make the data from its text with: {PREPARE}"
             )
     return ""
+
+
+def spelt_padding_fault(data: Data) -> str:
+    """Padded rows that were decoded have their padding as text, which takes several ids."""
+    tokens, _ = scored_tokens(data)
+    text = spelling_of(data).text(tokens)
+    runs = list(SPELT_PADDING.finditer(text.letters.tobytes()))
+    share = sum(len(run[0]) for run in runs) / max(1, text.length)
+    if len(runs) < FEWEST_ROWS or share < MOST_FILLER["validation"]:
+        return ""
+    return (
+        f"{share:.1%} of the validation text in {data.val.shards[0].name} is padding, written out as "
+        f"{runs[0][1].decode(errors='replace')}. That would lower the loss: decode the rows with "
+        "skip_special_tokens=True, or take the text from before it was padded"
+    )
 
 
 def ends_of_files(corpus: Corpus) -> Iterator[tuple[str, np.ndarray]]:
@@ -158,4 +183,4 @@ def filler_fault(data: Data, split: str) -> str:
         return fault
     if not is_from_text(data):
         fault = padded_rows_fault(data) or overlapping_rows_fault(data)
-    return fault or repeated_documents_fault(data)
+    return fault or spelt_padding_fault(data) or overlapping_documents_fault(data) or repeated_documents_fault(data)

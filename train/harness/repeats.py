@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from harness.corpora import row_length_of
 from harness.data import Data
 from harness.letters import count_up
-from harness.manifests import holds_conversations
+from harness.manifests import holds_conversations, spelling_of
 from harness.overlap import true_runs
 from harness.reply_leaks import replies_in
 
 FEWEST_ROWS = 8  # that show a pattern
 
 COMPARED_TOKENS = 2**17  # from the start of validation
-SHORTEST_OVERLAP = 8  # tokens
-MOST_OVERLAP = 0.02  # of the compared tokens
+SHORTEST_OVERLAP = 8  # tokens, or letters where documents are compared
+LONGEST_OVERLAP = 8192  # letters
+MOST_OVERLAP = 0.02  # of what is compared
 
 LONG_PHRASE = 24  # tokens
 NEAR = 4096  # tokens
@@ -111,4 +114,33 @@ def overlapping_rows_fault(data: Data) -> str:
     return (
         f"each row of {data.val.shards[0].name} begins with the last {shared} tokens of the one before, which "
         "the model could copy. That would lower the loss: save the tokens once, without overlapping windows"
+    )
+
+
+def overlap_of(earlier: bytes, later: bytes) -> bytes:
+    """The longest end of one document with which the next begins. All of it would be a repeat, and no overlap."""
+    head = later[:SHORTEST_OVERLAP]
+    place = earlier.find(head, max(1, len(earlier) - LONGEST_OVERLAP))
+    while place >= 0 and len(head) == SHORTEST_OVERLAP:
+        if later.startswith(earlier[place:]):
+            return earlier[place:]
+        place = earlier.find(head, place + 1)
+    return b""
+
+
+def overlapping_documents_fault(data: Data) -> str:
+    """A text splitter cuts at words or characters, so its overlaps differ in length, and in their tokens."""
+    if holds_conversations(data):  # those begin with a prompt, which is not scored
+        return ""
+    text = spelling_of(data).text(data.val.read(0, COMPARED_TOKENS))
+    letters = text.letters.tobytes()
+    documents = [letters[start:stop] for start, stop in zip(text.documents.starts, text.documents.stops, strict=True)]
+    # A frame that opens and closes every document counts once.
+    overlaps = set(itertools.starmap(overlap_of, itertools.pairwise(documents))) - {b""}
+    share = sum(map(len, overlaps)) / max(1, text.length)
+    if len(overlaps) < FEWEST_ROWS or share < MOST_OVERLAP:
+        return ""
+    return (
+        f"the documents of {data.val.shards[0].name} begin with the end of the one before, so the model could copy "
+        f"{share:.0%} of the validation text. That would lower the loss: cut the text into chunks without overlap"
     )
