@@ -9,8 +9,7 @@ from ..errors import UserError, choices
 from ..paths import COMMAND
 from ..record import Run
 from ..runs import lookup
-from .arms import Result, arm_name
-from .submissions import given_to, without_seed
+from .submissions import without_seed
 
 
 def runs_of(settings: Settings, file: str) -> list[Run]:
@@ -62,42 +61,3 @@ def as_baseline(settings: Settings, word: str, others: list[str]) -> str:
         if word and any(word in (point.arm, without_seed(point.folder)) for point in points):
             return f"{file}/{word}"
     return word
-
-
-def arm_in_the_file(result: Result) -> str:
-    swept = result.point.run.swept_point(result.point.leaf)
-    return swept.arm if swept else ""
-
-
-def differing_settings(one: Result, other: Result) -> set[str]:
-    """None are known until both have started."""
-    if not one.config or not other.config:
-        return set()
-    return {key for key in one.settings | other.settings if one.settings.get(key) != other.settings.get(key)}
-
-
-def refuse_two_baselines(named: list[Result]) -> None:
-    """A file that is edited and submitted again keeps its arms' names, and either version of its baseline may be meant.
-
-    `named` are the results that BASELINE names, the oldest first. More seeds, draws or values of an axis are no edit.
-    """
-    first = named[0]
-    of_its_arm = [result for result in named if arm_in_the_file(result) == arm_in_the_file(first)]
-    later = [result for result in of_its_arm if result.point.run.folder != first.point.run.folder]
-    axes: set[str] = set()
-    for sibling in of_its_arm:
-        if sibling not in later:
-            axes |= differing_settings(first, sibling)
-    for other in reversed(later):
-        # An unchanged point would have been skipped.
-        has_same_seed = given_to(other.point).seed == given_to(first.point).seed
-        is_queued_again = not other.config and other.point.leaf == first.point.leaf and has_same_seed
-        if is_queued_again or differing_settings(first, other) - axes:
-            run = other.point.run
-            file = run.record.settings["SWEEP"]
-            newer = arm_name(other.point)
-            raise UserError(
-                f"the baseline of {file} was changed between two submissions, so it is both {arm_name(first.point)} "
-                f"and {newer}. Compare one submission's arms with `{COMMAND} compare {run.name}`, "
-                f"or all of them with `{COMMAND} compare {newer} {file}`"
-            )

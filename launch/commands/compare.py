@@ -18,15 +18,14 @@ from ..config import sites
 from ..config.settings import Settings
 from ..environment import programs
 from ..errors import UserError
-from ..files import Json, read_toml
+from ..files import Json
 from ..formatting import MINUTE, table
 from ..paths import COMMAND
-from ..planning.sweeps import sweep_file
 from ..runs import kernels, lineage, lookup, state
 from ..runs.code import provenance
 from ..runs.history import finite
 from ..runs.state import PointState
-from .shared import pages
+from .shared import baselines, pages
 from .shared.pages import DIFF_LINES_ON_THE_PAGE, Evaluations, Rows, mark, score
 from .shared.parser import Parser
 
@@ -58,24 +57,11 @@ def find(settings: Settings, word: str) -> list[lookup.Found]:
     return [(run, leaf)]
 
 
-def first_arm_of_a_file(settings: Settings, word: str) -> list[lookup.Found]:
-    """By the file as it is now, which may have been reordered since its first run. Empty for any other word."""
-    file, arm = sweeps.split(word)
-    if arm or not Path(file).is_file() or not sweeps.find(settings, word):
-        return []
-    first, *_ = sweep_file.arms_of(read_toml(Path(file)))
-    try:
-        return sweeps.find(settings, f"{file}/{first}") if first else []
-    except UserError as error:
-        raise UserError(
-            f"{error}. It is the file's first arm. If it is new, submit it; if renamed, give {file}/OLD_NAME"
-        ) from None
-
-
 def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[PointState], set[Path]]:
     """The points, the baseline's first, and the folders of those that BASELINE names."""
     baseline = sweeps.as_baseline(settings, baseline, others)
-    first = first_arm_of_a_file(settings, baseline) + find(settings, baseline)
+    first = baselines.first_arm_of_a_file(settings, baseline) + find(settings, baseline)
+    baselines.refuse_dropped_baseline(settings, baseline, first[0])
     if not others and sweeps.find(settings, baseline):
         others = [sweeps.split(baseline)[0]]
     rest = []
@@ -97,7 +83,7 @@ def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[P
 def split(results: list[Result], in_baseline: set[Path], word: str) -> tuple[Arm, list[Arm], list[str]]:
     """The baseline's arm, the others, and a note if BASELINE holds several."""
     first = results[0]
-    sweeps.refuse_two_baselines([result for result in results if result.point.folder in in_baseline])
+    baselines.refuse_two_baselines([result for result in results if result.point.folder in in_baseline])
     grouped = arms.group(results)
     candidates = []
     for arm in grouped:

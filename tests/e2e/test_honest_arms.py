@@ -85,8 +85,7 @@ def test_an_edited_sweep_file_is_not_compared_with_its_outdated_baseline(box, co
     box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="long")
     newer = "long/baseline_max-train-steps=4"
     for words in ([file], ["baseline", file], [f"{file}/baseline"]):
-        message = box.refuses("compare", *words)
-        assert f"both short/baseline and {newer}" in message and f"compare {newer} {file}`" in message
+        assert f"would be short/baseline, whose flags {file} no longer has" in box.refuses("compare", *words)
     (arm,) = command("compare", "long", "--json")["arms"]
     assert list(arm["changes"]) == ["dropout"]
     assert command("compare", newer, file, "--json")["baseline"]["name"] == newer
@@ -111,10 +110,18 @@ def test_a_folder_for_snapshots_is_taken_before_the_first_one_is_written(box, da
     assert metrics(train_here(data, tmp_path / "first", *flags))["status"] == "completed"
 
 
-def test_a_longer_axis_keeps_its_baseline(box, command, data):
+def test_a_longer_axis_keeps_its_baseline_until_that_is_dropped_or_changed(box, command, data):
     file = box.folder / "grid.toml"
     for name, values in (("few", [0.1, 0.2]), ("more", [0.1, 0.2, 0.3])):
         file.write_text(f"max-train-steps = 2\ndropout = {values}")
         box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME=name, DATA_DIR=data, TORCHRUN=0)
     compared = command("compare", file, "--json")
     assert compared["baseline"]["name"] == "few/dropout=0.1" and len(compared["arms"]) == 2
+
+    file.write_text("max-train-steps = 2\ndropout = [0.2, 0.3]")
+    assert "would be few/dropout=0.1" in box.refuses("compare", file)
+
+    file.write_text("max-train-steps = 2\ndropout = [0.1]")
+    box("train_tiny", "--", *BRIEF, "--n-embd=64", SWEEP=file, RUN_NAME="wide", DATA_DIR=data, TORCHRUN=0)
+    message = box.refuses("compare", file)
+    assert "both few/dropout=0.1 and wide/dropout=0.1" in message and f"compare wide/dropout=0.1 {file}`" in message
