@@ -311,16 +311,23 @@ def test_validation_chunks_that_overlap_are_refused(tokenizer, box, tmp_path, gp
     (page,) = prose(1, seed=4, words=1500)
 
     def in_chunks(stride):
-        chunks = [page[at : at + 200] for at in range(0, len(page), stride)]
+        chunks = [f"Title: Plays\n{page[at : at + 200]}<|endoftext|>" for at in range(0, len(page), stride)]
         return prepared_texts(tmp_path / str(stride), CLEAN, chunks, f"--tokenizer={tokenizer}")
 
-    assert "could copy 20% of the validation" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=in_chunks(160))
+    assert "could copy 17% of the validation" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=in_chunks(160))
     assert not filler_fault(opened(in_chunks(200)), "val")
 
 
 def test_a_frame_around_each_document_is_no_overlap(tmp_path):
     framed = [f"=== entry ===\n{sentence}\n=== entry ===" for sentence in SENTENCES]
     assert not filler_fault(opened(prepared_texts(tmp_path / "framed", CLEAN, framed)), "val")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pictures_on_a_plain_background_are_no_overlap(seed, tmp_path):
+    rng = random.Random(seed)
+    pictures = ["0" * rng.randrange(60) + rng.randbytes(40).hex() + "0" * rng.randrange(60) for _ in range(150)]
+    assert not filler_fault(opened(prepared_texts(tmp_path / "pictures", CLEAN, pictures)), "val")
 
 
 # Padding as text
@@ -341,6 +348,14 @@ def test_markup_and_unknown_words_are_no_padding(marker, tmp_path):
     data = prepared_texts(tmp_path / "data", CLEAN, with_tails(SENTENCES, marker))
     is_padding = marker not in ("</div>", " <unk>", "-=")
     assert ("is padding" in filler_fault(opened(data), "val")) == is_padding
+
+
+@pytest.mark.parametrize("marker", ["<unk>", "!"])
+def test_a_sign_that_text_has_too_is_padding_only_at_the_end(marker, tmp_path):
+    padded = with_tails(SENTENCES, marker * 4)
+    assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "end", CLEAN, padded)), "val")
+    within = [f"{text} end" for text in padded]
+    assert not filler_fault(opened(prepared_texts(tmp_path / "within", CLEAN, within)), "val")
 
 
 def test_padding_counts_in_replies_and_not_in_prompts(tmp_path):

@@ -30,6 +30,8 @@ SHORTEST_PADDED_ROW = 16
 PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
 # Three or more of a token that tokenizers pad with, by its name. DeepSeek's names have wide bars.
 SPELT_PADDING = re.compile(r"(<(?:\||｜)[^<>]{1,40}>|</s>|<eos>|<pad>|\[pad\])\1{2,}".encode())
+# Llama pads with <unk>, and GPT-2's id 0 is "!". Text has those too, so only a long run that ends a document counts.
+SPELT_TAIL = re.compile(rb"(<unk>|!)\1{7,}")
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -102,7 +104,10 @@ def spelt_padding_fault(data: Data) -> str:
     """Padded rows that were decoded have their padding as text, which takes several ids."""
     tokens, _ = scored_tokens(data)
     text = spelling_of(data).text(tokens)
-    runs = list(SPELT_PADDING.finditer(text.letters.tobytes()))
+    letters = text.letters.tobytes()
+    ends = set(text.documents.stops.tolist())
+    runs = list(SPELT_PADDING.finditer(letters))
+    runs += [run for run in SPELT_TAIL.finditer(letters) if run.end() in ends]
     share = sum(len(run[0]) for run in runs) / max(1, text.length)
     if len(runs) < FEWEST_ROWS or share < MOST_FILLER["validation"]:
         return ""

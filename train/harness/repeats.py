@@ -128,17 +128,40 @@ def overlap_of(earlier: bytes, later: bytes) -> bytes:
     return b""
 
 
+def shared_opening(documents: list[bytes]) -> int:
+    """How many letters all begin with."""
+    columns = zip(*documents, strict=False)
+    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+
+
+def without_frame(documents: list[bytes]) -> list[bytes]:
+    """Less what all begin and end with, such as a title or a tokenizer's end marker."""
+    opening = shared_opening(documents)
+    closing = shared_opening([document[::-1] for document in documents])
+    return [document[opening : len(document) - closing] for document in documents]
+
+
+def overlaps_among(documents: list[bytes]) -> set[bytes]:
+    """Each different overlap once."""
+    return set(itertools.starmap(overlap_of, itertools.pairwise(documents))) - {b""}
+
+
 def overlapping_documents_fault(data: Data) -> str:
     """A text splitter cuts at words or characters, so its overlaps differ in length, and in their tokens."""
     if holds_conversations(data):  # those begin with a prompt, which is not scored
         return ""
     text = spelling_of(data).text(data.val.read(0, COMPARED_TOKENS))
     letters = text.letters.tobytes()
-    documents = [letters[start:stop] for start, stop in zip(text.documents.starts, text.documents.stops, strict=True)]
-    # A frame that opens and closes every document counts once.
-    overlaps = set(itertools.starmap(overlap_of, itertools.pairwise(documents))) - {b""}
-    share = sum(map(len, overlaps)) / max(1, text.length)
-    if len(overlaps) < FEWEST_ROWS or share < MOST_OVERLAP:
+    spans = zip(text.documents.starts, text.documents.stops, strict=True)
+    whole = [letters[start:stop] for start, stop in spans if stop > start][1:-1]  # the outer ones may be cut off
+    if len(whole) < FEWEST_ROWS:
+        return ""
+    documents = without_frame(whole)
+    overlaps = overlaps_among(documents)
+    share = sum(map(len, overlaps)) / sum(map(len, whole))
+    # Pictures on a plain background begin as others end, and do so in any order.
+    is_by_chance = len(overlaps_among(documents[::-1])) > len(overlaps) / 4
+    if len(overlaps) < FEWEST_ROWS or share < MOST_OVERLAP or is_by_chance:
         return ""
     return (
         f"the documents of {data.val.shards[0].name} begin with the end of the one before, so the model could copy "
