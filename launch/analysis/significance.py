@@ -73,11 +73,12 @@ def varies(losses: Mapping[Seed, float]) -> bool:
 def difference(baseline: Mapping[Seed, float], arm: Mapping[Seed, float]) -> Difference:
     """Each gives a loss for at least one seed. Seeds that all give one loss have had no effect, and count as one."""
     differences = [arm[seed] - baseline[seed] for seed in arm if seed in baseline]
-    if len(differences) > 1 and any(differences) and not (varies(baseline) or varies(arm)):
-        return Difference("single", len(differences), 1, differences[0])
+    do_both_vary = varies(baseline) and varies(arm)
+    if len(differences) > 1 and any(differences) and not do_both_vary:
+        return Difference("single", len(differences), 1, statistics.fmean(differences))
     if len(differences) > 1:
         return paired(differences)
-    if len(baseline) > 1 and len(arm) > 1 and (varies(baseline) or varies(arm)):
+    if do_both_vary:
         return unpaired(list(baseline.values()), list(arm.values()), len(differences))
     if differences:
         return Difference("single", 1, 1, differences[0])

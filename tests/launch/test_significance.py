@@ -34,6 +34,14 @@ def test_one_seed_gives_no_interval(arm, mean):
     assert found.mean == pytest.approx(mean)
 
 
+@pytest.mark.parametrize("seeds", [list(BASELINE), [7, 8, 9]])
+def test_seeds_that_all_give_one_loss_count_as_one(seeds):
+    pinned = dict.fromkeys(seeds, 3.2)
+    for sides, mean in (((BASELINE, pinned), -0.10075), ((pinned, BASELINE), 0.10075)):
+        found = significance.difference(*sides)
+        assert (found.method, found.p_value, found.mean) == ("single", None, pytest.approx(mean))
+
+
 def test_holm_counts_only_the_arms_that_were_tested():
     assert significance.holm([0.04, None, 0.01, 0.03]) == pytest.approx([0.06, None, 0.03, 0.06])
 

@@ -16,6 +16,7 @@ from harness.loading import import_trainer
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed
 from harness.self_check.full_size import LOOKS_AHEAD, OTHER_LOSS, problem_at_full_size
+from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
 
@@ -99,6 +100,17 @@ def test_a_causal_edit_is_not_taken_for_one(name, tmp_path):
     check_stages(tmp_path, CAUSAL[name])
     module = edited(tmp_path / "my.py", *CAUSAL[name])
     assert not problem_at_full_size(config(module=module), 257, 256, CPU)
+
+
+@pytest.mark.slow
+def test_a_fixed_seed_is_refused_unless_the_weights_are_drawn_apart_from_it(box, tmp_path):
+    begins = "        super().__init__(cfg, vocab, kernels, device)"
+    apart = ["with torch.random.fork_rng([]):", "    torch.manual_seed(0)", "    self.fixed = torch.randn(8)"]
+    check_stages(tmp_path / "apart", [after(begins, *apart)], check=check_seeding)
+    check_stages(tmp_path / "offset", [after(begins, "torch.manual_seed(cfg.seed + 1)")], check=check_seeding)
+    (tmp_path / "mine").mkdir()
+    write_copy(tmp_path / "mine/pinned.py", after(begins, "torch.manual_seed(0)"))
+    assert "every --seed starts from the same" in box.refuses("train_tiny", "--", *SMALL, TRAINER="mine/pinned.py")
 
 
 @pytest.mark.slow

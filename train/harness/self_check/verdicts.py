@@ -33,6 +33,7 @@ from harness.self_check.dividing import check_ranks, dependence_on_micro_batch
 from harness.self_check.reloading import check_reloading
 from harness.self_check.resuming import check_resuming, train_unbroken
 from harness.self_check.scoring import check_scores
+from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
 from harness.source import files_of, names_in_own_code, runnable_file, source_digest, source_of
@@ -64,8 +65,9 @@ def run_checks(trainer_class: Any, cfg: Any, folder: Path) -> Verdict:
         "resuming": lambda _: check_resuming(trainer_class, cfg, folder, unbroken),
         "ranks": lambda _: check_ranks(trainer_class, cfg, folder),
         "reloading": lambda _: check_reloading(trainer_class, folder / "unbroken", unbroken["unsaved"]),
+        "seeding": functools.partial(check_seeding, trainer_class, cfg),
     }
-    _, notes, _ = side_by_side(folder, works)
+    _, notes, _, _ = side_by_side(folder, works)
     # This comes last, as state that lasts from one run to the next would fail it for the wrong reason.
     side_by_side(folder, {"scores": functools.partial(check_scores, trainer_class, cfg)})
     if parameter:
