@@ -23,7 +23,8 @@ def split(word: str) -> tuple[str, str]:
     """ideas.toml, or ideas.toml/ARM, as the file and the arm. Both are empty for any other word."""
     folder, _, arm = word.rpartition("/")
     for parts in ((word, ""), (folder, arm)):
-        if parts[0].lower().endswith(".toml") or os.path.isfile(parts[0]):
+        is_a_point = "=" in os.path.basename(parts[0])  # such as base_recipe=mine.toml
+        if os.path.isfile(parts[0]) or (parts[0].lower().endswith(".toml") and not is_a_point):
             return parts
     return "", ""
 

@@ -59,9 +59,7 @@ def find(settings: Settings, word: str) -> list[lookup.Found]:
 
 def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[PointState], set[Path]]:
     """The points, the baseline's first, and the folders of those that BASELINE names."""
-    baseline = sweeps.as_baseline(settings, baseline, others)
     first = baselines.first_arm_of_a_file(settings, baseline) + find(settings, baseline)
-    baselines.refuse_dropped_baseline(settings, baseline, first[0])
     if not others and sweeps.find(settings, baseline):
         others = [sweeps.split(baseline)[0]]
     rest = []
@@ -80,10 +78,12 @@ def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[P
     return points, in_baseline
 
 
-def split(results: list[Result], in_baseline: set[Path], word: str) -> tuple[Arm, list[Arm], list[str]]:
+def split(
+    settings: Settings, results: list[Result], in_baseline: set[Path], word: str
+) -> tuple[Arm, list[Arm], list[str]]:
     """The baseline's arm, the others, and a note if BASELINE holds several."""
     first = results[0]
-    baselines.refuse_two_baselines([result for result in results if result.point.folder in in_baseline])
+    baselines.refuse_unclear_baseline(settings, word, [each for each in results if each.point.folder in in_baseline])
     grouped = arms.group(results)
     candidates = []
     for arm in grouped:
@@ -334,9 +334,10 @@ def main(argv: list[str]) -> int:
     # The launcher's own Python may lack these.
     for module in ("scipy", "matplotlib"):
         programs.enter_if_missing(module, settings)
-    points, in_baseline = choose(settings, args.baseline, args.runs)
+    word = sweeps.as_baseline(settings, args.baseline, args.runs)
+    points, in_baseline = choose(settings, word, args.runs)
     results = pages.checked_results(settings, points)
-    baseline, others, notes = split(results, in_baseline, args.baseline)
+    baseline, others, notes = split(settings, results, in_baseline, word)
     every = [baseline, *others]
     comparisons = comparison.compare(baseline, others)
     found = pages.evaluations_of(settings, points)

@@ -85,7 +85,8 @@ def test_an_edited_sweep_file_is_not_compared_with_its_outdated_baseline(box, co
     box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="long")
     newer = "long/baseline_max-train-steps=4"
     for words in ([file], ["baseline", file], [f"{file}/baseline"]):
-        assert f"would be short/baseline, whose flags {file} no longer has" in box.refuses("compare", *words)
+        message = box.refuses("compare", *words)
+        assert f"may be short/baseline or {newer}" in message and f"compare {newer} {file}`" in message
     (arm,) = command("compare", "long", "--json")["arms"]
     assert list(arm["changes"]) == ["dropout"]
     assert command("compare", newer, file, "--json")["baseline"]["name"] == newer
@@ -110,18 +111,19 @@ def test_a_folder_for_snapshots_is_taken_before_the_first_one_is_written(box, da
     assert metrics(train_here(data, tmp_path / "first", *flags))["status"] == "completed"
 
 
-def test_a_longer_axis_keeps_its_baseline_until_that_is_dropped_or_changed(box, command, data):
-    file = box.folder / "grid.toml"
-    for name, values in (("few", [0.1, 0.2]), ("more", [0.1, 0.2, 0.3])):
-        file.write_text(f"max-train-steps = 2\ndropout = {values}")
-        box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME=name, DATA_DIR=data, TORCHRUN=0)
-    compared = command("compare", file, "--json")
-    assert compared["baseline"]["name"] == "few/dropout=0.1" and len(compared["arms"]) == 2
+def test_an_idea_is_not_compared_with_a_baseline_from_before_its_tuning(box, command, data):
+    file = box.folder / "tuned.toml"
+    box.env |= {"DATA_DIR": data, "TORCHRUN": 0}
+    for name, rate in (("low", 0.001), ("high", 0.01)):
+        (box.folder / f"{name}.toml").write_text(f"head_lr = {rate}")
+    file.write_text("max-train-steps = 2\nrecipe = ['low.toml', 'high.toml']\n[arms.base]")
+    box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="tuning")
+    assert command("compare", file, "--json")["baseline"]["name"] == "tuning/base_recipe=low.toml"
 
-    file.write_text("max-train-steps = 2\ndropout = [0.2, 0.3]")
-    assert "would be few/dropout=0.1" in box.refuses("compare", file)
-
-    file.write_text("max-train-steps = 2\ndropout = [0.1]")
-    box("train_tiny", "--", *BRIEF, "--n-embd=64", SWEEP=file, RUN_NAME="wide", DATA_DIR=data, TORCHRUN=0)
-    message = box.refuses("compare", file)
-    assert "both few/dropout=0.1 and wide/dropout=0.1" in message and f"compare wide/dropout=0.1 {file}`" in message
+    file.write_text("max-train-steps = 2\nrecipe = 'high.toml'\n[arms.base]\n[arms.idea]\ndropout = 0.3")
+    box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="idea")
+    tuned = "tuning/base_recipe=high.toml"
+    assert f"compare {tuned} {file}`" in box.refuses("compare", file)
+    for words in ([tuned, file], [f"{file}/base_recipe=high.toml"]):
+        changes = {arm["name"]: list(arm["changes"]) for arm in command("compare", *words, "--json")["arms"]}
+        assert changes["idea/idea"] == ["dropout"]

@@ -178,7 +178,7 @@ def against(settings: Settings, baseline: str, result: Result, chosen: list[look
     runs = list(dict.fromkeys(str(run.folder) for run, _ in chosen))
     points, in_baseline = compare.choose(settings, baseline, runs)
     results = pages.checked_results(settings, points)
-    first, others, _ = compare.split(results, in_baseline, baseline)
+    first, others, _ = compare.split(settings, results, in_baseline, baseline)
     for each in comparison.compare(first, others):
         if each.arm.settings == result.settings:
             return each

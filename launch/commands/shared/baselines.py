@@ -11,8 +11,7 @@ from ...config.settings import Settings
 from ...errors import UserError
 from ...files import read_toml
 from ...paths import COMMAND
-from ...planning.sweeps import repeats, sweep_file
-from ...record import SweptPoint
+from ...planning.sweeps import sweep_file
 from ...runs import lookup
 
 
@@ -30,59 +29,33 @@ def first_arm_of_a_file(settings: Settings, word: str) -> list[lookup.Found]:
         ) from None
 
 
-def values_but_the_seed(point: SweptPoint) -> dict[str, list[str]]:
-    return repeats.final_values(point.flags) | {"--seed": []}
-
-
-def refuse_dropped_baseline(settings: Settings, word: str, first: lookup.Found) -> None:
-    """As when a rate is tuned on an axis, and then fixed. Later arms would win by that rate."""
-    file, _ = sweeps.split(word)
-    run, leaf = first
-    if not Path(file).is_file() or len(sweeps.runs_of(settings, file)) < 2:
-        return
-    baseline = run.swept_point(leaf) if leaf else run.record.swept[0]
-    in_the_file = sweep_file.read(Path(file), shipped_recipes=None)
-    if baseline and values_but_the_seed(baseline) not in map(values_but_the_seed, in_the_file):
-        raise UserError(
-            f"the baseline would be {run.name}/{without_seed(baseline.folder)}, whose flags {file} no longer has. "
-            f"Name one by its run, as in `{COMMAND} compare RUN/ARM {file}`; `{COMMAND} report {file}` lists them"
-        )
-
-
 def arm_in_the_file(result: Result) -> str:
     swept = result.point.run.swept_point(result.point.leaf)
     return swept.arm if swept else ""
 
 
-def differing_settings(one: Result, other: Result) -> set[str]:
-    """None are known until both have started."""
-    if not one.config or not other.config:
-        return set()
-    return {key for key in one.settings | other.settings if one.settings.get(key) != other.settings.get(key)}
+def are_different_baselines(one: Result, other: Result) -> bool:
+    if one.config and other.config:
+        return one.settings != other.settings
+    # One has not started. If it were a point that an earlier run has, unchanged, it would have been skipped.
+    has_same_name = without_seed(one.point.leaf) == without_seed(other.point.leaf)
+    return not has_same_name or given_to(one.point).seed == given_to(other.point).seed
 
 
-def refuse_two_baselines(named: list[Result]) -> None:
-    """A file that is edited and submitted again keeps its arms' names, and either version of its baseline may be meant.
+def refuse_unclear_baseline(settings: Settings, word: str, named: list[Result]) -> None:
+    """`named` are the results that the word names, the oldest first.
 
-    `named` are the results that BASELINE names, the oldest first. More seeds, draws or values of an axis are no edit.
+    Once a file has been submitted again, its oldest point may be outdated: a key above the arms has changed, or a rate
+    has been tuned on an axis and then fixed. Later arms would win by that change.
     """
-    first = named[0]
-    of_its_arm = [result for result in named if arm_in_the_file(result) == arm_in_the_file(first)]
-    later = [result for result in of_its_arm if result.point.run.folder != first.point.run.folder]
-    axes: set[str] = set()
-    for sibling in of_its_arm:
-        if sibling not in later:
-            axes |= differing_settings(first, sibling)
-    for other in reversed(later):
-        # An unchanged point would have been skipped.
-        has_same_seed = given_to(other.point).seed == given_to(first.point).seed
-        is_queued_again = not other.config and other.point.leaf == first.point.leaf and has_same_seed
-        if is_queued_again or differing_settings(first, other) - axes:
-            run = other.point.run
-            file = run.record.settings["SWEEP"]
+    file, _ = sweeps.split(word)
+    if not file or len(sweeps.runs_of(settings, file)) < 2:
+        return
+    first, *rest = named
+    for other in reversed(rest):
+        if arm_in_the_file(other) == arm_in_the_file(first) and are_different_baselines(first, other):
             newer = arm_name(other.point)
             raise UserError(
-                f"the baseline of {file} was changed between two submissions, so it is both {arm_name(first.point)} "
-                f"and {newer}. Compare one submission's arms with `{COMMAND} compare {run.name}`, "
-                f"or all of them with `{COMMAND} compare {newer} {file}`"
+                f"{file} was submitted more than once, and its baseline may be {arm_name(first.point)} or {newer}. "
+                f"Name the one that you mean, as in `{COMMAND} compare {newer} {file}`"
             )

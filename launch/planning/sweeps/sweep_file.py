@@ -179,9 +179,7 @@ def count_of_draws(draws: Any, drawn: dict[str, Distribution]) -> int:
     return draws
 
 
-def path_of(key: str, text: str, beside: Path, shipped_recipes: list[str] | None) -> str:
-    if shipped_recipes is None:
-        return text
+def path_of(key: str, text: str, beside: Path, shipped_recipes: list[str]) -> str:
     if key == "recipe" and text in shipped_recipes:
         return text
     if key == "data" and "://" in text:
@@ -199,9 +197,7 @@ def path_of(key: str, text: str, beside: Path, shipped_recipes: list[str] | None
     return path
 
 
-def arm_points(
-    arm: str, shared: Json, own: Json, beside: Path, shipped_recipes: list[str] | None
-) -> Iterator[SweptPoint]:
+def arm_points(arm: str, shared: Json, own: Json, beside: Path, shipped_recipes: list[str]) -> Iterator[SweptPoint]:
     entries = entries_of(shared) | entries_of(own)
     _, draws = entries.pop("draws", ("", None))
     _, paired = entries.pop("paired", ("", []))
@@ -265,11 +261,8 @@ def arms_of(content: Json) -> dict[str, Json]:
     return arms or {"": {}}
 
 
-def read(path: Path, shipped_recipes: list[str] | None) -> list[SweptPoint]:
-    """The file's points, with absolute paths. Two may have one folder's name, where values differ only in signs.
-
-    Without `shipped_recipes`, paths stay as they are written, and their files need not be there any more.
-    """
+def read(path: Path, shipped_recipes: list[str]) -> list[SweptPoint]:
+    """The file's points, with absolute paths. Two may have one folder's name, where values differ only in signs."""
     if not path.is_file():
         raise UserError(
             f'there is no sweep file {path}{near_names.hint(path)}: give one, or a grid as in SWEEP="seed=1,2,3"'
