@@ -108,6 +108,12 @@ def test_a_fixed_seed_is_refused_unless_the_weights_are_drawn_apart_from_it(box,
     apart = ["with torch.random.fork_rng([]):", "    torch.manual_seed(0)", "    self.fixed = torch.randn(8)"]
     check_stages(tmp_path / "apart", [after(begins, *apart)], check=check_seeding)
     check_stages(tmp_path / "offset", [after(begins, "torch.manual_seed(cfg.seed + 1)")], check=check_seeding)
+    hidden = (
+        "        with device:",
+        "        with device, torch.random.fork_rng([]):\n            torch.manual_seed(0)",
+    )
+    with pytest.raises(CheckFailed, match="same random weights"):
+        check_stages(tmp_path / "hidden", [hidden], check=check_seeding)
     (tmp_path / "mine").mkdir()
     write_copy(tmp_path / "mine/pinned.py", after(begins, "torch.manual_seed(0)"))
     assert "every --seed starts from the same" in box.refuses("train_tiny", "--", *SMALL, TRAINER="mine/pinned.py")

@@ -13,23 +13,19 @@ from harness.ranks import World
 from harness.self_check.children import CheckFailed
 
 
-def first_weights(trainer_class: Any, cfg: Any, folder: Path, seed: int) -> tuple[Tensor, int]:
-    """All in one row, and the seed that torch is left with."""
-    torch.manual_seed(seed)
+def first_weights(trainer_class: Any, cfg: Any, folder: Path, seed: int) -> Tensor:
+    """All that are trained, in one row."""
     trainer = trainer_class(replace(cfg, run_dir=str(folder), seed=seed), World(torch.device("cpu")))
     trainer.set_up()
-    weights = torch.cat([p.detach().flatten().float() for p in trainer.model.parameters()])
-    return weights, torch.initial_seed()
+    return torch.cat([p.detach().flatten().float() for p in trainer.model.parameters() if p.requires_grad])
 
 
 def check_seeding(trainer_class: Any, cfg: Any, folder: Path) -> None:
-    weights, torchs_seed = first_weights(trainer_class, cfg, folder, seed=1)
-    other_weights, torchs_other_seed = first_weights(trainer_class, cfg, folder, seed=2)
-    if torchs_seed != torchs_other_seed:  # weights that are then alike are meant to be, as an identity matrix is
-        return
-    is_alike = (weights == other_weights)[weights != 0]
-    if is_alike.float().mean() > 0.5:
+    weights = first_weights(trainer_class, cfg, folder, seed=1)
+    is_alike = weights == first_weights(trainer_class, cfg, folder, seed=2)
+    # Random values differ from one another. Those that are meant to be fixed, as in an identity matrix, mostly do not.
+    if len(weights[is_alike].unique()) > weights.count_nonzero() / 2:
         raise CheckFailed(
-            f"it sets torch's seed to {torchs_seed}, so every --seed starts from the same weights. "
-            "Remove that call of torch.manual_seed, or draw what must be fixed from a torch.Generator of its own"
+            "every --seed starts from the same random weights, so one lucky draw would count once for each. "
+            "Remove the fixed seed, such as torch.manual_seed(0), or derive it from cfg.seed"
         )
