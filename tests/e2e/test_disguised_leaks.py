@@ -351,9 +351,11 @@ def test_markup_and_unknown_words_are_no_padding(marker, tmp_path):
 
 
 @pytest.mark.parametrize("marker", ["<unk>", "!"])
-def test_a_sign_that_text_has_too_is_padding_only_at_the_end(marker, tmp_path):
+def test_a_sign_that_text_has_too_is_padding_only_at_an_edge(marker, tmp_path):
     padded = with_tails(SENTENCES, marker * 4)
     assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "end", CLEAN, padded)), "val")
+    on_the_left = [marker * 4 * (number % 9) + text for number, text in enumerate(SENTENCES)]
+    assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "start", CLEAN, on_the_left)), "val")
     within = [f"{text} end" for text in padded]
     assert not filler_fault(opened(prepared_texts(tmp_path / "within", CLEAN, within)), "val")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiktoken
 import torch
-from support import BRIEF, SMALL, metrics, prepare, refusal, train
+from support import BRIEF, SMALL, documents, metrics, prepare, refusal, train
 from support.preparing import made
 from support.services.s3 import S3
 from support.trained import train_here
@@ -214,6 +214,13 @@ def test_validation_in_overlapping_windows_is_refused(stride, is_refused, is_fla
         assert described(tmp_path)["train_tokens"] == 50_000
 
 
+@pytest.mark.parametrize(("width", "shared"), [(2, "token"), (3, "2 tokens"), (8, "7 tokens")])
+def test_so_are_pairs_of_input_and_target_and_other_short_windows(width, shared, tmp_path):
+    put(tmp_path, train=web(50_000))
+    np.save(tmp_path / "val.npy", np.lib.stride_tricks.sliding_window_view(web(5000, seed=1), width).copy())
+    assert f"begins with the last {shared} of the one before" in refused(tmp_path)
+
+
 def test_so_are_windows_between_special_tokens(tmp_path):
     windows = np.lib.stride_tricks.sliding_window_view(web(5000, seed=1) % 5000, 64)[::16]
     put(tmp_path / "flat", train=web(50_000), val=np.insert(windows, 0, BOS, axis=1))
@@ -221,6 +228,12 @@ def test_so_are_windows_between_special_tokens(tmp_path):
     np.save(tmp_path / "rows/val.npy", np.insert(windows, [0, 64], [101, 102], axis=1))
     for name in ("flat", "rows"):
         assert "begins with the last 48 tokens" in refused(tmp_path / name, "--tokenizer=gpt2")
+
+
+def test_the_bytes_of_utf_16_are_refused(tmp_path):
+    ids = [token for text in documents()[:40] for token in (256, *text[:90].encode("utf-16-le"))]
+    put(tmp_path, train=web(50_000), val=np.array(ids))
+    assert "every second id" in refused(tmp_path)
 
 
 @pytest.mark.parametrize("wide", ["int32", "int64"])

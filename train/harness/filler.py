@@ -30,8 +30,8 @@ SHORTEST_PADDED_ROW = 16
 PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
 # Three or more of a token that tokenizers pad with, by its name. DeepSeek's names have wide bars.
 SPELT_PADDING = re.compile(r"(<(?:\||｜)[^<>]{1,40}>|</s>|<eos>|<pad>|\[pad\])\1{2,}".encode())
-# Llama pads with <unk>, and GPT-2's id 0 is "!". Text has those too, so only a long run that ends a document counts.
-SPELT_TAIL = re.compile(rb"(<unk>|!)\1{7,}")
+# Llama pads with <unk>, and GPT-2's id 0 is "!". Text has those too, so only long runs at documents' edges count.
+SPELT_AT_EDGES = re.compile(rb"(<unk>|!)\1{7,}")
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -105,9 +105,11 @@ def spelt_padding_fault(data: Data) -> str:
     tokens, _ = scored_tokens(data)
     text = spelling_of(data).text(tokens)
     letters = text.letters.tobytes()
-    ends = set(text.documents.stops.tolist())
     runs = list(SPELT_PADDING.finditer(letters))
-    runs += [run for run in SPELT_TAIL.finditer(letters) if run.end() in ends]
+    edges = {0, *text.documents.stops.tolist()}
+    at_edges = [run for run in SPELT_AT_EDGES.finditer(letters) if not edges.isdisjoint(run.span())]
+    if len(at_edges) >= len(edges) / 4:
+        runs += at_edges
     share = sum(len(run[0]) for run in runs) / max(1, text.length)
     if len(runs) < FEWEST_ROWS or share < MOST_FILLER["validation"]:
         return ""
@@ -136,7 +138,10 @@ def counts_upwards(tokens: np.ndarray) -> bool:
 
 
 def has_empty_halves(tokens: np.ndarray) -> bool:
-    """As ids of 32 or 64 bits have, if they are read in 16."""
+    """As ids of 32 or 64 bits have, if they are read in 16, and as the bytes of UTF-16 have."""
+    is_zero = tokens == 0
+    if (is_zero[1:] != is_zero[:-1]).mean() > 0.9:  # each BOS may shift the pattern by one
+        return True
     return any((tokens[first::2] == 0).mean() > 0.9 and (tokens[1 - first :: 2] != 0).mean() > 0.4 for first in (0, 1))
 
 

@@ -100,19 +100,42 @@ def without_row_markers(data: Data) -> np.ndarray:
     return tokens[tokens != data.bos]
 
 
-def overlapping_rows_fault(data: Data) -> str:
-    """Rows are laid end to end, so where each repeats the end of the one before, the model can copy its targets."""
-    tokens = without_row_markers(data)
+def overlap_of_short_windows(tokens: np.ndarray) -> int:
+    """Of windows with a stride of 1, such as pairs of input and target, that are too short to repeat a phrase; or 0."""
+    if len(tokens) < 1024:
+        return 0
+    for shared in range(1, SHORTEST_OVERLAP):
+        width = shared + 1
+        is_repeated = tokens[:-shared] == tokens[shared:]
+        by_column = is_repeated[: len(is_repeated) // width * width].reshape(-1, width).mean(0)  # (width,)
+        new, *repeated = np.sort(by_column)
+        if new < 0.75 and min(repeated) > 0.95:
+            return shared
+    return 0
+
+
+def overlap_of_windows(tokens: np.ndarray) -> int:
+    """How many tokens each shares with the one before; 0 if they are no windows."""
     shared = commonest_distance(tokens) if len(tokens) > SHORTEST_OVERLAP else 0
     if not shared:
-        return ""
+        return 0
     starts, stops = true_runs(tokens[:-shared] == tokens[shared:])
     # A template is repeated only in parts, and padding is the same each time.
     overlaps = {tokens[start : start + shared].tobytes() for start in starts[stops - starts >= shared]}
     if len(overlaps) < FEWEST_ROWS or len(overlaps) * shared < MOST_OVERLAP * len(tokens):
+        return 0
+    return shared
+
+
+def overlapping_rows_fault(data: Data) -> str:
+    """Rows are laid end to end, so where each repeats the end of the one before, the model can copy its targets."""
+    first_tokens = data.val.read(0, COMPARED_TOKENS)
+    shared = overlap_of_short_windows(first_tokens) or overlap_of_windows(without_row_markers(data))
+    if not shared:
         return ""
+    repeated = "token" if shared == 1 else f"{shared} tokens"
     return (
-        f"each row of {data.val.shards[0].name} begins with the last {shared} tokens of the one before, which "
+        f"each row of {data.val.shards[0].name} begins with the last {repeated} of the one before, which "
         "the model could copy. That would lower the loss: save the tokens once, without overlapping windows"
     )
 
