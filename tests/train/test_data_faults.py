@@ -232,8 +232,8 @@ def test_so_are_windows_between_special_tokens(tmp_path):
 
 def test_the_bytes_of_utf_16_are_refused(tmp_path):
     ids = [token for text in documents()[:40] for token in (256, *text[:90].encode("utf-16-le"))]
-    put(tmp_path, train=web(50_000), val=np.array(ids))
-    assert "every second id" in refused(tmp_path)
+    put(tmp_path, train=web(50_000) % 256, val=np.array(ids))
+    assert "every second id" in refused(tmp_path, "--tokenizer=bytes")
 
 
 @pytest.mark.parametrize("wide", ["int32", "int64"])
