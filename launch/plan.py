@@ -254,6 +254,7 @@ class Plan:
     data: TrainingData = TrainingData()
     preparation: Preparation | None = None
     swept: list[SweptPoint] = field(default_factory=list)  # the points, if they come from a sweep file
+    borrowed: dict[str, list[str]] = field(default_factory=dict)  # as in RunRecord
     on_cpu: bool = False  # the flags say so, whatever is allocated
 
     # What the job starts in.

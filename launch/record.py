@@ -54,6 +54,10 @@ class SweptPoint:
     data_places: list[str] = field(default_factory=list)
     data_sha256: str = ""  # empty if the data could not be read
 
+    @property
+    def key(self) -> str:
+        return " ".join([self.identity, self.data_sha256, *self.data_places])
+
 
 @dataclass
 class BundleRecord:
@@ -94,6 +98,8 @@ class RunRecord:
     log_dir: str = ""
     data_sha256: dict[str, str] = field(default_factory=dict)  # for each point, of its data's fingerprint
     swept: list[SweptPoint] = field(default_factory=list)  # the points, if they come from a sweep file
+    # By arm of that file: the keys of the points that were skipped, as an earlier run has them in another arm.
+    borrowed: dict[str, list[str]] = field(default_factory=dict)
     bundles: dict[str, BundleRecord] = field(default_factory=dict)  # by file; none for other people's trainers
 
     # SHA-256s by which a resume notices the edits that it will not take.

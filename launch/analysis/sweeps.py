@@ -7,7 +7,7 @@ import os
 from ..config.settings import Settings
 from ..errors import UserError, choices
 from ..paths import COMMAND
-from ..record import Run
+from ..record import Run, SweptPoint
 from ..runs import lookup
 from .submissions import without_seed
 
@@ -17,6 +17,12 @@ def runs_of(settings: Settings, file: str) -> list[Run]:
     place = os.path.realpath(os.path.expanduser(file))
     runs = [run for run in lookup.every(settings) if run.record.swept]
     return [run for run in runs if os.path.realpath(run.record.settings["SWEEP"]) == place]
+
+
+def arms_with(point: SweptPoint, runs: list[Run]) -> set[str]:
+    """Its own, and any that has taken it over since, as when the winning idea becomes the baseline."""
+    borrowers = {arm for run in runs for arm, keys in run.record.borrowed.items() if point.key in keys}
+    return {point.arm, *borrowers}
 
 
 def split(word: str) -> tuple[str, str]:
@@ -43,7 +49,10 @@ def find(settings: Settings, word: str) -> list[lookup.Found]:
     if not arm:
         return [(run, None) for run in runs]
     points = [(run, point) for run in runs for point in run.record.swept]
-    found = [(run, point) for run, point in points if arm in (point.arm, point.folder, without_seed(point.folder))]
+    found = []
+    for run, point in points:
+        if arm in arms_with(point, runs) or arm in (point.folder, without_seed(point.folder)):
+            found.append((run, point))
     if not found:
         names = dict.fromkeys(point.arm or without_seed(point.folder) for _, point in points)
         raise UserError(f"no run of {file} has an arm {arm}: {choices(arm, names)}")

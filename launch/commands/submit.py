@@ -114,6 +114,7 @@ def make(
         draft.done = set(done)
         draft.data_sha256 = before.data_sha256
         draft.swept = before.swept
+        draft.borrowed = before.borrowed
         draft.bundles = bundles_of(resumed)
     return planner.make_plan(draft, surroundings.awaited())
 

@@ -216,6 +216,7 @@ class Draft:
     data: TrainingData = TrainingData()
     preparation: Preparation | None = None
     swept: list[SweptPoint] = field(default_factory=list)
+    borrowed: dict[str, list[str]] = field(default_factory=dict)  # as in RunRecord
     identities: dict[str, str] = field(default_factory=dict)  # today's, by those that older releases gave the points
     on_cpu: bool = False
     awaits_parent: bool = False  # of a fork: the checkpoint may be still to come, or out of sight

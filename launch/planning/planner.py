@@ -149,6 +149,7 @@ def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -
         data=draft.data,
         preparation=draft.preparation,
         swept=draft.swept,
+        borrowed=draft.borrowed,
         on_cpu=draft.on_cpu,
         python=python,
         modules=modules,

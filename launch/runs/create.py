@@ -95,6 +95,7 @@ def record_of(plan: Plan, before: RunRecord | None) -> RunRecord:
         after=plan.after,
         data_sha256={point.folder: point.data_sha256 for point in points if point.data_sha256},
         swept=plan.swept,
+        borrowed=plan.borrowed,
         bundles=bundles,
         originals=plan.originals,
         unused=before.unused if before else edits.unused_trainers(plan),

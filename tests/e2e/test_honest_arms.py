@@ -127,3 +127,16 @@ def test_an_idea_is_not_compared_with_a_baseline_from_before_its_tuning(box, com
     for words in ([tuned, file], [f"{file}/base_recipe=high.toml"]):
         changes = {arm["name"]: list(arm["changes"]) for arm in command("compare", *words, "--json")["arms"]}
         assert changes["idea/idea"] == ["dropout"]
+
+
+def test_nor_with_one_from_before_a_winner_was_adopted(box, command, data):
+    file = box.folder / "adopted.toml"
+    box.env |= {"DATA_DIR": data, "TORCHRUN": 0}
+    file.write_text("max-train-steps = 2\nhead-lr = 0.001\n[arms.base]\n[arms.faster]\nhead-lr = 0.01")
+    box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="one")
+    file.write_text("max-train-steps = 2\nhead-lr = 0.01\n[arms.base]\n[arms.idea]\ndropout = 0.3")
+    assert "1 skipped" in box("train_tiny", "--", *BRIEF, SWEEP=file, RUN_NAME="two").stdout
+    for words in ([file], [f"{file}/base", f"{file}/idea"]):
+        assert "may be one/base or one/faster" in box.refuses("compare", *words)
+    (arm,) = command("compare", "one/faster", f"{file}/idea", "--json")["arms"]
+    assert list(arm["changes"]) == ["dropout"]

@@ -12,6 +12,7 @@ from ...errors import UserError
 from ...files import read_toml
 from ...paths import COMMAND
 from ...planning.sweeps import sweep_file
+from ...record import Run
 from ...runs import lookup
 
 
@@ -29,9 +30,9 @@ def first_arm_of_a_file(settings: Settings, word: str) -> list[lookup.Found]:
         ) from None
 
 
-def arm_in_the_file(result: Result) -> str:
+def arms_in_the_file(result: Result, runs: list[Run]) -> set[str]:
     swept = result.point.run.swept_point(result.point.leaf)
-    return swept.arm if swept else ""
+    return sweeps.arms_with(swept, runs) if swept else set()
 
 
 def are_different_baselines(one: Result, other: Result) -> bool:
@@ -49,11 +50,13 @@ def refuse_unclear_baseline(settings: Settings, word: str, named: list[Result]) 
     has been tuned on an axis and then fixed. Later arms would win by that change.
     """
     file, _ = sweeps.split(word)
-    if not file or len(sweeps.runs_of(settings, file)) < 2:
+    runs = sweeps.runs_of(settings, file) if file else []
+    if len(runs) < 2:
         return
     first, *rest = named
+    its_arms = arms_in_the_file(first, runs)
     for other in reversed(rest):
-        if arm_in_the_file(other) == arm_in_the_file(first) and are_different_baselines(first, other):
+        if its_arms & arms_in_the_file(other, runs) and are_different_baselines(first, other):
             newer = arm_name(other.point)
             raise UserError(
                 f"{file} was submitted more than once, and its baseline may be {arm_name(first.point)} or {newer}. "

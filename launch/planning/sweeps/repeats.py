@@ -115,7 +115,10 @@ def new_points(draft: Draft, points: list[SweptPoint]) -> list[SweptPoint]:
         found = [earlier for earlier in before.get(point.identity, []) if has_same_data(point, earlier.point)]
         if found:
             completed = [earlier for earlier in found if earlier.state == "completed"]
-            skipped.append(completed[0] if completed else found[-1])
+            earlier = completed[0] if completed else found[-1]
+            skipped.append(earlier)
+            if earlier.point.arm != point.arm:
+                draft.borrowed.setdefault(point.arm, []).append(earlier.point.key)
         else:
             new.append(point)
 
