@@ -334,7 +334,7 @@ def test_pictures_on_a_plain_background_are_no_overlap(seed, tmp_path):
 
 
 def with_tails(texts, marker):
-    return [text + marker * (number % 9) for number, text in enumerate(texts)]
+    return [text + marker * (number % 12) for number, text in enumerate(texts)]
 
 
 @pytest.mark.slow
@@ -352,9 +352,9 @@ def test_markup_and_unknown_words_are_no_padding(marker, tmp_path):
 
 @pytest.mark.parametrize("marker", ["<unk>", "!"])
 def test_a_sign_that_text_has_too_is_padding_only_at_an_edge(marker, tmp_path):
-    padded = with_tails(SENTENCES, marker * 4)
+    padded = [*with_tails(SENTENCES, marker * 4), *prose(200, seed=5, words=8)]  # most documents have none
     assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "end", CLEAN, padded)), "val")
-    on_the_left = [marker * 4 * (number % 9) + text for number, text in enumerate(SENTENCES)]
+    on_the_left = [marker * 4 * (number % 12) + text for number, text in enumerate(SENTENCES)]
     assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "start", CLEAN, on_the_left)), "val")
     within = [f"{text} end" for text in padded]
     assert not filler_fault(opened(prepared_texts(tmp_path / "within", CLEAN, within)), "val")
