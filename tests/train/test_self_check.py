@@ -114,9 +114,21 @@ def test_a_fixed_seed_is_refused_unless_the_weights_are_drawn_apart_from_it(box,
     )
     with pytest.raises(CheckFailed, match="same random weights"):
         check_stages(tmp_path / "hidden", [hidden], check=check_seeding)
+    in_each_block = after("        super().__init__()", "torch.manual_seed(0)")
+    with pytest.raises(CheckFailed, match="same random weights"):
+        check_stages(tmp_path / "blocks", [in_each_block], check=check_seeding)
     (tmp_path / "mine").mkdir()
     write_copy(tmp_path / "mine/pinned.py", after(begins, "torch.manual_seed(0)"))
     assert "every --seed starts from the same" in box.refuses("train_tiny", "--", *SMALL, TRAINER="mine/pinned.py")
+
+
+@pytest.mark.slow
+def test_a_model_that_trains_only_its_head_passes(box, tmp_path):
+    freezing = ["for name, p in self.named_parameters():", "    p.requires_grad_(name == 'head')"]
+    (tmp_path / "mine").mkdir()
+    write_copy(tmp_path / "mine/probe.py", after("            self.pointer: Any = None", *freezing))
+    box("train_tiny", "--", *SMALL, "--mg-every=0", "--max-train-steps=2", TRAINER="mine/probe.py", RUN_NAME="probe")
+    assert "self-check: passed" in box.log()
 
 
 @pytest.mark.slow

@@ -165,6 +165,8 @@ class Probe:
         cut = self.length // 2 | 1
         with self.afresh(), torch.enable_grad():
             early = self.model(tokens, self.phase)[0, :cut]  # the first row's hidden states before the cut
+            if not early.requires_grad:  # only the head is trained
+                return ""
             grads = torch.autograd.grad(early, tables, torch.randn_like(early), allow_unused=True)
         for grad in grads:
             if grad is None:

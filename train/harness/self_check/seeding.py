@@ -13,18 +13,26 @@ from harness.ranks import World
 from harness.self_check.children import CheckFailed
 
 
-def first_weights(trainer_class: Any, cfg: Any, folder: Path, seed: int) -> Tensor:
-    """All that are trained, in one row."""
+def first_weights(trainer_class: Any, cfg: Any, folder: Path, seed: int) -> list[Tensor]:
+    """The matrices that are trained."""
     trainer = trainer_class(replace(cfg, run_dir=str(folder), seed=seed), World(torch.device("cpu")))
     trainer.set_up()
-    return torch.cat([p.detach().flatten().float() for p in trainer.model.parameters() if p.requires_grad])
+    return [p.detach() for p in trainer.model.parameters() if p.requires_grad and p.dim() >= 2]
+
+
+def looks_random(weights: Tensor) -> bool:
+    """Zeros and identity matrices are meant to be fixed, and have few different values."""
+    return len(weights.unique()) > weights.numel() / 2
 
 
 def check_seeding(trainer_class: Any, cfg: Any, folder: Path) -> None:
-    weights = first_weights(trainer_class, cfg, folder, seed=1)
-    is_alike = weights == first_weights(trainer_class, cfg, folder, seed=2)
-    # Random values differ from one another. Those that are meant to be fixed, as in an identity matrix, mostly do not.
-    if len(weights[is_alike].unique()) > weights.count_nonzero() / 2:
+    drawn = fixed = 0  # matrices; by their sizes, the embedding would outweigh all the layers of a small model
+    for weights, others in zip(*(first_weights(trainer_class, cfg, folder, seed) for seed in (1, 2)), strict=True):
+        if not torch.equal(weights, others):
+            drawn += 1
+        elif looks_random(weights):
+            fixed += 1
+    if fixed > drawn:
         raise CheckFailed(
             "every --seed starts from the same random weights, so one lucky draw would count once for each. "
             "Remove the fixed seed, such as torch.manual_seed(0), or derive it from cfg.seed"
