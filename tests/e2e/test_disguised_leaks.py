@@ -356,6 +356,8 @@ def test_a_sign_that_text_has_too_is_padding_only_at_an_edge(marker, tmp_path):
     assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "end", CLEAN, padded)), "val")
     on_the_left = [marker * 4 * (number % 12) + text for number, text in enumerate(SENTENCES)]
     assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "start", CLEAN, on_the_left)), "val")
+    alike = [text + marker * (32 - len(text)) for text in SUMS]
+    assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "alike", CLEAN, alike)), "val")
     within = [f"{text} end" for text in padded]
     assert not filler_fault(opened(prepared_texts(tmp_path / "within", CLEAN, within)), "val")
 

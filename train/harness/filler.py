@@ -108,7 +108,8 @@ def spelt_padding_fault(data: Data) -> str:
     runs = list(SPELT_PADDING.finditer(letters))
     edges = {0, *text.documents.stops.tolist()}
     at_edges = [run for run in SPELT_AT_EDGES.finditer(letters) if not edges.isdisjoint(run.span())]
-    if len({len(run[0]) for run in at_edges}) >= FEWEST_ROWS:  # a comment's banner has few lengths
+    has_many_lengths = len({len(run[0]) for run in at_edges}) >= FEWEST_ROWS  # unlike a comment's banner
+    if has_many_lengths or len(at_edges) >= len(edges) / 4:
         runs += at_edges
     share = sum(len(run[0]) for run in runs) / max(1, text.length)
     if len(runs) < FEWEST_ROWS or share < MOST_FILLER["validation"]:
