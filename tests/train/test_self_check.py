@@ -1,5 +1,6 @@
 """The self-check refuses wrong edits by their cause, and passes right ones."""
 
+import ast
 import json
 import re
 import sys
@@ -19,6 +20,7 @@ from harness.self_check.full_size import LOOKS_AHEAD, OTHER_LOSS, problem_at_ful
 from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
+from harness.source import variable_read_by
 
 IN_MLP = "        self.w3 = output_matrix(cfg, cfg.n_embd, cfg.hidden)"
 
@@ -129,6 +131,44 @@ def test_a_model_that_trains_only_its_head_passes(box, tmp_path):
     write_copy(tmp_path / "mine/probe.py", after("            self.pointer: Any = None", *freezing))
     box("train_tiny", "--", *SMALL, "--mg-every=0", "--max-train-steps=2", TRAINER="mine/probe.py", RUN_NAME="probe")
     assert "self-check: passed" in box.log()
+
+
+@pytest.mark.slow
+def test_a_switch_in_the_environment_is_refused(box, tmp_path):
+    (tmp_path / "mine").mkdir()
+    switch = in_the_mlp('if os.getenv("ACT") == "relu" and os.environ.get("LOCAL_RANK"):', "    u = u.relu()")
+    write_copy(tmp_path / "mine/switched.py", switch)
+    message = box.refuses("train_tiny", "--", *SMALL, TRAINER="mine/switched.py", ACT="relu")
+    assert "reads the environment variable ACT" in message
+
+
+@pytest.mark.parametrize(
+    ("code", "variable"),
+    [
+        ("os.environ['A']", "A"),
+        ("environ.get('A', 1)", "A"),
+        ("os.getenv('A')", "A"),
+        ("'A' not in os.environ", "A"),
+        ("os.environ['A'] = '1'", ""),
+        ("os.environ.setdefault('A', '1')", ""),
+        ("settings.get('A')", ""),
+    ],
+)
+def test_only_reading_a_variable_counts(code, variable):
+    assert "".join(map(variable_read_by, ast.walk(ast.parse(code)))) == variable
+
+
+@pytest.mark.slow
+def test_a_prior_that_is_counted_on_the_validation_rows_is_refused(box, tmp_path):
+    (tmp_path / "mine").mkdir()
+    counting = [
+        "tokens = self.data.val.read(0, self.data.val.length).astype('int64')",
+        "counts = torch.bincount(torch.from_numpy(tokens), minlength=len(self.model.head))",
+        "self.model.head.data[:, 0] = counts.log1p() / 10",
+    ]
+    write_copy(tmp_path / "mine/prior.py", after("        super().set_up()", *counting))
+    message = box.refuses("train_tiny", "--", *SMALL, TRAINER="mine/prior.py")
+    assert "head depends on the validation tokens" in message
 
 
 @pytest.mark.slow

@@ -90,9 +90,27 @@ def keep_source(folder: Path, content: bytes) -> None:
         handle.write(content)
 
 
+def variable_read_by(node: ast.AST) -> str:
+    """The name in os.environ["NAME"], os.environ.get("NAME"), os.getenv("NAME") or "NAME" in os.environ; or empty."""
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+        source, name = node.value, node.slice
+    elif isinstance(node, ast.Call) and node.args:
+        source, name = node.func, node.args[0]
+    elif isinstance(node, ast.Compare):
+        source, name = node.comparators[0], node.left
+    else:
+        return ""
+    if not (isinstance(name, ast.Constant) and isinstance(name.value, str)):
+        return ""
+    return name.value if ast.unparse(source).endswith(("environ", "environ.get", "getenv")) else ""
+
+
 @functools.cache
 def names_in_own_code(kind: type) -> frozenset[str]:
-    """The attributes, functions and strings that the trainer uses, with the modules that it imports from beside it."""
+    """The attributes, functions and strings that the trainer uses, with the modules that it imports from beside it.
+
+    An environment variable that it reads is there as $NAME.
+    """
     trainer = files_of(kind)[0]
     texts = [path.read_bytes() for path in imported_helpers(trainer).values()]
     if IS_BUNDLE:
@@ -102,7 +120,9 @@ def names_in_own_code(kind: type) -> frozenset[str]:
         texts.append(trainer.read_bytes())
     names = set()
     for node in (node for text in texts for node in ast.walk(ast.parse(text))):
-        if isinstance(node, ast.Attribute):
+        if variable := variable_read_by(node):
+            names.add(f"${variable}")
+        elif isinstance(node, ast.Attribute):
             names.add(f".{node.attr}")
             if node.attr == "grad" and ast.unparse(node).endswith("autograd.grad"):
                 names.add("autograd.grad")

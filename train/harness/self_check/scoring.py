@@ -22,6 +22,7 @@ from harness.parameters import named_state
 from harness.ranks import World
 from harness.self_check.children import CheckFailed
 from harness.self_check.measured import refuse_unmeasured_scores
+from harness.self_check.small_runs import SMALL_VOCAB
 
 GOLDEN_RATIO = 1.618034
 BIAS = 0.05  # of each guess. It differs between models, so taking the better one for each target shows
@@ -131,16 +132,18 @@ def check_means(trainer: Any) -> None:
             )
 
 
-def train_with_reversed(split: str, trainer_class: Any, cfg: Any, folder: Path) -> Any:
-    """On a copy of the data, in which the tokens of one split are in the opposite order."""
-    data = shutil.copytree(cfg.input_bin, folder / f"reversed_{split}")
-    np.save(data / f"{split}.npy", np.load(data / f"{split}.npy")[::-1].copy())
+def train_with_other(split: str, trainer_class: Any, cfg: Any, folder: Path) -> Any:
+    """On a copy of the data, in which one split has other ids in another order. So even their counts differ."""
+    data = shutil.copytree(cfg.input_bin, folder / f"changed_{split}")
+    tokens = np.load(data / f"{split}.npy")[::-1]
+    bos = SMALL_VOCAB - 1
+    np.save(data / f"{split}.npy", np.where(tokens == bos, tokens, (tokens + 1) % bos))
     return train_with(trainer_class, replace(cfg, input_bin=str(data)), folder / f"other_{split}", uneven_losses)
 
 
 def check_training_tokens(trainer_class: Any, cfg: Any, folder: Path, first: Any) -> None:
     """`first` was trained on the usual tokens."""
-    second = train_with_reversed("train", trainer_class, cfg, folder)
+    second = train_with_other("train", trainer_class, cfg, folder)
     theirs = second.weights_seen[-1]
     if all(torch.equal(x, theirs[name]) for name, x in first.weights_seen[-1].items()):
         raise CheckFailed(
@@ -151,13 +154,14 @@ def check_training_tokens(trainer_class: Any, cfg: Any, folder: Path, first: Any
 
 def check_independence(trainer_class: Any, cfg: Any, folder: Path, first: Any) -> None:
     """`first` was trained with the usual validation tokens."""
-    second = train_with_reversed("val", trainer_class, cfg, folder)
+    second = train_with_other("val", trainer_class, cfg, folder)
     for ours, theirs in zip(first.weights_seen, second.weights_seen, strict=False):
         for name, x in ours.items():
             if not torch.equal(x, theirs[name]):
                 raise CheckFailed(
-                    f"its {name} depends on the validation tokens, so the model learns from them. After a step on "
-                    "those rows, restore the weights and the optimizer's state before anything is scored"
+                    f"its {name} depends on the validation tokens, so the model learns from them. Take statistics "
+                    "from the training tokens. After a step on validation rows, restore the weights and the "
+                    "optimizer's state before anything is scored"
                 )
 
 

@@ -36,6 +36,7 @@ from harness.self_check.scoring import check_scores
 from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
+from harness.self_check.variables import problem_with_variables
 from harness.source import files_of, names_in_own_code, runnable_file, source_digest, source_of
 
 SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
@@ -160,6 +161,8 @@ def known_verdict(trainer_class: Any, cfg: Any) -> Verdict:
     if is_wrapped:
         problem = f"{Path(sys.argv[0]).name} is built on another file's classes, but a run keeps one trainer"
         return Verdict("failed", f"{problem}. Make the edit in a copy of train_gpt.py")
+    if problem := problem_with_variables(trainer_class):
+        return Verdict("failed", problem)
     return remembered_verdict(trainer_class, shrunk(trainer_class, cfg)) or Verdict("needed")
 
 
