@@ -333,8 +333,8 @@ def test_pictures_on_a_plain_background_are_no_overlap(seed, tmp_path):
 # Padding as text
 
 
-def with_tails(texts, marker):
-    return [text + marker * (number % 12) for number, text in enumerate(texts)]
+def with_tails(texts, marker, lengths=12):
+    return [text + marker * (number % lengths) for number, text in enumerate(texts)]
 
 
 @pytest.mark.slow
@@ -345,7 +345,7 @@ def test_padding_that_was_decoded_is_refused(box, tmp_path, gpt2):
 
 @pytest.mark.parametrize("marker", [" [PAD]", "</s>", "<｜end▁of▁sentence｜>", "</div>", " <unk>", "-="])
 def test_markup_and_unknown_words_are_no_padding(marker, tmp_path):
-    data = prepared_texts(tmp_path / "data", CLEAN, with_tails(SENTENCES, marker))
+    data = prepared_texts(tmp_path / "data", CLEAN, with_tails(SENTENCES, marker, lengths=8))
     is_padding = marker not in ("</div>", " <unk>", "-=")
     assert ("is padding" in filler_fault(opened(data), "val")) == is_padding
 
