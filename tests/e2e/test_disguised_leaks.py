@@ -345,7 +345,7 @@ def test_padding_that_was_decoded_is_refused(box, tmp_path, gpt2):
 
 @pytest.mark.parametrize("marker", [" [PAD]", "</s>", "<｜end▁of▁sentence｜>", "</div>", " <unk>", "-="])
 def test_markup_and_unknown_words_are_no_padding(marker, tmp_path):
-    data = prepared_texts(tmp_path / "data", CLEAN, with_tails(SENTENCES, marker, lengths=8))
+    data = prepared_texts(tmp_path / "data", CLEAN, with_tails(SENTENCES, marker, lengths=9))
     is_padding = marker not in ("</div>", " <unk>", "-=")
     assert ("is padding" in filler_fault(opened(data), "val")) == is_padding
 
