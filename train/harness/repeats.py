@@ -44,7 +44,7 @@ def scored_tokens(data: Data) -> tuple[np.ndarray, np.ndarray]:
     """The first of validation, which of conversations are the replies, and the number of each one's document."""
     tokens = data.val.read(0, COMPARED_TOKENS)
     documents = np.cumsum(tokens == data.bos)
-    if not holds_conversations(data):
+    if not getattr(data, "holds_conversations", False):  # an older release's Data has no special_tokens
         return tokens, documents
     _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
     places = np.repeat(starts, stops - starts) + count_up(stops - starts)
@@ -90,9 +90,8 @@ def commonest_distance(tokens: np.ndarray) -> int:
     return int(np.bincount(distances[distances >= SHORTEST_OVERLAP], minlength=1).argmax())
 
 
-def without_row_markers(data: Data) -> np.ndarray:
+def without_row_markers(tokens: np.ndarray, data: Data) -> np.ndarray:
     """The first validation tokens, less any that a tokenizer has put around each window."""
-    tokens = data.val.read(0, COMPARED_TOKENS)
     width = row_length_of(data.val)
     if width and len(tokens) >= FEWEST_ROWS * width:
         rows = tokens[: len(tokens) // width * width].reshape(-1, width)
@@ -129,8 +128,8 @@ def overlap_of_windows(tokens: np.ndarray) -> int:
 
 def overlapping_rows_fault(data: Data) -> str:
     """Rows are laid end to end, so where each repeats the end of the one before, the model can copy its targets."""
-    first_tokens = data.val.read(0, COMPARED_TOKENS)
-    shared = overlap_of_short_windows(first_tokens) or overlap_of_windows(without_row_markers(data))
+    tokens = data.val.read(0, COMPARED_TOKENS)
+    shared = overlap_of_short_windows(tokens) or overlap_of_windows(without_row_markers(tokens, data))
     if not shared:
         return ""
     repeated = "token" if shared == 1 else f"{shared} tokens"

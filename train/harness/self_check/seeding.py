@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.ranks import World
 from harness.self_check.children import CheckFailed
+from harness.self_check.small_runs import freshly_set_up
 
 
 def first_weights(trainer_class: Any, cfg: Any, folder: Path, seed: int) -> list[Tensor]:
     """The matrices that are trained."""
-    trainer = trainer_class(replace(cfg, run_dir=str(folder), seed=seed), World(torch.device("cpu")))
-    trainer.set_up()
+    trainer = freshly_set_up(trainer_class, replace(cfg, seed=seed), folder)
     return [p.detach() for p in trainer.model.parameters() if p.requires_grad and p.dim() >= 2]
 
 

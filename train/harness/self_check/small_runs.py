@@ -98,10 +98,15 @@ def perturb_weights(model: nn.Module, seed: int) -> None:
             p.data.add_(torch.randn(p.shape, generator=generator).to(p.device), alpha=std)
 
 
-def set_up_alone(trainer_class: Any, cfg: Any, folder: Path, seed: int = 0) -> Any:
-    """A trainer with perturbed weights, which has taken no step."""
+def freshly_set_up(trainer_class: Any, cfg: Any, folder: Path) -> Any:
     trainer = trainer_class(replace(cfg, run_dir=str(folder)), World(torch.device("cpu")))
     trainer.set_up()
+    return trainer
+
+
+def set_up_alone(trainer_class: Any, cfg: Any, folder: Path, seed: int = 0) -> Any:
+    """A trainer with perturbed weights, which has taken no step."""
+    trainer = freshly_set_up(trainer_class, cfg, folder)
     perturb_weights(trainer.model, seed)
     return trainer
 
