@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -59,6 +60,17 @@ def settings_of(run: Run) -> dict[str, str]:
     return (jobs.read(job_file).settings if job_file.exists() else {}) | run.record.settings
 
 
+def origin_settings(settings: Settings, run: Run) -> dict[str, str]:
+    """Those of the first run that is no fork, or of the earliest that is still there."""
+    theirs = settings_of(run)
+    if theirs.get("FORK_FROM"):
+        with contextlib.suppress(UserError):
+            parent, _ = lookup.find(settings, theirs["FORK_FROM"])
+            if parent.record.created < run.record.created:  # otherwise another run has taken its name
+                return origin_settings(settings, parent)
+    return theirs
+
+
 def shape_of(run: Run, has_queue: bool) -> dict[str, str]:
     """Its template and its options for sbatch. Without its block `before`, a fork might compute something else."""
     theirs = settings_of(run)
@@ -79,7 +91,7 @@ def with_parents_settings(settings: Settings, site: Site, job: jobs.Job) -> Sett
     typed = {name: value for name, value in settings.chosen.items() if from_file.get(name) != value}
     for name in ("RECIPE", "INIT_FROM"):
         given = typed.get(name) or settings.defaults.get(name, "")
-        if given and Path(given).name != Path(theirs.get(name, "")).name:
+        if given and Path(given).name != Path(origin_settings(settings, parent.run).get(name, "")).name:
             raise UserError(
                 f"a fork has the settings of {parent.name}, and takes no {name}={given}: "
                 "unset that, and give what is to change as flags after --"

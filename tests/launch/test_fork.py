@@ -100,6 +100,8 @@ def test_what_cannot_be_forked_is_refused_with_nothing_queued(box, text):
     assert "takes over every weight" in box.refuses("fork", "trunk", "--", "--gate-lr=0")
     assert "the train data differs" in box.refuses("fork", "trunk", DATA_DIR=other)
     assert "takes no RECIPE=slow" in box.refuses("fork", "trunk", RECIPE="slow")
+    assert "takes no RECIPE=slow" in box.refuses("fork", "again", RECIPE="slow")
+    box("fork", "again", RECIPE="tiny", DRY_RUN=1)  # as if it were still exported
     assert "takes no --recipe" in box.refuses("fork", "trunk", "--", "--recipe=slow")
     assert "must be a step from 1" in box.refuses("fork", "trunk", "--step", "1e3")
     assert "there is no run" in box.refuses("fork", "trunks")
