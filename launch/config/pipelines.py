@@ -22,6 +22,7 @@ PLACEHOLDER = re.compile(r"\{\{([A-Za-z][\w-]*)\}\}|(?<!\$)\{([A-Za-z][\w-]*)\}"
 PLACES = ("folder", "here")  # the pipeline's own folder, and that of its file
 TYPED_FLAGS = "{flags}"
 OF_THE_WHOLE = ("RUN_NAME", "RUNS_DIR", "BACKEND", "SITE", "SLURM_CLUSTERS", "DRY_RUN", "WAIT", "AFTER")
+SWEEP_DIGEST = "the sweep file"  # the key under which a step's definition has the digest of that file
 NAMING_A_RUN = ("MODEL", "INIT_FROM", "FORK_FROM")
 COMMANDS_ON_A_RESULT = ("verify", "export", "sample", "chat", "report", "compare")
 

@@ -103,7 +103,7 @@ def definition_of(whole: Whole, job: str, its: Settings, flags: list[str], runs_
     if its["EVAL_BUNDLE"] and has_tasks:
         found["EVAL_BUNDLE"] = anywhere(its["EVAL_BUNDLE"])
     if digest := sha256_of(its["SWEEP"]):
-        found["the sweep file"] = digest
+        found[pipelines.SWEEP_DIGEST] = digest
     return found | planner.trainer_variables()
 
 

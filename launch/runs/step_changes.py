@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..config import recipes
+from ..config.pipelines import SWEEP_DIGEST
 from ..errors import UserError
 from ..files import Json, read_json
 from ..paths import ROOT
@@ -135,7 +136,7 @@ def change_since(run: Run, definition: Json, made_from: dict[str, str]) -> str:
     for key in saved["definition"] | definition:
         before = saved["definition"].get(key, "unset")
         now = definition.get(key, "unset")
-        if before != now and key == "the sweep file":  # it is recorded as a digest
+        if before != now and key == SWEEP_DIGEST:
             return f"{definition.get('SWEEP', key)} has been edited"
         if before != now:
             return f"{key} was {before}, and is now {now}"

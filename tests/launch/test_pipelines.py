@@ -138,6 +138,14 @@ flags = ["--text={here}/poem.txt"]
 """
 
 
+def test_a_step_whose_sweep_file_was_edited_is_named_with_that_file(box):
+    write_pipeline(box, step("a", SWEEP="{here}/seeds.toml"))
+    (box.folder / "seeds.toml").write_text("seeds = [1]\n")
+    box("p.toml")
+    (box.folder / "seeds.toml").write_text("seeds = [2]\n")
+    assert "seeds.toml has been edited" in box.refuses("p.toml")
+
+
 @pytest.mark.slow
 def test_a_result_is_not_kept_once_anything_that_it_was_made_from_has_changed(box):
     files = {
