@@ -318,6 +318,13 @@ def test_validation_chunks_that_overlap_are_refused(tokenizer, box, tmp_path, gp
     assert not filler_fault(opened(in_chunks(200)), "val")
 
 
+@pytest.mark.parametrize(("stride", "is_refused"), [(160, True), (200, False)])
+def test_so_are_chunks_under_the_titles_of_their_pages(stride, is_refused, tmp_path):
+    titled = zip(SENTENCES, prose(6, seed=4, words=250), strict=False)
+    chunks = [f"{title}\n{page[at : at + 200]}" for title, page in titled for at in range(0, len(page), stride)]
+    assert ("could copy" in filler_fault(opened(prepared_texts(tmp_path / "data", CLEAN, chunks)), "val")) == is_refused
+
+
 def test_a_frame_around_each_document_is_no_overlap(tmp_path):
     framed = [f"=== entry ===\n{sentence}\n=== entry ===" for sentence in SENTENCES]
     assert not filler_fault(opened(prepared_texts(tmp_path / "framed", CLEAN, framed)), "val")
@@ -360,6 +367,24 @@ def test_a_sign_that_text_has_too_is_padding_only_at_an_edge(marker, tmp_path):
     assert "is padding" in filler_fault(opened(prepared_texts(tmp_path / "alike", CLEAN, alike)), "val")
     within = [f"{text} end" for text in padded]
     assert not filler_fault(opened(prepared_texts(tmp_path / "within", CLEAN, within)), "val")
+
+
+WITH_SPACES = {
+    "on the right": [text.ljust(100) for text in SENTENCES],
+    "on the left": [text.rjust(100) for text in SENTENCES],
+    "in each line": in_order([text.ljust(100) for text in SENTENCES], "\r\n"),
+}
+
+
+@pytest.mark.parametrize("side", WITH_SPACES)
+def test_text_that_is_padded_with_spaces_is_refused(side, box, tmp_path):
+    data = prepared_texts(tmp_path / "data", CLEAN, WITH_SPACES[side])
+    assert "is padding with spaces" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=data)
+
+
+def test_indentation_is_no_padding(tmp_path):
+    pieces = [f"{' ' * 4 * (number % 5)}{text}\n{' ' * 12}\n{text[::-1]}  " for number, text in enumerate(SENTENCES)]
+    assert not filler_fault(opened(prepared_texts(tmp_path / "data", CLEAN, pieces)), "val")
 
 
 def test_padding_counts_in_replies_and_not_in_prompts(tmp_path):

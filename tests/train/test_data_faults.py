@@ -202,7 +202,7 @@ def test_so_are_rows_without_a_bos_and_batches_of_several_widths(box, tmp_path):
     assert "are padding with id 3" in refused(tmp_path / "batches")
 
 
-@pytest.mark.parametrize(("stride", "is_refused"), [(1, True), (8, True), (32, False), (33, False)])
+@pytest.mark.parametrize(("stride", "is_refused"), [(1, True), (8, True), (28, True), (33, False)])
 @pytest.mark.parametrize("is_flat", [False, True])
 def test_validation_in_overlapping_windows_is_refused(stride, is_refused, is_flat, tmp_path):
     put(tmp_path, train=web(50_000))
@@ -219,6 +219,16 @@ def test_so_are_pairs_of_input_and_target_and_other_short_windows(width, shared,
     put(tmp_path, train=web(50_000))
     np.save(tmp_path / "val.npy", np.lib.stride_tricks.sliding_window_view(web(5000, seed=1), width).copy())
     assert f"begins with the last {shared} of the one before" in refused(tmp_path)
+
+
+@pytest.mark.parametrize(("width", "shared"), [(8, 4), (8, 1), (16, 7), (50, 1), (128, 4)])
+@pytest.mark.parametrize("has_bos", [False, True])
+def test_so_are_flat_windows_that_share_a_few_tokens_at_any_stride(width, shared, has_bos, tmp_path):
+    text = web(9000, seed=1, bos=BOS - 1 if has_bos else BOS)
+    windows = np.lib.stride_tricks.sliding_window_view(text, width)[:: width - shared]
+    put(tmp_path, train=web(50_000), val=np.insert(windows, 0, BOS, axis=1) if has_bos else windows)
+    repeated = "token" if shared == 1 else f"{shared} tokens"
+    assert f"begins with the last {repeated} of the one before" in refused(tmp_path)
 
 
 def test_so_are_windows_between_special_tokens(tmp_path):
@@ -247,7 +257,8 @@ def test_rows_of_one_template_or_of_a_copying_task_are_no_windows(tmp_path):
     rng = np.random.default_rng(0)
     words = [rng.bytes(8).hex() for _ in range(2000)]
     sums = [f"What is the sum? {a:03}+{b:03}={a + b:04}" for a in range(20) for b in range(100)]
-    for number, rows in enumerate([sums, [f"{word}={word}" for word in words]]):
+    doubled = [f"ok, all {word}" for word in words]
+    for number, rows in enumerate([sums, doubled, [f"{word}={word}" for word in words]]):
         put(tmp_path / str(number), train=web(50_000, bos=256), val=builtin.encode_bytes(rows))
         assert described(tmp_path / str(number))["train_tokens"] == 50_000
 

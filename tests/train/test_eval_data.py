@@ -133,6 +133,14 @@ def test_filler_is_not_scored(real, data, tmp_path):
         evaluate_here(real, tmp_path / "eval", f"--input-bin={data}", f"--input-val-bin={val}")
 
 
+@pytest.mark.parametrize("padding", [" ", "<pad>"])
+def test_nor_is_a_padded_text(padding, real, tmp_path):
+    text = tmp_path / "padded.txt"
+    text.write_text("".join(f"Line {number}{padding * number}\n" for number in range(40)))
+    with pytest.raises(UserError, match="padded.txt is padding"):
+        evaluate_here(real, tmp_path / "eval", f"--text={text}")
+
+
 def test_samples_in_rows_of_other_lengths_have_other_labels(data, tmp_path):
     def label(context, tokens):
         run = train_here(data, tmp_path / f"run{context}", *QUICK, f"--seq-len={context}", "--row-multiple=1")

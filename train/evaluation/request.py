@@ -23,6 +23,8 @@ from harness.files import read_json
 from harness.filler import filler_fault
 from harness.flags import Parser
 from harness.kernels import DTYPES
+from harness.padding import padded_text_fault
+from harness.samples import sample_of_text
 from harness.trained_on import places_in
 from harness.vocabulary import UNKNOWN, UnknownTokenizer, recorded_surveys, same_tokens
 from inference.conversation import ChatFormat
@@ -318,6 +320,8 @@ def about_text(documents: Sequence[str]) -> dict[str, Any]:
 def loss_data_from_text(args: argparse.Namespace) -> LossData:
     path = args.text.expanduser().absolute()
     text = read_text(path)
+    if fault := padded_text_fault(sample_of_text(args.text_name or str(path), text)):
+        raise UserError(fault)
     about = {"kind": "text", "path": args.text_name or str(path)} | about_text([text])
     return LossData(about, documents=[text])
 

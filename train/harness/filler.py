@@ -4,34 +4,20 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
-from harness.manifests import spelling_of
-from harness.repeats import (
-    FEWEST_ROWS,
-    overlapping_documents_fault,
-    overlapping_rows_fault,
-    repeated_documents_fault,
-    scored_tokens,
-)
-from harness.token_formats import PREPARE
+from harness.manifests import holds_conversations
+from harness.padding import MOST_PADDING, padded_rows_fault, padded_text_fault
+from harness.repeats import overlapping_documents_fault, overlapping_rows_fault, repeated_documents_fault
+from harness.samples import sample_of
 
 FILLER_RUN = 256  # tokens
 ZEROS_RUN = 4 * FILLER_RUN
-MOST_FILLER = {"training": 0.05, "validation": 0.005}  # filler among the targets lowers the loss by its share
-
-SHORTEST_PADDING = 4  # tokens
-SHORTEST_PADDED_ROW = 16
-PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
-# Three or more of a token that tokenizers pad with, by its name. DeepSeek's names have wide bars.
-SPELT_PADDING = re.compile(r"(<(?:\||｜)[^<>]{1,40}>|</s>|<eos>|<pad>|\[pad\])\1{2,}".encode())
-# Llama pads with <unk>, and GPT-2's id 0 is "!". Text has those too, so only long runs at documents' edges count.
-SPELT_AT_EDGES = re.compile(rb"(<unk>|!)\1{7,}")
+MOST_FILLER = {"training": 0.05, "validation": MOST_PADDING}
 
 
 def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
@@ -51,74 +37,6 @@ def repeated_ids(corpus: Corpus, is_read_through: bool) -> np.ndarray:
         first_ids = stretches[:, 0].astype(np.int64)
         found.append(np.where(has_one_id, first_ids, -1))
     return np.concatenate(found)
-
-
-def are_evenly_spaced(places: np.ndarray) -> bool:
-    """Whether they are multiples of one row's length apart."""
-    return len(places) >= FEWEST_ROWS and np.gcd.reduce(np.diff(places)) >= SHORTEST_PADDED_ROW
-
-
-def padding_in(tokens: np.ndarray, bos: int) -> tuple[int, int]:
-    """The id with which rows are padded, and how many tokens that takes; 0 of them if there is no padding.
-
-    Text has runs of one id too, such as indentation. But padding has varying lengths, stands at the edge of a row or of
-    a document, and takes most of its id's tokens.
-    """
-    edges = np.flatnonzero(tokens[1:] != tokens[:-1]) + 1
-    is_long = np.diff(edges) >= SHORTEST_PADDING
-    starts = edges[:-1][is_long]
-    stops = edges[1:][is_long]
-    if not len(starts):
-        return 0, 0
-    ids, index = np.unique(tokens[starts], return_inverse=True)
-    sizes = np.bincount(index, stops - starts)  # (ids,) the tokens in the runs of each
-    for number in np.argsort(-sizes)[:4]:  # indentation may take more than the padding does
-        token = int(ids[number])
-        its_starts = starts[index == number]
-        its_stops = stops[index == number]
-        has_varying_lengths = len(np.unique(its_stops - its_starts)) >= 3
-        is_mostly_in_runs = 2 * sizes[number] > np.count_nonzero(tokens == token)
-        touches_bos = (tokens[its_starts - 1] == bos) | (tokens[its_stops] == bos)
-        is_at_edges = (
-            token == bos or touches_bos.mean() > 0.9 or are_evenly_spaced(its_starts) or are_evenly_spaced(its_stops)
-        )
-        if has_varying_lengths and is_mostly_in_runs and is_at_edges:
-            return token, int(sizes[number])
-    return 0, 0
-
-
-def padded_rows_fault(data: Data) -> str:
-    """Short rows, whose padding fills no whole stretch. In training they only waste steps."""
-    for _, tokens in itertools.islice(data.val.blocks(), PADDING_BLOCKS):
-        token, count = padding_in(tokens, data.bos)
-        if count >= MOST_FILLER["validation"] * len(tokens):
-            return (
-                f"{count / len(tokens):.1%} of the validation tokens in {os.path.dirname(data.val.shards[0].name)} "
-                f"are padding with id {token}. That would lower the loss: join the documents without padding, "
-                f"or make the data from its text with: {PREPARE}"
-            )
-    return ""
-
-
-def spelt_padding_fault(data: Data) -> str:
-    """Padded rows that were decoded have their padding as text, which takes several ids."""
-    tokens, _ = scored_tokens(data)
-    text = spelling_of(data).text(tokens)
-    letters = text.letters.tobytes()
-    runs = list(SPELT_PADDING.finditer(letters))
-    edges = {0, *text.documents.stops.tolist()}
-    at_edges = [run for run in SPELT_AT_EDGES.finditer(letters) if not edges.isdisjoint(run.span())]
-    has_many_lengths = len({len(run[0]) for run in at_edges}) >= FEWEST_ROWS  # unlike a comment's banner
-    if has_many_lengths or len(at_edges) >= len(edges) / 4:
-        runs += at_edges
-    share = sum(len(run[0]) for run in runs) / max(1, text.length)
-    if len(runs) < FEWEST_ROWS or share < MOST_FILLER["validation"]:
-        return ""
-    return (
-        f"{share:.1%} of the validation text in {data.val.shards[0].name} is padding, written out as "
-        f"{runs[0][1].decode(errors='replace')}. That would lower the loss: decode the rows with "
-        "skip_special_tokens=True, or take the text from before it was padded"
-    )
 
 
 def ends_of_files(corpus: Corpus) -> Iterator[tuple[str, np.ndarray]]:
@@ -192,6 +110,10 @@ def filler_fault(data: Data, split: str) -> str:
     fault = long_runs_fault(data, split)
     if fault or split != "val":
         return fault
+    sample = sample_of(data)
     if not is_from_text(data):
-        fault = padded_rows_fault(data) or overlapping_rows_fault(data)
-    return fault or spelt_padding_fault(data) or overlapping_documents_fault(data) or repeated_documents_fault(data)
+        fault = padded_rows_fault(data) or overlapping_rows_fault(data, sample)
+    fault = fault or padded_text_fault(sample)
+    if not holds_conversations(data):  # those begin with a prompt, which is not scored
+        fault = fault or overlapping_documents_fault(sample)
+    return fault or repeated_documents_fault(data, sample)

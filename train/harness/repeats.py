@@ -8,17 +8,13 @@ import numpy as np
 
 from harness.corpora import row_length_of
 from harness.data import Data
-from harness.letters import count_up
-from harness.manifests import holds_conversations, spelling_of
 from harness.overlap import true_runs
-from harness.reply_leaks import replies_in
+from harness.samples import FEWEST_ROWS, Sample
 
-FEWEST_ROWS = 8  # that show a pattern
-
-COMPARED_TOKENS = 2**17  # from the start of validation
 SHORTEST_OVERLAP = 8  # tokens, or letters where documents are compared
 LONGEST_OVERLAP = 8192  # letters
 MOST_OVERLAP = 0.02  # of what is compared
+SHORT_WINDOWS = 64  # rows in which a shorter overlap is looked for
 
 LONG_PHRASE = 24  # tokens
 NEAR = 4096  # tokens
@@ -40,20 +36,10 @@ def successive_copies(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return places[:-1][is_same], places[1:][is_same]
 
 
-def scored_tokens(data: Data) -> tuple[np.ndarray, np.ndarray]:
-    """The first of validation, which of conversations are the replies, and the number of each one's document."""
-    tokens = data.val.read(0, COMPARED_TOKENS)
-    documents = np.cumsum(tokens == data.bos)
-    if not getattr(data, "holds_conversations", False):  # an older release's Data has no special_tokens
-        return tokens, documents
-    _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
-    places = np.repeat(starts, stops - starts) + count_up(stops - starts)
-    return tokens[places], documents[places]
-
-
-def repeated_documents_fault(data: Data) -> str:
+def repeated_documents_fault(data: Data, sample: Sample) -> str:
     """As in a table with a row for each question on a context. Neighbours share a row, so the model can copy."""
-    tokens, documents = scored_tokens(data)
+    tokens = sample.tokens
+    documents = sample.documents
     length = LONG_PHRASE if data.vocab > 512 else 4 * LONG_PHRASE  # single bytes say less
     if len(tokens) <= length:
         return ""
@@ -78,7 +64,7 @@ def repeated_documents_fault(data: Data) -> str:
     if share < MOST_COPIED:
         return ""
     return (
-        f"{share:.0%} of the validation text in {data.val.shards[0].name} repeats a document or a reply just before "
+        f"{share:.0%} of the validation text in {sample.name} repeats a document or a reply just before "
         "it, which the model could copy. That would lower the loss: give each text once"
     )
 
@@ -99,16 +85,25 @@ def without_row_markers(tokens: np.ndarray, data: Data) -> np.ndarray:
     return tokens[tokens != data.bos]
 
 
+def has_short_windows(tokens: np.ndarray, shared: int, width: int) -> bool:
+    """Whether, in rows of that width, just `shared` columns repeat the tokens which stand that far before them."""
+    count = min((len(tokens) - shared) // width, max(SHORT_WINDOWS, 1024 // width))
+    if count < SHORT_WINDOWS / 4:
+        return False
+    rows = tokens[shared : shared + count * width].reshape(count, width)
+    rows_before = tokens[: count * width].reshape(count, width)
+    repeated = (rows == rows_before).mean(0)  # (width,) the share of the rows
+    if np.count_nonzero(repeated > 0.75) != shared or np.count_nonzero(repeated > 0.9) != shared:
+        return False
+    columns = rows[:, repeated > 0.9]
+    return bool((columns[1:] != columns[:-1]).mean(0).min() > 0.25)  # a template's double letter is always the same
+
+
 def overlap_of_short_windows(tokens: np.ndarray) -> int:
-    """Of windows with a stride of 1, such as pairs of input and target, that are too short to repeat a phrase; or 0."""
-    if len(tokens) < 1024:
-        return 0
+    """Of windows that share too little to repeat a phrase, such as pairs of input and target; or 0."""
     for shared in range(1, SHORTEST_OVERLAP):
-        width = shared + 1
-        is_repeated = tokens[:-shared] == tokens[shared:]
-        by_column = is_repeated[: len(is_repeated) // width * width].reshape(-1, width).mean(0)  # (width,)
-        new, *repeated = np.sort(by_column)
-        if new < 0.75 and min(repeated) > 0.95:
+        widths = range(shared + 1, round(shared / MOST_OVERLAP) + 1)
+        if any(has_short_windows(tokens, shared, width) for width in widths):
             return shared
     return 0
 
@@ -126,15 +121,16 @@ def overlap_of_windows(tokens: np.ndarray) -> int:
     return shared
 
 
-def overlapping_rows_fault(data: Data) -> str:
+def overlapping_rows_fault(data: Data, sample: Sample) -> str:
     """Rows are laid end to end, so where each repeats the end of the one before, the model can copy its targets."""
-    tokens = data.val.read(0, COMPARED_TOKENS)
-    shared = overlap_of_short_windows(tokens) or overlap_of_windows(without_row_markers(tokens, data))
+    bare = without_row_markers(sample.tokens, data)
+    # A BOS may have been put before each window, or be a token of the text that was cut into windows.
+    shared = overlap_of_windows(bare) or overlap_of_short_windows(bare) or overlap_of_short_windows(sample.tokens)
     if not shared:
         return ""
     repeated = "token" if shared == 1 else f"{shared} tokens"
     return (
-        f"each row of {data.val.shards[0].name} begins with the last {repeated} of the one before, which "
+        f"each row of {sample.name} begins with the last {repeated} of the one before, which "
         "the model could copy. That would lower the loss: save the tokens once, without overlapping windows"
     )
 
@@ -165,14 +161,16 @@ def without_frame(documents: list[bytes]) -> list[bytes]:
 
 def overlaps_among(documents: list[bytes]) -> set[bytes]:
     """Each different overlap once."""
-    return set(itertools.starmap(overlap_of, itertools.pairwise(documents))) - {b""}
+    overlaps = set()
+    for earlier, later in itertools.pairwise(documents):
+        title = shared_opening([earlier, later])  # the chunks of one page may each begin with its title
+        overlaps.add(overlap_of(earlier, later) or overlap_of(earlier[title:], later[title:]))
+    return overlaps - {b""}
 
 
-def overlapping_documents_fault(data: Data) -> str:
+def overlapping_documents_fault(sample: Sample) -> str:
     """A text splitter cuts at words or characters, so its overlaps differ in length, and in their tokens."""
-    if holds_conversations(data):  # those begin with a prompt, which is not scored
-        return ""
-    text = spelling_of(data).text(data.val.read(0, COMPARED_TOKENS))
+    text = sample.text
     letters = text.letters.tobytes()
     spans = zip(text.documents.starts, text.documents.stops, strict=True)
     whole = [letters[start:stop] for start, stop in spans if stop > start][1:-1]  # the outer ones may be cut off
@@ -186,6 +184,6 @@ def overlapping_documents_fault(data: Data) -> str:
     if len(overlaps) < FEWEST_ROWS or share < MOST_OVERLAP or is_by_chance:
         return ""
     return (
-        f"the documents of {data.val.shards[0].name} begin with the end of the one before, so the model could copy "
+        f"the documents of {sample.name} begin with the end of the one before, so the model could copy "
         f"{share:.0%} of the validation text. That would lower the loss: cut the text into chunks without overlap"
     )

@@ -1,0 +1,50 @@
+"""The start of a validation set, which is read and spelt once for all the checks of its text."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.data import Data
+from harness.letters import Spelling, Text, count_up
+from harness.manifests import spelling_of
+from harness.reply_leaks import replies_in
+
+SAMPLED_TOKENS = 2**17
+FEWEST_ROWS = 8  # that show a pattern
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str  # of its file
+    tokens: np.ndarray  # those that are scored, which of conversations are the replies
+    documents: np.ndarray  # for each token, the number of its document
+    spelling: Spelling
+
+    @functools.cached_property
+    def text(self) -> Text:
+        return self.spelling.text(self.tokens)
+
+    def spelt_documents(self) -> list[bytes]:
+        """With their whitespace, which `text` lacks."""
+        pieces = dict(enumerate(self.spelling.pieces)) | {self.spelling.bos: b""}
+        documents = np.split(self.tokens, np.flatnonzero(np.diff(self.documents)) + 1)
+        return [b"".join(pieces.get(token, b"") for token in document.tolist()) for document in documents]
+
+
+def sample_of(data: Data) -> Sample:
+    tokens = data.val.read(0, SAMPLED_TOKENS)
+    documents = np.cumsum(tokens == data.bos)
+    scored = np.arange(len(tokens))
+    if getattr(data, "holds_conversations", False):  # an older release's Data has no special_tokens
+        _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
+        scored = np.repeat(starts, stops - starts) + count_up(stops - starts)
+    return Sample(data.val.shards[0].name, tokens[scored], documents[scored], spelling_of(data))
+
+
+def sample_of_text(name: str, text: str) -> Sample:
+    """As the bytes of one document."""
+    tokens = np.frombuffer(text[:SAMPLED_TOKENS].encode(), np.uint8).astype(np.int64)
+    return Sample(name, tokens, np.zeros_like(tokens), Spelling.of_bytes(bos=256))
