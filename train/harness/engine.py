@@ -35,7 +35,12 @@ MOST_WARM_UPS = 16  # an edit's Phase may have a whole number that changes with 
 def seed_draws(*place: int) -> np.random.Generator:
     """Seed dropout, and return a generator for other draws. Both follow from the step, so no state needs saving."""
     rng = np.random.default_rng(place)
-    torch.manual_seed(int(rng.integers(2**62)))
+    seed = int(rng.integers(2**62))
+    # torch.manual_seed would format a traceback for each kind of device that is not in use, in every micro-batch.
+    torch.default_generator.manual_seed(seed)
+    torch.mps.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
     return rng
 
 
