@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import hashlib
 import sys
 import types
@@ -24,7 +25,9 @@ def is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
-def packages_imported_by(code: bytes) -> set[str]:
+@functools.cache
+def packages_imported_by(code: bytes) -> frozenset[str]:
+    """Parsing a bundle takes longer than a small run, of which the self-check makes many."""
     names = set()
     with contextlib.suppress(SyntaxError, ValueError):  # a broken file says so when it is imported
         for node in ast.walk(ast.parse(code)):
@@ -32,7 +35,7 @@ def packages_imported_by(code: bytes) -> set[str]:
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 names.add(node.module)
-    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {*OUR_PACKAGES}
+    return frozenset(name.partition(".")[0] for name in names) - sys.stdlib_module_names - {*OUR_PACKAGES}
 
 
 def files_of_package(name: str, folders: Sequence[str]) -> dict[str, Path]:

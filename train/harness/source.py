@@ -106,20 +106,10 @@ def variable_read_by(node: ast.AST) -> str:
 
 
 @functools.cache
-def names_in_own_code(kind: type) -> frozenset[str]:
-    """The attributes, functions and strings that the trainer uses, with the modules that it imports from beside it.
-
-    An environment variable that it reads is there as $NAME.
-    """
-    trainer = files_of(kind)[0]
-    texts = [path.read_bytes() for path in imported_helpers(trainer).values()]
-    if IS_BUNDLE:
-        parts = [lines for heading, _, lines in bundle_parts() if heading["kind"] == "trainer"]
-        texts += ["\n".join(lines).encode() for lines in parts]
-    else:
-        texts.append(trainer.read_bytes())
+def names_in(code: bytes) -> frozenset[str]:
+    """Each file is parsed once, whichever of its classes is asked about."""
     names = set()
-    for node in (node for text in texts for node in ast.walk(ast.parse(text))):
+    for node in ast.walk(ast.parse(code)):
         if variable := variable_read_by(node):
             names.add(f"${variable}")
         elif isinstance(node, ast.Attribute):
@@ -133,6 +123,22 @@ def names_in_own_code(kind: type) -> frozenset[str]:
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             names.add(f'"{node.value}"')
     return frozenset(names)
+
+
+@functools.cache
+def names_in_own_code(kind: type) -> frozenset[str]:
+    """The attributes, functions and strings that the trainer uses, with the modules that it imports from beside it.
+
+    An environment variable that it reads is there as $NAME.
+    """
+    trainer = files_of(kind)[0]
+    texts = [path.read_bytes() for path in imported_helpers(trainer).values()]
+    if IS_BUNDLE:
+        parts = [lines for heading, _, lines in bundle_parts() if heading["kind"] == "trainer"]
+        texts += ["\n".join(lines).encode() for lines in parts]
+    else:
+        texts.append(trainer.read_bytes())
+    return frozenset().union(*map(names_in, texts))
 
 
 def is_never_read(field: str, model_class: type, config_class: type) -> bool:
