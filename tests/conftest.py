@@ -126,7 +126,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Bundling and compiling make millions of objects, and each full collection would walk all of torch's too."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -10,6 +10,8 @@ Only commands that a test runs to their end start in this way. These start from 
 - all that runs within Slurm, a terminal or another namespace;
 - a program with another Python, or with a variable that Python or torch reads as it loads, such as PYTHONPATH;
 - a command that is given COLD, and with `pytest --cold` every command.
+
+Except with `--cold`, every Python also collects its garbage less often. Collections took a tenth of the tests' time.
 """
 
 import contextlib
@@ -25,9 +27,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 VARIABLE = "SLOWRUN_TEST_WARM"  # the folder with the server's socket, and the client's code
 COLD = {VARIABLE: None}
+GC_THRESHOLD = "SLOWRUN_TEST_GC_THRESHOLD"  # new objects between two collections
 
-# Python runs the lines of a .pth file as it starts. Without the variable, this one does nothing.
-HOOK = f"import os; {VARIABLE!r} in os.environ and exec(open(os.environ[{VARIABLE!r}] + '/client.py').read(), {{}})\n"
+# Python runs the lines of a .pth file as it starts. Without the variables, these do nothing.
+HOOK = f"""\
+import gc, os; {GC_THRESHOLD!r} in os.environ and gc.set_threshold(int(os.environ[{GC_THRESHOLD!r}]))
+import os; {VARIABLE!r} in os.environ and exec(open(os.environ[{VARIABLE!r}] + '/client.py').read(), {{}})
+"""
 
 
 def install_hook():
@@ -49,6 +55,7 @@ def serving():
     if not install_hook():
         yield
         return
+    os.environ[GC_THRESHOLD] = "100000"
     with tempfile.TemporaryDirectory(prefix="slowrun-warm-") as folder, socket.socket(socket.AF_UNIX) as listener:
         shutil.copy(HERE / "client.py", folder)
         listener.bind(f"{folder}/socket")
@@ -62,4 +69,4 @@ def serving():
             try:
                 yield
             finally:
-                del os.environ[VARIABLE]
+                del os.environ[VARIABLE], os.environ[GC_THRESHOLD]
