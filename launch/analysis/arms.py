@@ -313,7 +313,8 @@ class Result:
 
 def results_of(points: Iterable[PointState]) -> list[Result]:
     results = [Result(point, config_of(point)) for point in points]
-    pool_sources(results)
+    if results:
+        pool_sources(results)
     return results
 
 
@@ -330,17 +331,23 @@ def pool_sources(results: list[Result]) -> None:
     for result in results:
         if result.config.get("init_sha256"):
             by_weights.setdefault(result.config["init_sha256"], []).append(result)
-    for tuned in by_weights.values():
-        source = source_of(tuned[0])
-        if not source:
-            continue
-        (theirs,) = results_of([source])  # it may be a fine-tuning too
+    found = {weights: source for weights, tuned in by_weights.items() if (source := source_of(tuned[0]))}
+    # The sources may be fine-tunings too. They are pooled together, as only that shows which share one in their turn.
+    for weights, theirs in zip(found, results_of(found.values()), strict=True):
+        tuned = by_weights[weights]
         if any(result.seed != theirs.seed for result in tuned):
             continue
         digest = hashlib.sha256(json.dumps(theirs.settings, sort_keys=True).encode()).hexdigest()[:8]
         for result in tuned:
             del result.config["init_sha256"]
             result.config["source's arm"] = digest
+            if earlier := shared_source(theirs.settings):
+                result.config["earlier source"] = earlier
+
+
+def shared_source(settings: Json) -> str:
+    """The latest weights that all the seeds of an arm descend from; empty if there are none."""
+    return settings.get("init_sha256") or settings.get("earlier source", "")
 
 
 def mean_by_seed(values: Iterable[tuple[Seed, float]]) -> dict[Seed, float]:

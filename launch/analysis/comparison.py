@@ -11,7 +11,7 @@ from ..formatting import plural, shortlist
 from ..paths import COMMAND
 from ..runs.code import self_checks
 from . import significance
-from .arms import Arm, Result, has_conversations, row_layout, share_chains, tokens_at_hand
+from .arms import Arm, Result, has_conversations, row_layout, share_chains, shared_source, tokens_at_hand
 from .significance import ALPHA, MOST_SEEDS, Difference
 
 # Arms with different validation tokens cannot be compared, until `eval` has scored both on one text.
@@ -91,7 +91,7 @@ class Comparison:
         """Both sides are fine-tuned, from other weights, and the seeds of one all share the luck of its source."""
         sides = (self.baseline.settings, self.arm.settings)
         are_fine_tuned = all(side.get("init_sha256") or side.get("source's arm") for side in sides)
-        return are_fine_tuned and "init_sha256" in self.changes
+        return are_fine_tuned and shared_source(self.baseline.settings) != shared_source(self.arm.settings)
 
     @property
     def changes(self) -> Json:

@@ -19,6 +19,9 @@ def test_fine_tunings_get_a_verdict_only_from_a_source_for_each_seed(box, comman
             fine_tune_here(source, data, box.runs / f"own_{name}{seed}", *QUICK, "--lr-multiplier=0.1")
             flags = [*QUICK, "--lr-multiplier=0.1", f"--seed={seed}"]
             fine_tune_here(box.runs / f"{name}1", data, box.runs / f"one_{name}{seed}", *flags)
+            for kind in ("own", "one"):
+                middle = box.runs / f"{kind}_{name}{seed}"
+                fine_tune_here(middle, data, box.runs / f"after_{kind}_{name}{seed}", *QUICK, "--lr-multiplier=0.1")
 
     def compared(kind):
         runs = [f"{kind}_{name}{seed}" for name in ("slow", "fast") for seed in SEEDS]
@@ -26,9 +29,9 @@ def test_fine_tunings_get_a_verdict_only_from_a_source_for_each_seed(box, comman
         assert arm["pairs"] == 3 and arm["p_value"] < 0.05
         return arm
 
-    assert compared("own")["outcome"] == "better"
-    shared = compared("one")
-    assert shared["outcome"] == "unclear" and "share one source" in shared["verdict"]
+    assert compared("own")["outcome"] == compared("after_own")["outcome"] == "better"
+    for shared in (compared("one"), compared("after_one")):
+        assert shared["outcome"] == "unclear" and "share one source" in shared["verdict"]
 
 
 def test_a_fine_tuning_that_died_before_it_began_is_missed_in_its_arm(box, command, data):
