@@ -23,6 +23,8 @@ def test_a_run_that_leaked_to_its_end_cannot_be_mended(box, tmp_path):
     copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200"))
     box("train_tiny", "--", *SMALL, *FLAGS, TRAINER=copy, RUN_NAME="run", ok=False)
     assert "fix your trainer, and start a new run" in box("verify", "run", ok=False).stdout
+    assert "predictions depend on later tokens" in box("eval", MODEL="run", RUN_NAME="scored", ok=False).text
+    assert not (box.runs / "scored/eval.json").exists()
 
     bundle = box.runs / "run/trainer.py"
     bundle.write_text(bundle.read_text().replace(AHEAD, "pass"))
@@ -37,6 +39,15 @@ def test_nor_can_one_that_was_stopped_at_its_last_step(data, tmp_path):
         train_here(data, tmp_path / "run", *FLAGS, "--no-self-check", module=faulty)
     with pytest.raises(UserError, match="The run's losses are the earlier code's"):
         train_here(data, tmp_path / "run", *FLAGS)
+
+
+def test_an_unfinished_run_is_scored_only_until_it_begins_to_leak(box, tmp_path):
+    copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200"))
+    flags = [*SMALL, *FLAGS, "--max-train-steps=24", "--keep-checkpoints-at=10,22"]
+    box("train_tiny", "--", *flags, TRAINER=copy, RUN_NAME="run", ok=False)
+    before, since = (box.runs / f"run/checkpoints/step_{step:09d}/state.safetensors" for step in (10, 22))
+    box("eval", MODEL=before)
+    assert "predictions depend on later tokens" in box("eval", MODEL=since, ok=False).text
 
 
 def test_validation_rows_of_an_edits_own_are_refused(data, tmp_path):

@@ -49,13 +49,15 @@ from evaluation.request import (
 )
 from harness.checkpoints import lock
 from harness.cpu_products import fast_products
-from harness.errors import DiskFull, UserError, leave, writing_in
+from harness.errors import DiskFull, UserError, WrongLoss, leave, writing_in
 from harness.files import atomic, read_json, sha256_of, write_json
 from harness.kernel_choice import choose_precision
 from harness.launching import launch
 from harness.origins import cache_folder
 from harness.ranks import World, capability_of, device_name
 from harness.repeated_flags import refuse_repeated_flags
+from harness.self_check.full_size import problem_of_model
+from harness.self_check.verdicts import SELF_CHECK_FILE
 from harness.sizes import ceil_div
 from inference.conversation import ChatFormat
 from inference.older_models import take_rows_of_older_trainer
@@ -75,6 +77,13 @@ CROPPED_IN_CHAT = "cropped, as the question or the reply did not fit the model's
 
 class Stopped(Exception):
     """All ranks have agreed to stop."""
+
+
+def awaits_last_check(saved: SavedModel) -> bool:
+    """An edit may begin to see later tokens in mid-run. Its job looks for that only in its last weights."""
+    verdicts = read_json(saved.folder / SELF_CHECK_FILE).get("trainers", {})
+    is_a_checked_edit = verdicts.get(saved.about.get("trainer_sha256"), {}).get("outcome") == "passed"
+    return is_a_checked_edit and not saved.is_final
 
 
 class Evaluation:
@@ -206,8 +215,19 @@ class Evaluation:
             self.world.say(f"note: {note}")
         if subject.saved:
             self.model = subject.saved.load(self.world.device, self.precision)
+            if awaits_last_check(subject.saved):
+                self.refuse_wrong_model(subject.saved)
         elif subject.hub:
             self.hub_scorer = subject.hub.load(self.world.device, self.precision)
+
+    def refuse_wrong_model(self, saved: SavedModel) -> None:
+        """As the run's job would at its end."""
+        problem = ""
+        if self.world.rank == 0:
+            rows = self.loss_data.rows.first_few() if self.loss_data and self.loss_data.rows else []
+            problem = problem_of_model(in_precision(self.model, "fp32"), self.model.phase, rows)
+        if problem := self.world.tell(problem):
+            raise WrongLoss(f"in {saved.path} {problem}")
 
     def batch_tokens(self, context: int) -> int:
         """For the prompts of tasks, which are rarely as long as a long context."""

@@ -296,6 +296,10 @@ class ValidationRows:
         rows = [self.spans[index] for index in indices]
         return read_rows(self.data, self.data.val, rows, self.width)
 
+    def first_few(self) -> list[Tensor]:
+        """The rows on which an edited model is checked at its full size, each [T + 1]."""
+        return list(self.take(range(min(len(self), 8))))
+
     def scored_targets(self, rows: Tensor) -> Tensor:
         """[B, T + 1] to [B, T]: whether each target counts. In conversations, only the assistant's do."""
         if self.data.holds_conversations:

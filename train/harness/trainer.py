@@ -63,8 +63,6 @@ from harness.validation import (
     validate_extra_sets,
 )
 
-PROBED_ROWS = 8  # of validation, on which an edited model is checked at its full size
-
 
 def add_once(seen: list[Any], item: Any) -> None:
     if item not in seen:
@@ -197,8 +195,7 @@ class BaseTrainer(Resumable):
         return ValidationRows(self.cfg, self.data)
 
     def check_model(self, trained: Any = None) -> None:
-        rows = self.untouched_val_rows
-        some = list(rows.take(range(min(len(rows), PROBED_ROWS))))
+        some = self.untouched_val_rows.first_few()
         refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world, some, trained)
 
     # Starting

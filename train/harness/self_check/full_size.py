@@ -97,6 +97,16 @@ def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     return any(map(differs, [planted, *real_rows[:2]]))
 
 
+def problem_of_model(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str:
+    """`model` computes in fp32."""
+    rows = [row[None].to(model.device) for row in real_rows]  # each [1, T + 1]
+    if overwrites_tokens(model, phase, rows):
+        return OVERWRITES_TOKENS
+    if sees_later_tokens(model, phase, rows):
+        return LOOKS_AHEAD
+    return OTHER_LOSS if has_other_loss(model, phase, rows) else ""
+
+
 def problem_at_full_size(
     cfg: Any,
     vocab: int,
@@ -106,12 +116,7 @@ def problem_at_full_size(
     trained: Trained | None = None,
 ) -> str:
     model, phase = plain_model(cfg, vocab, bos, device, trained)
-    rows = [row[None].to(model.device) for row in real_rows]  # each [1, T + 1]
-    if overwrites_tokens(model, phase, rows):
-        return OVERWRITES_TOKENS
-    if sees_later_tokens(model, phase, rows):
-        return LOOKS_AHEAD
-    return OTHER_LOSS if has_other_loss(model, phase, rows) else ""
+    return problem_of_model(model, phase, real_rows)
 
 
 def refuse_wrong_model(
