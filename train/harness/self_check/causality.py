@@ -167,7 +167,8 @@ class Probe:
             early = self.model(tokens, self.phase)[0, :cut]  # the first row's hidden states before the cut
             if not early.requires_grad:  # only the head is trained
                 return ""
-            grads = torch.autograd.grad(early, tables, torch.randn_like(early), allow_unused=True)
+            projection = (early * torch.randn_like(early)).sum()  # for any but a scalar, autograd imports sympy
+            grads = torch.autograd.grad(projection, tables, allow_unused=True)
         for grad in grads:
             if grad is None:
                 continue
