@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from support import ROOT, SMALL, losses, metrics, refusal, run, train
+from support import ROOT, SMALL, history, losses, metrics, refusal, run, train
 from support.trained import train_here
 from support.trainers import CPU, EXAMPLES, after, config, edited, example, write_copy
 
@@ -101,7 +101,7 @@ def test_a_leak_is_found_and_named(name, tmp_path):
 def test_a_causal_edit_is_not_taken_for_one(name, tmp_path):
     check_stages(tmp_path, CAUSAL[name])
     module = edited(tmp_path / "my.py", *CAUSAL[name])
-    assert not problem_at_full_size(config(module=module), 257, 256, CPU)
+    assert not problem_at_full_size(config(module=module), 257, 256, CPU, precision="bf16")
 
 
 @pytest.mark.slow
@@ -184,6 +184,47 @@ def test_a_leak_that_needs_the_full_context_is_found_there(tmp_path):
     module = edited(tmp_path / "my.py", *edits)
     torch.manual_seed(0)
     assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU) == LOOKS_AHEAD
+
+
+ATTEND = "        out = attend(q, k, v, window)  # [B, T, H, E]: causal, within the window, scaled by E ** -0.5"
+SDPA = "out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), {}).transpose(1, 2)"
+
+
+def with_a_mask(dtype):
+    positions = f"positions = torch.arange(q.size(1), dtype={dtype})"
+    return after(ATTEND, positions, SDPA.format("attn_mask=positions[:, None] >= positions"))
+
+
+def with_a_half_kernel(is_causal):
+    return after(ATTEND, "if q.dtype != torch.float32:", "    " + SDPA.format(f"is_causal={is_causal}"))
+
+
+IN_HALF_PRECISION = {  # the mistake, and the right code
+    "positions that bf16 merges": (with_a_mask("q.dtype"), with_a_mask("torch.long")),
+    "a kernel without its causal flag": (with_a_half_kernel(False), with_a_half_kernel(True)),
+}
+
+
+@pytest.mark.parametrize("length", [300, 512])
+@pytest.mark.parametrize("name", IN_HALF_PRECISION)
+def test_so_is_one_that_needs_half_precision(name, length, tmp_path):
+    problems = []
+    for folder, edit in zip("ab", IN_HALF_PRECISION[name], strict=True):
+        module = edited(tmp_path / folder / "my.py", edit)
+        cfg = config(f"--seq-len={length}", f"--total-batch-size={length}", module=module)
+        assert not problem_at_full_size(cfg, 257, 256, CPU)
+        problems.append(problem_at_full_size(cfg, 257, 256, CPU, precision="bf16"))
+    assert "depend on later tokens in bf16" in problems[0] and not problems[1]
+
+
+@pytest.mark.slow
+def test_it_is_refused_before_the_first_step_and_by_eval_in_that_precision(box, tmp_path):
+    copy = write_copy(tmp_path / "mine/my.py", with_a_mask("q.dtype"))
+    flags = ["train_tiny", "--", *SMALL, "--seq-len=512", "--max-train-steps=2", "--mg-every=0"]
+    assert "later tokens in bf16" in box(*flags, "--precision=bf16", TRAINER=copy, RUN_NAME="half", ok=False).text
+    assert not history(box.runs / "half")
+    box(*flags, "--precision=fp32", TRAINER=copy, RUN_NAME="full")
+    assert "later tokens in bf16" in box("eval", "--", "--precision=bf16", MODEL="full", ok=False).text
 
 
 @pytest.mark.parametrize(

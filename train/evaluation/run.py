@@ -79,11 +79,12 @@ class Stopped(Exception):
     """All ranks have agreed to stop."""
 
 
-def awaits_last_check(saved: SavedModel) -> bool:
-    """An edit may begin to see later tokens in mid-run. Its job looks for that only in its last weights."""
+def needs_check(saved: SavedModel, precision: str) -> bool:
+    """An edit's job looks for a dependence on later tokens only in its last weights, and in its own precision."""
     verdicts = read_json(saved.folder / SELF_CHECK_FILE).get("trainers", {})
     is_a_checked_edit = verdicts.get(saved.about.get("trainer_sha256"), {}).get("outcome") == "passed"
-    return is_a_checked_edit and not saved.is_final
+    was_checked = saved.is_final and precision in ("fp32", saved.about["precision"])
+    return is_a_checked_edit and not was_checked
 
 
 class Evaluation:
@@ -215,7 +216,7 @@ class Evaluation:
             self.world.say(f"note: {note}")
         if subject.saved:
             self.model = subject.saved.load(self.world.device, self.precision)
-            if awaits_last_check(subject.saved):
+            if needs_check(subject.saved, self.precision):
                 self.refuse_wrong_model(subject.saved)
         elif subject.hub:
             self.hub_scorer = subject.hub.load(self.world.device, self.precision)
@@ -225,7 +226,8 @@ class Evaluation:
         problem = ""
         if self.world.rank == 0:
             rows = self.loss_data.rows.first_few() if self.loss_data and self.loss_data.rows else []
-            problem = problem_of_model(in_precision(self.model, "fp32"), self.model.phase, rows)
+            for precision in dict.fromkeys(["fp32", self.precision]):
+                problem = problem or problem_of_model(in_precision(self.model, precision), self.model.phase, rows)
         if problem := self.world.tell(problem):
             raise WrongLoss(f"in {saved.path} {problem}")
 

@@ -1,4 +1,4 @@
-"""What the small check cannot see: a leak that only the run's own width, vocabulary or length brings about."""
+"""What the small check cannot see: a leak that needs the run's own width, vocabulary, length or precision."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.errors import UserError, WrongLoss
+from harness.kernel_choice import choose_kernels
 from harness.kernels import Kernels
 from harness.model import build_model
-from harness.ranks import World
+from harness.ranks import World, capability_of
 from harness.self_check.causality import ADVICE, OTHER_LOSS
+from harness.self_check.half_precision import problem_in_half_precision
 from harness.self_check.small_runs import perturb_weights, with_repeats
 
 Trained = tuple[dict[str, Tensor], Any]  # a state dict, and the phase that it is scored in
@@ -28,10 +30,12 @@ COMPARED_TARGETS = 128  # whole logits might not fit
 
 
 @torch.no_grad()
-def plain_model(cfg: Any, vocab: int, bos: int, device: torch.device, trained: Trained | None) -> tuple[Any, Any]:
-    """The run's own model and its phase. It is built in fp32, where rounding is far below any leak that matters."""
+def plain_model(
+    cfg: Any, vocab: int, bos: int, device: torch.device, trained: Trained | None, precision: str
+) -> tuple[Any, Any]:
+    """The run's own model and its phase, without fast kernels."""
     torch.manual_seed(cfg.seed)
-    model = build_model(cfg, vocab, Kernels(), device).eval()
+    model = build_model(cfg, vocab, Kernels(precision), device).eval()
     model.bos = bos
     if trained:
         state, phase = trained
@@ -98,8 +102,11 @@ def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
 
 
 def problem_of_model(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str:
-    """`model` computes in fp32."""
+    """Most checks need fp32, where rounding is far below any leak that matters."""
     rows = [row[None].to(model.device) for row in real_rows]  # each [1, T + 1]
+    if model.kernels.precision != "fp32":
+        inputs = [random_row(model, model.cfg.seq_len, seed=0), *(row[:, :-1] for row in rows[:1])]
+        return problem_in_half_precision(model, phase, inputs)
     if overwrites_tokens(model, phase, rows):
         return OVERWRITES_TOKENS
     if sees_later_tokens(model, phase, rows):
@@ -114,19 +121,24 @@ def problem_at_full_size(
     device: torch.device,
     real_rows: Sequence[Tensor] = (),
     trained: Trained | None = None,
+    precision: str = "fp32",
 ) -> str:
-    model, phase = plain_model(cfg, vocab, bos, device, trained)
-    return problem_of_model(model, phase, real_rows)
+    """In fp32, and then in the run's own precision."""
+    for each in dict.fromkeys(["fp32", precision]):
+        if problem := problem_of_model(*plain_model(cfg, vocab, bos, device, trained, each), real_rows):
+            return problem
+    return ""
 
 
 def refuse_wrong_model(
     cfg: Any, vocab: int, bos: int, world: World, real_rows: Sequence[Tensor] = (), trained: Trained | None = None
 ) -> None:
     """`real_rows` are a few validation rows, for an edit that acts on what only those have, such as chat tokens."""
+    precision = choose_kernels(cfg, min(world.gather(capability_of(world.device)))).precision
     problem = ""
     try:
         if world.rank == 0:
-            problem = problem_at_full_size(cfg, vocab, bos, world.device, real_rows, trained)
+            problem = problem_at_full_size(cfg, vocab, bos, world.device, real_rows, trained, precision)
     except torch.OutOfMemoryError:
         if not trained:
             raise
