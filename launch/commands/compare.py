@@ -15,7 +15,6 @@ from ..analysis.comparison import Comparison
 from ..analysis.costs import gpu_hours
 from ..analysis.submissions import without_seed
 from ..config import sites
-from ..config.settings import Settings
 from ..environment import programs
 from ..errors import UserError
 from ..files import Json
@@ -34,20 +33,20 @@ DIFF_LINES_PRINTED = 20
 # Choosing the runs
 
 
-def find(settings: Settings, word: str) -> list[lookup.Found]:
+def find(files: sweeps.SweepFiles, word: str) -> list[lookup.Found]:
     """A run, a point or a sweep file; or an arm of a sweep, by its points' name without the seed."""
     if not word:
         raise UserError("a run's name is empty: name a baseline, and the runs to compare with it")
-    found = sweeps.find(settings, word)
+    found = files.find(word)
     if found:
         return found
     try:
-        run, leaf = lookup.find(settings, word)
+        run, leaf = lookup.find(files.settings, word)
     except UserError:
         sweep, _, arm = word.rpartition("/")
         if not sweep:
             raise
-        run, _ = lookup.find(settings, sweep)
+        run, _ = lookup.find(files.settings, sweep)
         points = [point for point in state.points_of(run) if point.leaf and without_seed(point.leaf) == arm]
         if not points:
             raise
@@ -57,14 +56,14 @@ def find(settings: Settings, word: str) -> list[lookup.Found]:
     return [(run, leaf)]
 
 
-def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[PointState], set[Path]]:
+def choose(files: sweeps.SweepFiles, baseline: str, others: list[str]) -> tuple[list[PointState], set[Path]]:
     """The points, the baseline's first, and the folders of those that BASELINE names."""
-    first = baselines.first_arm_of_a_file(settings, baseline) + find(settings, baseline)
-    if not others and sweeps.find(settings, baseline):
+    first = baselines.first_arm_of_a_file(files, baseline) + find(files, baseline)
+    if not others and files.find(baseline):
         others = [sweeps.split(baseline)[0]]
     rest = []
     for word in others:
-        rest += find(settings, word)
+        rest += find(files, word)
     if not rest:  # the other points of the baseline's own run
         baselines_run, _ = first[0]
         rest = [(baselines_run, None)]
@@ -79,11 +78,11 @@ def choose(settings: Settings, baseline: str, others: list[str]) -> tuple[list[P
 
 
 def split(
-    settings: Settings, results: list[Result], in_baseline: set[Path], word: str
+    files: sweeps.SweepFiles, results: list[Result], in_baseline: set[Path], word: str
 ) -> tuple[Arm, list[Arm], list[str]]:
     """The baseline's arm, the others, and a note if BASELINE holds several."""
     first = results[0]
-    baselines.refuse_unclear_baseline(settings, word, [each for each in results if each.point.folder in in_baseline])
+    baselines.refuse_unclear_baseline(files, word, [each for each in results if each.point.folder in in_baseline])
     grouped = arms.group(results)
     candidates = []
     for arm in grouped:
@@ -334,10 +333,11 @@ def main(argv: list[str]) -> int:
     # The launcher's own Python may lack these.
     for module in ("scipy", "matplotlib"):
         programs.enter_if_missing(module, settings)
-    word = sweeps.as_baseline(settings, args.baseline, args.runs)
-    points, in_baseline = choose(settings, word, args.runs)
+    files = sweeps.SweepFiles(settings)
+    word = files.as_baseline(args.baseline, args.runs)
+    points, in_baseline = choose(files, word, args.runs)
     results = pages.checked_results(settings, points)
-    baseline, others, notes = split(settings, results, in_baseline, word)
+    baseline, others, notes = split(files, results, in_baseline, word)
     every = [baseline, *others]
     comparisons = comparison.compare(baseline, others)
     found = pages.evaluations_of(settings, points)

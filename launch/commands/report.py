@@ -341,8 +341,9 @@ def main(argv: list[str]) -> int:
         chosen = [(run, None) for run in lookup.every(settings)]
     else:
         chosen = []
+        files = sweeps.SweepFiles(settings)
         for word in args.runs or [None]:  # None finds the latest run
-            chosen += sweeps.find_all(settings, word)
+            chosen += files.find(word or "") or [lookup.find(settings, word, training=True)]
     points = pages.training_points(chosen)
 
     results = pages.checked_results(settings, points)

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from ...analysis import arms, comparison, diffs, leaderboard
+from ...analysis import arms, comparison, diffs, leaderboard, sweeps
 from ...analysis.arms import Arm, Result
 from ...analysis.comparison import Comparison
 from ...config import consent, trainers
@@ -176,9 +176,10 @@ def warnings_on(result: Result, arm: Arm, log: str) -> list[str]:
 def against(settings: Settings, baseline: str, result: Result, chosen: list[lookup.Found]) -> Comparison:
     """Compare the run's arm with the baseline. The sweep's other arms count in the p-value, as they were tried too."""
     runs = list(dict.fromkeys(str(run.folder) for run, _ in chosen))
-    points, in_baseline = compare.choose(settings, baseline, runs)
+    files = sweeps.SweepFiles(settings)
+    points, in_baseline = compare.choose(files, baseline, runs)
     results = pages.checked_results(settings, points)
-    first, others, _ = compare.split(settings, results, in_baseline, baseline)
+    first, others, _ = compare.split(files, results, in_baseline, baseline)
     for each in comparison.compare(first, others):
         if each.arm.settings == result.settings:
             return each
@@ -217,7 +218,7 @@ def export(settings: Settings, word: str | None, given: str, baseline: str | Non
     programs.enter_if_missing("jinja2", settings)
     folder = Path(os.path.abspath(os.path.expanduser(given)))
     check_folder(folder, force)
-    chosen = compare.find(settings, word) if word else [lookup.find(settings, None, training=True)]
+    chosen = compare.find(sweeps.SweepFiles(settings), word) if word else [lookup.find(settings, None, training=True)]
     result, arm = choose(settings, chosen, word)
     consent.require(result.point.run.folder)
     refuse_unrepeatable(result)

@@ -7,7 +7,6 @@ from pathlib import Path
 from ...analysis import sweeps
 from ...analysis.arms import Result, arm_name
 from ...analysis.submissions import given_to, without_seed
-from ...config.settings import Settings
 from ...errors import UserError
 from ...files import read_toml
 from ...paths import COMMAND
@@ -16,14 +15,14 @@ from ...record import Run
 from ...runs import lookup
 
 
-def first_arm_of_a_file(settings: Settings, word: str) -> list[lookup.Found]:
+def first_arm_of_a_file(files: sweeps.SweepFiles, word: str) -> list[lookup.Found]:
     """By the file as it is now, which may have been reordered since its first run. Empty for any other word."""
     file, arm = sweeps.split(word)
-    if arm or not Path(file).is_file() or not sweeps.find(settings, word):
+    if arm or not Path(file).is_file() or not files.find(word):
         return []
     first, *_ = sweep_file.arms_of(read_toml(Path(file)))
     try:
-        return sweeps.find(settings, f"{file}/{first}") if first else []
+        return files.find(f"{file}/{first}") if first else []
     except UserError as error:
         raise UserError(
             f"{error}. It is the file's first arm. If it is new, submit it; if renamed, give {file}/OLD_NAME"
@@ -43,14 +42,14 @@ def are_different_baselines(one: Result, other: Result) -> bool:
     return not has_same_name or given_to(one.point).seed == given_to(other.point).seed
 
 
-def refuse_unclear_baseline(settings: Settings, word: str, named: list[Result]) -> None:
+def refuse_unclear_baseline(files: sweeps.SweepFiles, word: str, named: list[Result]) -> None:
     """`named` are the results that the word names, the oldest first.
 
     Once a file has been submitted again, its oldest point may be outdated: a key above the arms has changed, or a rate
     has been tuned on an axis and then fixed. Later arms would win by that change.
     """
     file, _ = sweeps.split(word)
-    runs = sweeps.runs_of(settings, file) if file else []
+    runs = files.runs_of(file) if file else []
     if len(runs) < 2:
         return
     first, *rest = named

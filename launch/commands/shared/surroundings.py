@@ -151,7 +151,7 @@ class Surroundings:
         return forks.trainer_of(forks.find(self.settings, word))
 
     def earlier_points(self, sweep_file: str) -> list[EarlierPoint]:
-        runs = sweeps.runs_of(self.settings, sweep_file)
+        runs = sweeps.SweepFiles(self.settings).runs_of(sweep_file)
         return [
             EarlierPoint(run.name, swept, point.state)
             for run, points in zip(runs, state.states(runs), strict=True)
@@ -159,7 +159,7 @@ class Surroundings:
         ]
 
     def digests_of(self, files: dict[str, Path]) -> list[str]:
-        runs = sweeps.runs_of(self.settings, self.settings["SWEEP"])
+        runs = sweeps.SweepFiles(self.settings).runs_of(self.settings["SWEEP"])
         has_older_runs = any(older_runs.is_older_snapshot(run.code) for run in runs)
         earlier = sources.earlier_digests(files) if has_older_runs else []  # they take long to compute
         return [sources.digest_of(files), *earlier]
