@@ -56,6 +56,7 @@ LONGEST = [
     "test_model_jobs",
     "test_export_slowrun",
     "test_trials",
+    "test_training",
 ]
 
 
