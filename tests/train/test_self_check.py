@@ -38,6 +38,16 @@ def convolution(padding):
     return after(IN_MLP, f"self.conv = nn.Conv1d(cfg.n_embd, cfg.n_embd, 3, padding={padding})")
 
 
+def ends_of_segments(separator, shift=0):
+    """Each segment's last token is marked, or with a shift the token after it."""
+    return in_the_model(
+        f"segment = (tokens == {separator}).cumsum(1)",
+        "positions = torch.arange(tokens.size(1))",
+        "is_last = ((segment[:, :, None] == segment[:, None]) * positions).amax(-1) == positions",
+        f"x = x + F.pad(is_last, ({shift}, {-shift}))[..., None]",
+    )
+
+
 NEXT_TOKEN = in_the_mlp("u = u + u.roll(-1, dims=1)")
 AHEAD = "x = x + x.roll(-1, 1)"
 LEAKS = {
@@ -59,12 +69,15 @@ LEAKS = {
     "dropout in validation": ([in_the_mlp("u = F.dropout(u, 0.3)")], "draws at random even in validation"),
     "in training": ([in_the_model("if self.training:", f"    {AHEAD}")], "in training, .*later tokens"),
     "other rows": ([in_the_mlp("u = u - u.mean(0, keepdim=True)")], "other rows"),
+    "the end of a word": ([ends_of_segments(32)], "later tokens: on whether one is id 32"),
+    "the end of a document": ([ends_of_segments(256)], "later tokens"),
     "the target": (
         [("next_token_losses(self, h, rows,", "next_token_losses(self, h + self.head[rows[:, 1:]], rows,")],
         "not the cross-entropy of the model's logits",
     ),
 }
 CAUSAL = {
+    "the start of a word": [ends_of_segments(32, shift=1)],
     "a convolution": [convolution(0), in_the_mlp("u = self.conv(F.pad(u.mT, (2, 0))).mT")],
     "hashed bigrams": [
         after("            self.pointer: Any = None", "self.bigrams = nn.Embedding(8191, width)"),
@@ -184,6 +197,15 @@ def test_a_leak_that_needs_the_full_context_is_found_there(tmp_path):
     module = edited(tmp_path / "my.py", *edits)
     torch.manual_seed(0)
     assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU) == LOOKS_AHEAD
+
+
+@pytest.mark.parametrize("separator", [262, 50256], ids=["a common word", "BOS"])
+def test_so_is_a_look_at_one_id_of_the_full_vocabulary(separator, tmp_path):
+    module = edited(tmp_path / "my.py", ends_of_segments(separator))
+    row = torch.arange(1000, 1033)
+    row[:3] = 262
+    problem = problem_at_full_size(config(module=module), 50257, 50256, CPU, [row])
+    assert f"on whether one is id {separator}" in problem
 
 
 ATTEND = "        out = attend(q, k, v, window)  # [B, T, H, E]: causal, within the window, scaled by E ** -0.5"

@@ -1,7 +1,8 @@
 """No position's prediction may depend on later tokens, or on other rows.
 
 Two tests see a dependence however faint it is. One changes those tokens, and the earlier results must keep every bit.
-The other takes the gradient of the earlier results, which must be exactly 0 at those tokens' embeddings.
+The other takes the gradient of the earlier results, which must be exactly 0 at those tokens' embeddings. A third tries
+every id as the next token, as a model may only see whether that is a space or another separator.
 """
 
 from __future__ import annotations
@@ -27,6 +28,14 @@ LATER_STEPS = (300, 10**6)
 ADVICE = "Look for what mixes positions: a roll, a mean over them, or a convolution that is padded on the right"
 OTHER_LOSS = "the validation loss is not the cross-entropy of the model's logits. Make that edit in GPT.head_logits"
 ADVICE_ON_ROWS = "Look for a statistic over the batch, as in BatchNorm or in a limit on an expert's tokens"
+ADVICE_ON_SEPARATORS = (
+    "Look for what marks the last token of a word, a line or a document, which tells that a separator comes next. "
+    "Shift that one position to the right"
+)
+
+
+def problem_with_id(token: int) -> str:
+    return f"the model's predictions depend on later tokens: on whether one is id {token}. {ADVICE_ON_SEPARATORS}"
 
 
 class FunctionsUsed(TorchFunctionMode):
@@ -154,6 +163,16 @@ class Probe:
                 return f"a token's validation loss depends on {what}. {advice}"
         return ""
 
+    def foreseen_ids(self, seed: int) -> set[int]:
+        """Those that change the predictions before them. Row i has id i in its middle, and all else is the same."""
+        cut = self.length // 2 | 1
+        rows = made_up_rows(1, self.length + 1, seed).repeat(SMALL_VOCAB, 1)
+        rows[:, cut] = torch.arange(SMALL_VOCAB)
+        early = self.predictions(rows)[:, :cut].float().nan_to_num()  # [ids, cut, ...]
+        usual = early[:5].median(0).values
+        distances = (early - usual).abs().flatten(1).amax(1)  # [ids]
+        return set((distances > 10 * ROUNDING * usual.abs().max()).nonzero()[:, 0].tolist())
+
     def problem_by_gradient(self, seed: int) -> str:
         """No token occurs twice here, so that each row of an embedding table stands for one place."""
         tables = [p for p in self.model.parameters() if p.requires_grad and p.dim() == 2 and len(p) >= SMALL_VOCAB]
@@ -228,6 +247,15 @@ def check_causality(trainer: Any, steps: Iterable[int]) -> None:
             raise CheckFailed(", ".join([*when, problem]))
 
 
+def check_separators(model: Any, phase: Any) -> None:
+    probe = Probe(model.eval(), phase)
+    foreseen = probe.foreseen_ids(seed=0)
+    if foreseen:  # rounding may tip a router's choice once
+        foreseen &= probe.foreseen_ids(seed=1)
+    if foreseen:
+        raise CheckFailed(problem_with_id(min(foreseen)))
+
+
 def check_later_steps(model: Any, last_phase: Any) -> None:
     """An edit may start at a fixed step, which the small run never reaches."""
     if "step" not in last_phase._fields:
@@ -248,4 +276,5 @@ def check_every_stage(trainer_class: Any, cfg: Any, folder: Path) -> None:
     last = trainer.schedule.steps - 1
     steps = {last * third // 3 for third in range(4)}  # the first, the last, and two between them
     check_causality(trainer, sorted(steps))
+    check_separators(trainer.model, trainer.schedule.at(last))
     check_later_steps(trainer.model, trainer.schedule.at(last))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from harness.kernel_choice import choose_kernels
 from harness.kernels import Kernels
 from harness.model import build_model
 from harness.ranks import World, capability_of
-from harness.self_check.causality import ADVICE, OTHER_LOSS
+from harness.self_check.causality import ADVICE, OTHER_LOSS, problem_with_id
 from harness.self_check.half_precision import problem_in_half_precision
 from harness.self_check.small_runs import perturb_weights, with_repeats
 
@@ -26,6 +27,7 @@ OVERWRITES_TOKENS = (
     "the model changes its input tokens in place, and with them the targets that it is scored on. "
     "Write `tokens = tokens % n`, and not `tokens %= n`, or clone them first"
 )
+COMMONEST_IDS = 24  # of the real rows
 COMPARED_TARGETS = 128  # whole logits might not fit
 
 
@@ -60,20 +62,36 @@ def overwrites_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bo
     return False
 
 
+def special_ids(model: Any) -> list[int]:
+    last_ids = range(max(0, model.vocab - 16), model.vocab)  # the special tokens are usually there
+    return [0, min(model.bos, model.vocab - 1), *last_ids]
+
+
+def cut_of(model: Any) -> int:
+    """The first position that a trial changes. It is odd, so that it falls within any block that an edit pools."""
+    return model.cfg.seq_len // 2 | 1
+
+
+def early_logits(model: Any, phase: Any, tokens: Tensor) -> Tensor:
+    """Those just before the cut, as whole logits might not fit."""
+    torch.manual_seed(0)  # in case an edit draws at random even in evaluation
+    cut = cut_of(model)
+    near = slice(max(0, cut - 128), cut + 128)
+    return model.logits_from(model(tokens, phase)[:, near], tokens[:, near])[:, : cut - near.start]
+
+
+def are_close(logits: Tensor, others: Tensor) -> bool:
+    return torch.allclose(logits, others, rtol=0, atol=1e-3, equal_nan=True)
+
+
 @torch.no_grad()
 def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     length = model.cfg.seq_len
-    kept = length // 2 | 1  # odd, so that it falls within any block of positions that an edit pools
-
-    def early_logits(row: Tensor) -> Tensor:
-        torch.manual_seed(0)  # in case an edit draws at random even in evaluation
-        h = model(row, phase)
-        near = slice(max(0, kept - 128), kept + 128)  # whole logits might not fit
-        return model.logits_from(h[:, near], row[:, near])[:, : kept - near.start]
+    cut = cut_of(model)
 
     def differs(tokens: Tensor) -> bool:
-        changed = torch.cat([tokens[:, :kept], (tokens[:, kept:] + 1) % model.vocab], 1)
-        return not torch.allclose(early_logits(tokens), early_logits(changed), rtol=0, atol=1e-3, equal_nan=True)
+        changed = torch.cat([tokens[:, :cut], (tokens[:, cut:] + 1) % model.vocab], 1)
+        return not are_close(early_logits(model, phase, tokens), early_logits(model, phase, changed))
 
     # Rounding may tip a router's choice, but not again and again.
     if all(differs(with_repeats(random_row(model, length, seed))) for seed in range(4)):
@@ -82,11 +100,29 @@ def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bo
 
 
 @torch.no_grad()
+def foreseen_ids(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> list[int]:
+    """Of the ids that may separate words, lines or turns: those that change the logits before them."""
+    counts = Counter(token for row in real_rows for token in row[0].tolist())
+    suspects = sorted({*special_ids(model), *(token for token, _ in counts.most_common(COMMONEST_IDS))})
+    cut = cut_of(model)
+    for seed in range(3):  # as above, only what shows again and again counts
+        tokens = random_row(model, model.cfg.seq_len, seed)
+        expected = early_logits(model, phase, tokens)
+        confirmed = []
+        for token in suspects:
+            tokens[:, cut : cut + 1] = token
+            if not are_close(expected, early_logits(model, phase, tokens)):
+                confirmed.append(token)
+        suspects = confirmed
+        if not suspects:
+            break
+    return suspects
+
+
+@torch.no_grad()
 def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     """An edit may skip or cap the losses of ids that the small check's vocabulary lacks, such as a BOS."""
-    vocab = model.vocab
-    last_ids = range(max(0, vocab - 16), vocab)  # the special tokens are usually there
-    special = torch.tensor([0, min(model.bos, vocab - 1), *last_ids])[: model.cfg.seq_len]
+    special = torch.tensor(special_ids(model))[: model.cfg.seq_len]
     planted = random_row(model, model.cfg.seq_len + 1, seed=0)
     planted[0, 1 : 1 + len(special)] = special
 
@@ -111,6 +147,8 @@ def problem_of_model(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str
         return OVERWRITES_TOKENS
     if sees_later_tokens(model, phase, rows):
         return LOOKS_AHEAD
+    if foreseen := foreseen_ids(model, phase, rows):
+        return problem_with_id(foreseen[0])
     return OTHER_LOSS if has_other_loss(model, phase, rows) else ""
 
 
