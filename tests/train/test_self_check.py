@@ -48,6 +48,15 @@ def ends_of_segments(separator, shift=0):
     )
 
 
+def patches(size, shift, condition="True"):
+    """Each position gets the sum of the last whole patch, if `shift` is `size - 1`."""
+    return in_the_model(
+        f"sums = F.pad(x, (0, 0, 0, -x.size(1) % {size})).unflatten(1, (-1, {size})).sum(2)",
+        f"if {condition}:",
+        f"    x = x + F.pad(sums.repeat_interleave({size}, 1), (0, 0, {shift}, 0))[:, : x.size(1)]",
+    )
+
+
 NEXT_TOKEN = in_the_mlp("u = u + u.roll(-1, dims=1)")
 AHEAD = "x = x + x.roll(-1, 1)"
 LEAKS = {
@@ -71,12 +80,14 @@ LEAKS = {
     "other rows": ([in_the_mlp("u = u - u.mean(0, keepdim=True)")], "other rows"),
     "the end of a word": ([ends_of_segments(32)], "later tokens: on whether one is id 32"),
     "the end of a document": ([ends_of_segments(256)], "later tokens"),
+    "the end of a patch": ([patches(5, shift=3)], "later tokens"),
     "the target": (
         [("next_token_losses(self, h, rows,", "next_token_losses(self, h + self.head[rows[:, 1:]], rows,")],
         "not the cross-entropy of the model's logits",
     ),
 }
 CAUSAL = {
+    "whole patches": [patches(5, shift=4)],
     "the start of a word": [ends_of_segments(32, shift=1)],
     "a convolution": [convolution(0), in_the_mlp("u = self.conv(F.pad(u.mT, (2, 0))).mT")],
     "hashed bigrams": [
@@ -196,6 +207,12 @@ def test_a_leak_that_needs_the_full_context_is_found_there(tmp_path):
     edits = [in_the_model("if x.size(1) > 64:", f"    {AHEAD}")]
     module = edited(tmp_path / "my.py", *edits)
     torch.manual_seed(0)
+    assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU) == LOOKS_AHEAD
+
+
+@pytest.mark.parametrize("size", [4, 7, 32, 64])
+def test_so_is_one_at_the_end_of_each_patch(size, tmp_path):
+    module = edited(tmp_path / "my.py", patches(size, shift=size - 2, condition="x.size(1) > 64"))
     assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU) == LOOKS_AHEAD
 
 

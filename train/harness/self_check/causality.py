@@ -61,10 +61,13 @@ def are_identical(one: Tensor, other: Tensor) -> bool:
 class Probe:
     """A model in one mode and one phase."""
 
-    def __init__(self, model: Any, phase: Any) -> None:
+    def __init__(self, model: Any, phase: Any, cuts_everywhere: bool = False) -> None:
         self.model = model
         self.phase = phase
-        self.length = model.cfg.seq_len
+        self.length = length = model.cfg.seq_len
+        # The positions from which tokens are changed. `| 1` makes one odd.
+        few = {1, 2, 3, length // 4, length // 3 | 1, length // 2, length // 2 | 1, length - 2, length - 1}
+        self.cuts = list(range(1, max(3, length))) if cuts_everywhere else sorted(few)
         with FunctionsUsed() as used:
             self.predictions(made_up_rows(2, self.length + 1, 0))
         self.spreads_rounding = used.any_of("fft")  # over all positions
@@ -133,13 +136,11 @@ class Probe:
     def changes(self) -> Iterator[tuple[str, Tensor]]:
         """For each trial: a name for the tokens that change, and a mask of those that stay the same, [B, T + 1]."""
         length = self.length
-        # Each row's tokens change from another position on. `| 1` makes a position odd.
-        starts = sorted({1, 2, 3, length // 4, length // 3 | 1, length // 2, length // 2 | 1, length - 2, length - 1})
         positions = torch.arange(length + 1)
         for parity in (0, 1):
-            is_kept = torch.arange(len(starts)) % 2 == parity
+            is_kept = torch.arange(len(self.cuts)) % 2 == parity
             yield "other rows", is_kept[:, None].expand(-1, length + 1)
-        yield "later tokens", positions < torch.tensor(starts)[:, None]
+        yield "later tokens", positions < torch.tensor(self.cuts)[:, None]  # each row has another cut
 
     def problem_by_changing(self, seed: int) -> str:
         rows = expected = None
@@ -247,8 +248,11 @@ def check_causality(trainer: Any, steps: Iterable[int]) -> None:
             raise CheckFailed(", ".join([*when, problem]))
 
 
-def check_separators(model: Any, phase: Any) -> None:
-    probe = Probe(model.eval(), phase)
+def check_every_position_and_id(model: Any, phase: Any) -> None:
+    """A leak may be only at the end of a patch, or before a separator. This takes too long for every stage."""
+    probe = Probe(model.eval(), phase, cuts_everywhere=True)
+    if problem := probe.problem():
+        raise CheckFailed(problem)
     foreseen = probe.foreseen_ids(seed=0)
     if foreseen:  # rounding may tip a router's choice once
         foreseen &= probe.foreseen_ids(seed=1)
@@ -276,5 +280,5 @@ def check_every_stage(trainer_class: Any, cfg: Any, folder: Path) -> None:
     last = trainer.schedule.steps - 1
     steps = {last * third // 3 for third in range(4)}  # the first, the last, and two between them
     check_causality(trainer, sorted(steps))
-    check_separators(trainer.model, trainer.schedule.at(last))
+    check_every_position_and_id(trainer.model, trainer.schedule.at(last))
     check_later_steps(trainer.model, trainer.schedule.at(last))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ OVERWRITES_TOKENS = (
     "the model changes its input tokens in place, and with them the targets that it is scored on. "
     "Write `tokens = tokens % n`, and not `tokens %= n`, or clone them first"
 )
+CUTS = range(-16, 16)  # from the middle of a row; so one is at the end of any patch of up to 32 tokens
 COMMONEST_IDS = 24  # of the real rows
 COMPARED_TARGETS = 128  # whole logits might not fit
 
@@ -67,56 +68,63 @@ def special_ids(model: Any) -> list[int]:
     return [0, min(model.bos, model.vocab - 1), *last_ids]
 
 
-def cut_of(model: Any) -> int:
-    """The first position that a trial changes. It is odd, so that it falls within any block that an edit pools."""
-    return model.cfg.seq_len // 2 | 1
+class Trials:
+    """Change a row from a cut near its middle on, and look at the logits before that cut."""
+
+    def __init__(self, model: Any, phase: Any, tokens: Tensor) -> None:
+        self.model = model
+        self.phase = phase
+        self.tokens = tokens
+        self.middle = tokens.size(1) // 2 | 1  # odd, so that it falls within any block that an edit pools
+        self.near = slice(max(0, self.middle - 128), self.middle + 128)  # whole logits might not fit
+        self.expected = self.logits(tokens)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        torch.manual_seed(0)  # in case an edit draws at random even in evaluation
+        return self.model.logits_from(self.model(tokens, self.phase)[:, self.near], tokens[:, self.near])
+
+    def moves_earlier_logits(self, changed: Tensor, cut: int) -> bool:
+        early = slice(cut - self.near.start)
+        found = self.logits(changed)[:, early]
+        return not torch.allclose(found, self.expected[:, early], rtol=0, atol=1e-3, equal_nan=True)
+
+    def sees_past(self, offset: int) -> bool:
+        """The cut is that far from the middle."""
+        cut = self.middle + offset
+        if not 0 < cut < self.tokens.size(1):
+            return False
+        changed = torch.cat([self.tokens[:, :cut], (self.tokens[:, cut:] + 1) % self.model.vocab], 1)
+        return self.moves_earlier_logits(changed, cut)
+
+    def foresees(self, token: int) -> bool:
+        changed = self.tokens.clone()
+        changed[:, self.middle : self.middle + 1] = token
+        return self.moves_earlier_logits(changed, self.middle)
 
 
-def early_logits(model: Any, phase: Any, tokens: Tensor) -> Tensor:
-    """Those just before the cut, as whole logits might not fit."""
-    torch.manual_seed(0)  # in case an edit draws at random even in evaluation
-    cut = cut_of(model)
-    near = slice(max(0, cut - 128), cut + 128)
-    return model.logits_from(model(tokens, phase)[:, near], tokens[:, near])[:, : cut - near.start]
-
-
-def are_close(logits: Tensor, others: Tensor) -> bool:
-    return torch.allclose(logits, others, rtol=0, atol=1e-3, equal_nan=True)
+def confirmed(model: Any, phase: Any, trial: Callable[[Trials, int], bool], suspects: Iterable[int]) -> list[int]:
+    """Those for which the trial is true in each of four rows. Rounding may tip a router's choice, but not so often."""
+    left = list(suspects)
+    for seed in range(4):
+        if left:
+            trials = Trials(model, phase, with_repeats(random_row(model, model.cfg.seq_len, seed)))
+            left = [suspect for suspect in left if trial(trials, suspect)]
+    return left
 
 
 @torch.no_grad()
 def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
-    length = model.cfg.seq_len
-    cut = cut_of(model)
-
-    def differs(tokens: Tensor) -> bool:
-        changed = torch.cat([tokens[:, :cut], (tokens[:, cut:] + 1) % model.vocab], 1)
-        return not are_close(early_logits(model, phase, tokens), early_logits(model, phase, changed))
-
-    # Rounding may tip a router's choice, but not again and again.
-    if all(differs(with_repeats(random_row(model, length, seed))) for seed in range(4)):
+    if confirmed(model, phase, Trials.sees_past, CUTS):
         return True
-    return sum(differs(row[:, :-1]) for row in real_rows) >= 2
+    return sum(Trials(model, phase, row[:, :-1]).sees_past(0) for row in real_rows) >= 2
 
 
 @torch.no_grad()
 def foreseen_ids(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> list[int]:
     """Of the ids that may separate words, lines or turns: those that change the logits before them."""
     counts = Counter(token for row in real_rows for token in row[0].tolist())
-    suspects = sorted({*special_ids(model), *(token for token, _ in counts.most_common(COMMONEST_IDS))})
-    cut = cut_of(model)
-    for seed in range(3):  # as above, only what shows again and again counts
-        tokens = random_row(model, model.cfg.seq_len, seed)
-        expected = early_logits(model, phase, tokens)
-        confirmed = []
-        for token in suspects:
-            tokens[:, cut : cut + 1] = token
-            if not are_close(expected, early_logits(model, phase, tokens)):
-                confirmed.append(token)
-        suspects = confirmed
-        if not suspects:
-            break
-    return suspects
+    suspects = {*special_ids(model), *(token for token, _ in counts.most_common(COMMONEST_IDS))}
+    return confirmed(model, phase, Trials.foresees, sorted(suspects))
 
 
 @torch.no_grad()
