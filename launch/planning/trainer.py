@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from .. import older_runs
 from ..config.gpus import Gpu
@@ -17,7 +18,7 @@ from ..formatting import duration, size, toml_value
 from ..paths import ROOT, SETUP, config_folder
 from ..plan import DataSize, Point, Resources, Stage
 from ..record import PLANNED
-from . import estimate, resources
+from . import edited_defaults, estimate, resources
 from .description import Description
 from .draft import Draft, Standing, Verdict
 
@@ -90,6 +91,13 @@ def ask(draft: Draft, program: str, request: Json) -> Json:
         raise
 
 
+def warn_of_overridden_defaults(draft: Draft, described: list[Description]) -> None:
+    bundle = draft.bundles[draft.trainer]
+    if os.path.isfile(bundle.original) and not bundle.path:  # a fork runs its parent's bundle, whatever the copy now is
+        for warning in edited_defaults.overridden(Path(bundle.original), described):
+            draft.say("warning", warning)
+
+
 def describe(
     draft: Draft,
     hardware: Resources,
@@ -119,6 +127,8 @@ def describe(
         if run.self_check:
             verdict = Verdict.from_answer(run.self_check)
             draft.standings.append(Standing(draft.trainer, point.folder, verdict))
+    if not draft.is_resume:
+        warn_of_overridden_defaults(draft, described)
     first = described[0]
     if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones
         pin_recipe(draft, last_value(flags, "--recipe"), first)

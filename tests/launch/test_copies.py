@@ -77,6 +77,16 @@ def test_a_copy_checks_its_own_flags_and_takes_every_recipe(box):
     assert "export SLOWRUN_SELF_CHECK=0" in dry.stdout and "this run will not be verified" in dry.stderr
 
 
+def test_an_edited_default_that_the_recipe_overrides_is_named(box):
+    write_copy(box.folder / "mine/my.py", ("matrix_lr: float = opt(0.04,", "matrix_lr: float = opt(0.004,"))
+
+    def summary(recipe, *flags):
+        return box("train", "--", *BRIEF, *flags, TRAINER="mine/my.py", RECIPE=recipe, DRY_RUN=1, SELF_CHECK=0).text
+
+    assert "default of matrix_lr to 0.004, but the recipe sets it to 0.03" in " ".join(summary("cpu").split())
+    assert "default of matrix_lr" not in summary("tiny") + summary("cpu", "--matrix-lr=0.004")
+
+
 def test_a_copy_is_told_from_other_programs(tmp_path, release, second_release):
     assert all(is_copy(str(root / "train/train_gpt.py")) for root in (ROOT, release, second_release))
     assert not any(is_copy(str(path)) for path in PROGRAMS.glob("*.py"))
