@@ -191,6 +191,13 @@ def test_padded_rows_are_refused(width, filler, side, tmp_path):
     assert f"are padding with id {filler}" in refused(tmp_path)
 
 
+@pytest.mark.parametrize("width", [32, 128])
+def test_so_is_an_attention_mask_that_was_saved_with_the_ids(width, box, tmp_path):
+    ids = web(100 * width, seed=1).reshape(100, width)
+    np.save(put(tmp_path, train=web(50_000)) / "val.npy", np.stack([ids, np.ones_like(ids)], 1))
+    assert "with id 1, or a mask" in box.refuses("train_tiny", "--", *SMALL, DATA_DIR=tmp_path)
+
+
 def test_so_are_rows_without_a_bos_and_batches_of_several_widths(box, tmp_path):
     rows = padded(web(200_000, seed=1), 64, 0, "right")[:, 1:]
     put(tmp_path / "rows", train=web(50_000))

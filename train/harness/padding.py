@@ -17,6 +17,7 @@ MOST_SPACES = 0.02  # real text has a few lines that end in spaces
 
 SHORTEST_PADDING = 4  # tokens
 SHORTEST_PADDED_ROW = 16
+LEAST_MASK = 0.25  # of the tokens
 PADDING_BLOCKS = 8  # of the validation tokens, in which padded rows are looked for
 # Three or more of a token that tokenizers pad with, by its name. DeepSeek's names have wide bars.
 SPELT_PADDING = re.compile(r"(<(?:\||｜)[^<>]{1,40}>|</s>|<eos>|<pad>|\[pad\])\1{2,}".encode())
@@ -34,7 +35,7 @@ def padding_in(tokens: np.ndarray, bos: int) -> tuple[int, int]:
     """The id with which rows are padded, and how many tokens that takes; 0 of them if there is no padding.
 
     Text has runs of one id too, such as indentation. But padding has varying lengths, stands at the edge of a row or of
-    a document, and takes most of its id's tokens.
+    a document, and takes most of its id's tokens. An attention mask that was saved with the ids has one length.
     """
     edges = np.flatnonzero(tokens[1:] != tokens[:-1]) + 1
     is_long = np.diff(edges) >= SHORTEST_PADDING
@@ -48,13 +49,15 @@ def padding_in(tokens: np.ndarray, bos: int) -> tuple[int, int]:
         token = int(ids[number])
         its_starts = starts[index == number]
         its_stops = stops[index == number]
-        has_varying_lengths = len(np.unique(its_stops - its_starts)) >= 3
+        lengths, counts = np.unique(its_stops - its_starts, return_counts=True)
+        is_a_mask = (lengths >= SHORTEST_PADDED_ROW) & (lengths * counts >= LEAST_MASK * len(tokens))
+        has_varying_lengths = len(lengths) >= 3
         is_mostly_in_runs = 2 * sizes[number] > np.count_nonzero(tokens == token)
         touches_bos = (tokens[its_starts - 1] == bos) | (tokens[its_stops] == bos)
         is_at_edges = (
             token == bos or touches_bos.mean() > 0.9 or are_evenly_spaced(its_starts) or are_evenly_spaced(its_stops)
         )
-        if has_varying_lengths and is_mostly_in_runs and is_at_edges:
+        if is_a_mask.any() or (has_varying_lengths and is_mostly_in_runs and is_at_edges):
             return token, int(sizes[number])
     return 0, 0
 
@@ -66,7 +69,7 @@ def padded_rows_fault(data: Data) -> str:
         if count >= MOST_PADDING * len(tokens):
             return (
                 f"{count / len(tokens):.1%} of the validation tokens in {os.path.dirname(data.val.shards[0].name)} "
-                f"are padding with id {token}. That would lower the loss: join the documents without padding, "
+                f"are padding with id {token}, or a mask. That would lower the loss: join the documents' ids alone, "
                 f"or make the data from its text with: {PREPARE}"
             )
     return ""
