@@ -96,6 +96,11 @@ AT_SUBMISSION = {
         "depends on the validation tokens",
     ),
     "weights that have seen the target": (mixing_online("p.log().cumsum(-1)"), "its mixture looks at the target"),
+    "or a window around it": (
+        mixing_online("5 * F.avg_pool1d(p.log(), 5, stride=1, padding=2)"),
+        "its mixture looks at the target",
+    ),
+    "or its whole row": (mixing_online("p.log().sum(-1, keepdim=True)"), "its mixture looks at the target"),
     "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
 }
 IN_THE_RUN = {  # the self-check's small run shows none of these

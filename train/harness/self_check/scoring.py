@@ -75,18 +75,25 @@ def scores_of(trainer: Any) -> dict[str, float]:
 
 
 def mixtures_at_one_target(trainer_class: Any, cfg: Any, folder: Path, is_flipped: bool) -> list[float]:
-    """Each model gives the last target but one a probability p of its own, or flipped 1 - p. Its mean loss stays."""
+    """Each model gives one target a probability p of its own, or flipped 1 - p.
+
+    The very last target gets the other of the two, so that the model's mean loss stays. The first lies in the row
+    before, or the two would cancel in weights that come from a window of losses, or from their row.
+    """
     generator = torch.Generator().manual_seed(0)
     numbers = itertools.count()
+
+    def place_in(values: Tensor) -> int:
+        return max(0, values.numel() - 3 * cfg.seq_len // 2)
 
     def made_up(like: Tensor) -> Tensor:
         p = 0.1 + 0.8 * (next(numbers) * GOLDEN_RATIO % 1)  # so that any few differ widely
         losses = guessed_losses(like, generator)
-        losses.view(-1)[-2:] = -torch.tensor([1 - p, p] if is_flipped else [p, 1 - p]).log()
+        losses.view(-1)[[place_in(losses), -1]] = -torch.tensor([1 - p, p] if is_flipped else [p, 1 - p]).log()
         return losses
 
     trainer = train_with(trainer_class, cfg, folder / f"flipped_{is_flipped}", made_up)
-    return [float(probabilities[-2]) for probabilities in trainer.mixed]
+    return [float(probabilities[place_in(probabilities)]) for probabilities in trainer.mixed]
 
 
 def check_mixture_weights(trainer_class: Any, cfg: Any, folder: Path) -> None:
