@@ -23,7 +23,7 @@ def last_logits(model: Any, phase: Any, tokens: Tensor) -> Tensor:
     """[1, T] to [CUTS + 1, V], or fewer positions if the row is shorter."""
     torch.manual_seed(0)  # in case an edit draws at random even in evaluation
     last = slice(-CUTS - 1, None)
-    return model.logits_from(model(tokens, phase)[:, last], tokens[:, last])[0].float().nan_to_num()
+    return model.logits_from(model(tokens, phase)[:, last], tokens[:, last])[0].float().nan_to_num(0, 0, 0)
 
 
 def count_leaking_cuts(model: Any, phase: Any, tokens: Tensor) -> int:
@@ -38,7 +38,8 @@ def count_leaking_cuts(model: Any, phase: Any, tokens: Tensor) -> int:
     for cut in range(1 - len(expected), 0):  # counted from the end
         changed = torch.cat([tokens[:, :cut], (tokens[:, cut:] + 1) % model.vocab], 1)
         moved = (last_logits(model, phase, changed) - expected).norm(dim=1)  # [CUTS + 1]
-        count += bool(moved[cut - 1] > allowed * moved[cut])
+        is_causal = moved[cut - 1] <= allowed * moved[cut]  # this way round, as on the stub GPU every test is true
+        count += not is_causal
     return count
 
 
