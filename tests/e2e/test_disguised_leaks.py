@@ -14,12 +14,12 @@ from support.trained import train_here
 import train_gpt as gpt
 from data_prep.tokenizers import builtin
 from harness.corpora import corpus_of
-from harness.corpus import SCAN_LIMIT
+from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
 from harness.data_faults import leak_between, leak_fault
 from harness.filler import filler_fault
 from harness.letters import Spelling
-from harness.window_leaks import find_chunks
+from harness.window_leaks import find_chunks, find_rows
 
 QUICK = ["--max-train-steps=2", "--mg-every=0"]
 CLEAN = prose(60, seed=1)
@@ -289,6 +289,25 @@ def test_windows_over_one_text_that_were_split_at_random_are_refused(width, stri
     assert f"begins with the last {width - stride} tokens" in box.refuses(*flags, DATA_DIR=tmp_path)
     save(windows[:800], np.random.default_rng(2).integers(65, size=(100, width)))
     box(*flags, DATA_DIR=tmp_path, DRY_RUN=1)
+
+
+def test_short_examples_that_both_arrays_have_are_refused(box, tmp_path):
+    rows = np.random.default_rng(0).permutation([[a, 31, b, 32, (a + b) % 31] for a in range(31) for b in range(31)])
+    flags = ["train_tiny", "--", *BRIEF, "--vocab-size=33", "--seq-len=4"]
+    np.save(tmp_path / "val.npy", rows[:200])
+    np.save(tmp_path / "train.npy", np.random.default_rng(1).permutation(rows))
+    assert "100% of the validation text" in box.refuses(*flags, DATA_DIR=tmp_path)
+    np.save(tmp_path / "train.npy", rows[200:])
+    box(*flags, DATA_DIR=tmp_path, DRY_RUN=1)
+
+
+def test_short_rows_of_running_text_may_recur_by_chance():
+    def in_rows(texts):
+        corpus = corpus_of([np.frombuffer(" ".join(texts).encode(), np.uint8)], 256)
+        return Corpus([corpus.shards[0]._replace(row_length=4)])
+
+    overlap = find_rows(in_rows(prose(40, seed=1)), in_rows(prose(2000, seed=2)), Spelling.of_bytes(256))
+    assert overlap.share > 0.05 and not overlap.is_leak
 
 
 def test_rows_that_all_begin_with_one_instruction_are_no_windows(tmp_path):

@@ -1,7 +1,8 @@
-"""Whether validation and training are overlapping windows or chunks of one text, which share less than a passage."""
+"""Whether validation and training share less than a passage at a time: as short rows, windows or chunks."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,38 @@ import numpy as np
 from harness.corpora import parts_of_rows, row_length_of
 from harness.corpus import Corpus
 from harness.letters import MOST_IN_LINES, MOST_SHARED, STOCK_COUNT, Spans, Spelling, Table, Text, count_up
-from harness.overlap import NO_OVERLAP, PASSAGE, Overlap, blocks_in, find_overlap, is_read_through
+from harness.overlap import NO_OVERLAP, PASSAGE, READ_AT_ONCE, Overlap, blocks_in, find_overlap, is_read_through
 
 LONGEST_WINDOW = 512  # tokens; longer ones share whole passages
 SHORTEST_JOINT = 32  # letters that two chunks have in common
 FEWEST_CHUNKS = 4
 MOST_IN_CHUNK_INDEX = 2**17  # validation tokens
+
+
+def rows_of(corpus: Corpus, width: int, shift: int = 0) -> Iterator[np.ndarray]:
+    """A hash of each whole row, in blocks. With a shift, the rows are cut so many tokens later."""
+    multipliers = np.cumprod(np.full(width, 0x9E3779B97F4A7C15, np.uint64))
+    size = READ_AT_ONCE // width * width
+    for start in range(-corpus.start % width + shift, corpus.length, size):
+        tokens = corpus.read(start, start + size).astype(np.uint64)
+        yield tokens[: len(tokens) // width * width].reshape(-1, width) @ multipliers
+
+
+def find_rows(val: Corpus, trained: Corpus, _: Spelling) -> Overlap:
+    """Rows of 2-D arrays that both have. Without a BOS, nothing else shows where such an example begins."""
+    width = row_length_of(trained)
+    if not (4 <= width <= LONGEST_WINDOW and row_length_of(val) == width and val.length >= 3 * width):
+        return NO_OVERLAP
+    # Short pieces of running text recur by chance, and then do so wherever they are cut.
+    ours, shifted = (np.unique(next(rows_of(val, width, shift))) for shift in (0, width // 2))
+    is_found = np.zeros(len(ours), bool)
+    is_found_shifted = np.zeros(len(shifted), bool)
+    for theirs in rows_of(trained, width):
+        is_found |= np.isin(ours, theirs)
+        is_found_shifted |= np.isin(shifted, theirs)
+    share = float(is_found.mean())
+    is_leak = is_found.sum() >= FEWEST_CHUNKS and share >= MOST_SHARED + 2 * is_found_shifted.mean()
+    return Overlap(share, bool(is_leak), trained.shards[0].name)
 
 
 def find_windows(val: Corpus, trained: Corpus, spelling: Spelling) -> Overlap:
