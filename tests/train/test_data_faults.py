@@ -317,6 +317,15 @@ def test_another_tokenizers_vocab_json_gives_no_lengths(tmp_path, monkeypatch):
     assert data.token_bytes() is None
 
 
+@pytest.mark.parametrize("highest", [255, 399])
+def test_tokens_that_were_added_to_a_tokenizer_leave_no_bits_per_byte(highest, box, tmp_path):
+    rng = np.random.default_rng(0)
+    put(tmp_path, train=rng.integers(1, highest + 1, 50_000), val=rng.integers(1, highest + 1, 3000))
+    flags = [*SMALL, *QUICK, "--tokenizer=bytes", "--vocab-size=400"]
+    box("train_tiny", "--", *flags, DATA_DIR=tmp_path, RUN_NAME="run")
+    assert (metrics(box.runs / "run")["bits_per_byte"] is None) == (highest > 256)
+
+
 def test_indentation_and_rules_are_no_padding(tmp_path):
     """Under GPT-2's tokenizer, nearly every lone space is indentation."""
     rng = np.random.default_rng(0)

@@ -325,6 +325,13 @@ class Data:
         files = {name: self.near[f"{self.described.place}/{name}"] for name in TOKENIZER_FILES if name in listed}
         return {name: file.read(0, file.size) for name, file in files.items()}
 
+    def has_added_tokens(self, known: int) -> bool:
+        """Whether validation has ids beyond the tokenizer's own, whose text is unknown. Those of a chat have none."""
+        if self.special_tokens or self.vocab <= max(known, self.bos + 1):
+            return False
+        tokens = self.val.read(0, 2**22)
+        return bool(((tokens >= known) & (tokens != self.bos)).any())
+
     def token_bytes(self) -> Tensor | None:
         """Each token's length in bytes, 0 for BOS; None where the tokenizer is unknown."""
         lengths = []
@@ -334,7 +341,7 @@ class Data:
             lengths = self.gpt2_token_bytes()
         elif self.described.manifest:
             lengths = self.read_json(f"{self.described.place}/token_bytes.json")
-        if not lengths:
+        if not lengths or self.has_added_tokens(len(lengths)):
             return None
         padding = [0] * (self.vocab - len(lengths))
         return torch.tensor(lengths + padding)
