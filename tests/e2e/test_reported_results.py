@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 from support import ROOT, metrics
-from support.trainers import after, write_copy
+from support.trained import train_here
+from support.trainers import after, edited, write_copy
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +74,17 @@ def mixing_online(evidence):
             scores='{"last": loss, "mixture": mixed}',
         ),
     ]
+
+
+def test_updates_outside_the_timed_step_are_on_the_clock(data, tmp_path):
+    replay = "self.engine.step(self.my_batch(0), len(self.schedule.rows(0)), self.schedule.at(0), 0)"
+    in_backward = "        if not self.count_groups(total, phase):"
+    edits = [
+        after("                row = self.train_step(batches)", "self.engine.is_slow = True", replay),
+        (in_backward, f"        time.sleep(vars(self).pop('is_slow', 0))\n{in_backward}"),
+    ]
+    run = train_here(data, tmp_path / "run", "--max-train-steps=2", module=edited(tmp_path / "my.py", *edits))
+    assert metrics(run)["train_seconds"] >= 2
 
 
 SECOND_HALF = "progress.step > self.schedule.steps // 2"

@@ -287,6 +287,7 @@ class BaseEngine:
         """Objective, next-token loss and squared gradient norm, over all ranks. Retries while memory runs out."""
         if self.before_gradients:
             self.before_gradients(rows)
+        self.stopwatch.begin_update()
         optimizer = self.optimizer
         undo = self.remember_state()
         while True:

@@ -28,6 +28,8 @@ class Stopwatch:
         self.is_running = False  # only within a step of training
         self.marks: list[tuple[str, Any]] = []  # each part, and when it began
         self.events: list[Any] = []  # they are used again in each step
+        self.update_began = 0.0  # on the host's clock, as the next are
+        self.updates: list[tuple[float, float]] = []  # from the gradients to the end of the optimizer's step
 
     def turn_to(self, part: str) -> None:
         """The time from now on is this part's."""
@@ -50,9 +52,22 @@ class Stopwatch:
             self.turn_to("data")
             yield next(batches)
 
+    def begin_update(self) -> None:
+        self.update_began = self.update_began or time.perf_counter()
+
     def stop(self) -> None:
         self.turn_to("")
         self.is_running = False
+        if self.update_began:
+            self.updates.append((self.update_began, time.perf_counter()))
+        self.update_began = 0.0
+
+    def take_updates_before(self, moment: float) -> float:
+        """The seconds of those that had ended by then. All are forgotten."""
+        seconds = sum(end - start for start, end in self.updates if end <= moment)
+        self.updates = []
+        self.update_began = 0.0
+        return seconds
 
     def seconds(self) -> list[float]:
         """Of each part, in the last step. They are 0 if an edited loop has not waited for the GPU."""

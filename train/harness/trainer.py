@@ -278,6 +278,7 @@ class BaseTrainer(Resumable):
         self.report("running")
         if self.validation_watch:
             batches = map(self.validation_watch.note_batch, batches)
+        self.engine.stopwatch.take_updates_before(time.perf_counter())  # warming up is no training
         return self.engine.stopwatch.timing(batches)
 
     # Stepping and scoring
@@ -294,6 +295,8 @@ class BaseTrainer(Resumable):
         """Put a step on the clocks, and print it. Returns what that adds to its row of history.jsonl."""
         progress = self.progress
         steps = self.schedule.steps
+        # An edit may also update the weights outside the time that it gives here.
+        seconds += self.engine.stopwatch.take_updates_before(time.perf_counter() - seconds)
         now = time.monotonic()
         add_once(progress.micro_batches, micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0])
         progress.train_seconds += seconds
@@ -505,6 +508,7 @@ class BaseTrainer(Resumable):
     def complete(self, scores: dict[str, float], best: FinalWeights, **more: Any) -> None:
         """Write the final weights and metrics, and say how the run stands against its track."""
         progress = self.progress
+        progress.train_seconds += self.engine.stopwatch.take_updates_before(time.perf_counter())  # since the last step
         about = self.about() | (best.scored_with or {})
         if self.checks_validations:
             validated = [loss for _, loss in self.own_validations()]
