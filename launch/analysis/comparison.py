@@ -88,10 +88,8 @@ class Comparison:
 
     @property
     def has_shared_source(self) -> bool:
-        """Both sides are fine-tuned, from other weights, and the seeds of one all share the luck of its source."""
-        sides = (self.baseline.settings, self.arm.settings)
-        are_fine_tuned = all(side.get("init_sha256") or side.get("source's arm") for side in sides)
-        return are_fine_tuned and shared_source(self.baseline.settings) != shared_source(self.arm.settings)
+        """The seeds of one side all share the luck of a source that the other side does not have."""
+        return shared_source(self.baseline.settings) != shared_source(self.arm.settings)
 
     @property
     def changes(self) -> Json:

@@ -34,6 +34,17 @@ def test_fine_tunings_get_a_verdict_only_from_a_source_for_each_seed(box, comman
         assert shared["outcome"] == "unclear" and "share one source" in shared["verdict"]
 
 
+def test_a_stage_that_does_nothing_to_the_luckiest_seed_is_not_better_than_all_seeds(box, command, data):
+    seeds = range(1, 9)
+    bases = [train_here(data, box.runs / f"base{seed}", *QUICK, f"--seed={seed}") for seed in seeds]
+    luckiest = min(bases, key=lambda run: metrics(run)["val_loss"])
+    for seed in seeds:
+        flags = ["--max-train-steps=2", "--init-lr-factor=0.001", f"--seed={seed}"]
+        fine_tune_here(luckiest, data, box.runs / f"tuned{seed}", *flags)
+    (arm,) = command("compare", *(f"{name}{seed}" for name in ("base", "tuned") for seed in seeds), "--json")["arms"]
+    assert arm["p_value"] < 0.05 and arm["outcome"] == "unclear" and "share one source" in arm["verdict"]
+
+
 def test_a_fine_tuning_that_died_before_it_began_is_missed_in_its_arm(box, command, data):
     box("train_tiny", "--", *BRIEF, "--max-train-steps=2", SWEEP="seed=1,2,3", DATA_DIR=data, RUN_NAME="source")
     names = []
