@@ -1,6 +1,7 @@
 """An edited trainer's result is what its saved weights score, or a true mixture of its validations."""
 
 import math
+import time
 
 import numpy as np
 import pytest
@@ -76,15 +77,29 @@ def mixing_online(evidence):
     ]
 
 
-def test_updates_outside_the_timed_step_are_on_the_clock(data, tmp_path):
-    replay = "self.engine.step(self.my_batch(0), len(self.schedule.rows(0)), self.schedule.at(0), 0)"
+ONE_BATCH = "self.my_batch(0), len(self.schedule.rows(0)), self.schedule.at(0), 0"
+IN_THE_LOOP = "                row = self.train_step(batches)"
+TIMED = "        return row | self.time_step(time.perf_counter() - start, total * cfg.seq_len, row)"
+CLOCKED = {  # an edit, and the passes of its two steps
+    "no edit": (after(IN_THE_LOOP, "pass"), 2),
+    "a step after each": (after(IN_THE_LOOP, f"self.engine.step({ONE_BATCH})"), 4),
+    "gradients after each": (after(IN_THE_LOOP, f"self.engine.sum_gradients({ONE_BATCH})"), 4),
+    "a step within each": (after("        start = time.perf_counter()", f"self.engine.step({ONE_BATCH})"), 4),
+    "a first stage": (("batches = self.begin()", f"self.engine.step({ONE_BATCH})\n        batches = self.begin()"), 3),
+    "a diagnostic off the clock": ((TIMED, f"        start += 5000\n        WAITS.append(5000)\n{TIMED}"), 2),
+}
+
+
+@pytest.mark.parametrize("name", CLOCKED)
+def test_each_pass_of_the_engine_is_on_the_clock_once(name, data, tmp_path, monkeypatch):
+    edit, passes = CLOCKED[name]
     in_backward = "        if not self.count_groups(total, phase):"
-    edits = [
-        after("                row = self.train_step(batches)", "self.engine.is_slow = True", replay),
-        (in_backward, f"        time.sleep(vars(self).pop('is_slow', 0))\n{in_backward}"),
-    ]
-    run = train_here(data, tmp_path / "run", "--max-train-steps=2", module=edited(tmp_path / "my.py", *edits))
-    assert metrics(run)["train_seconds"] >= 2
+    module = edited(tmp_path / "my.py", edit, (in_backward, f"        WAITS.append(1000)\n{in_backward}"))
+    module.WAITS = []  # seconds by which the clock is put forward
+    real_clock = time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: real_clock() + sum(module.WAITS))
+    run = train_here(data, tmp_path / "run", "--max-train-steps=2", "--mg-every=0", "--no-self-check", module=module)
+    assert round(metrics(run)["train_seconds"] / 1000) == passes
 
 
 SECOND_HALF = "progress.step > self.schedule.steps // 2"

@@ -28,8 +28,6 @@ class Stopwatch:
         self.is_running = False  # only within a step of training
         self.marks: list[tuple[str, Any]] = []  # each part, and when it began
         self.events: list[Any] = []  # they are used again in each step
-        self.update_began = 0.0  # on the host's clock, as the next are
-        self.updates: list[tuple[float, float]] = []  # from the gradients to the end of the optimizer's step
 
     def turn_to(self, part: str) -> None:
         """The time from now on is this part's."""
@@ -52,22 +50,9 @@ class Stopwatch:
             self.turn_to("data")
             yield next(batches)
 
-    def begin_update(self) -> None:
-        self.update_began = self.update_began or time.perf_counter()
-
     def stop(self) -> None:
         self.turn_to("")
         self.is_running = False
-        if self.update_began:
-            self.updates.append((self.update_began, time.perf_counter()))
-        self.update_began = 0.0
-
-    def take_updates_before(self, moment: float) -> float:
-        """The seconds of those that had ended by then. All are forgotten."""
-        seconds = sum(end - start for start, end in self.updates if end <= moment)
-        self.updates = []
-        self.update_began = 0.0
-        return seconds
 
     def seconds(self) -> list[float]:
         """Of each part, in the last step. They are 0 if an edited loop has not waited for the GPU."""
@@ -76,6 +61,32 @@ class Stopwatch:
             for (part, start), (_, end) in itertools.pairwise(self.marks):
                 spent[part] += start.elapsed_time(end) / 1000 if self.on_gpu else end - start
         return list(spent.values())
+
+
+class Passes:
+    """When the engine has worked, on the host's clock. An edit may have it work outside the step that it times."""
+
+    def __init__(self) -> None:
+        self.spans: list[list[float]] = []  # each from the start of the gradients to their end, or to the optimizer's
+
+    def begin(self) -> None:
+        self.spans.append([time.perf_counter()] * 2)
+
+    def extend(self) -> None:
+        if self.spans:
+            self.spans[-1][1] = time.perf_counter()
+
+    def take_all(self) -> float:
+        """Their seconds. They are then forgotten."""
+        seconds = sum(end - start for start, end in self.spans)
+        self.spans = []
+        return seconds
+
+    def take_outside(self, step_seconds: float) -> float:
+        """Likewise, but less those of the step that has just been timed. The last is the step's own in any case."""
+        step_began = time.perf_counter() - step_seconds
+        self.spans = [[start, end] for start, end in self.spans[:-1] if end <= step_began]
+        return self.take_all()
 
 
 def slowest_rank(seconds: Tensor) -> tuple[int, float]:

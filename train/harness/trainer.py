@@ -262,6 +262,7 @@ class BaseTrainer(Resumable):
         world = self.world
         progress = self.progress
         self.counted_until = time.monotonic()
+        progress.train_seconds += self.optimizer.passes.take_all()  # an edit's first stage
         steps = range(progress.step, self.schedule.steps)
         batches = prefetched(map(self.my_batch, steps))
         compiles = self.model.kernels.compile
@@ -278,7 +279,7 @@ class BaseTrainer(Resumable):
         self.report("running")
         if self.validation_watch:
             batches = map(self.validation_watch.note_batch, batches)
-        self.engine.stopwatch.take_updates_before(time.perf_counter())  # warming up is no training
+        self.optimizer.passes.take_all()  # warming up is no training
         return self.engine.stopwatch.timing(batches)
 
     # Stepping and scoring
@@ -295,8 +296,7 @@ class BaseTrainer(Resumable):
         """Put a step on the clocks, and print it. Returns what that adds to its row of history.jsonl."""
         progress = self.progress
         steps = self.schedule.steps
-        # An edit may also update the weights outside the time that it gives here.
-        seconds += self.engine.stopwatch.take_updates_before(time.perf_counter() - seconds)
+        seconds += self.optimizer.passes.take_outside(seconds)
         now = time.monotonic()
         add_once(progress.micro_batches, micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0])
         progress.train_seconds += seconds
@@ -508,7 +508,7 @@ class BaseTrainer(Resumable):
     def complete(self, scores: dict[str, float], best: FinalWeights, **more: Any) -> None:
         """Write the final weights and metrics, and say how the run stands against its track."""
         progress = self.progress
-        progress.train_seconds += self.engine.stopwatch.take_updates_before(time.perf_counter())  # since the last step
+        progress.train_seconds += self.optimizer.passes.take_all()  # since the last step
         about = self.about() | (best.scored_with or {})
         if self.checks_validations:
             validated = [loss for _, loss in self.own_validations()]
