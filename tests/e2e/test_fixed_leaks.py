@@ -1,7 +1,9 @@
 """The losses of code that saw later tokens never become the result of the code that replaces it."""
 
+import json
+
 import pytest
-from support import ROOT, SMALL, history, metrics
+from support import ROOT, SMALL, history, metrics, train
 from support.evaluated import evaluate_here
 from support.trained import train_here
 from support.trainers import after, edited, write_copy
@@ -70,6 +72,20 @@ def test_after_a_fix_only_the_later_validations_count(flags, data, tmp_path):
     assert metrics(run)["best_val_loss"] > min(earlier) + 0.05
     scored = evaluate_here(run, tmp_path / "eval", f"--input-bin={data}")
     assert scored["val_loss"] == pytest.approx(metrics(run)["val_loss"], 1e-5)
+
+
+def test_nor_are_the_earlier_snapshots_mixed_afterwards(data, tmp_path):
+    flags = [*FLAGS, "--average=probabilities", "--average-epochs=75", "--logit-avg-mode=equal"]
+    faulty = edited(tmp_path / "faulty.py", leak("20 <= phase.step < 200"))
+    fixed = edited(tmp_path / "fixed.py", leak("phase.step < 0"))
+    run = train_here(data, tmp_path / "run", *flags, module=faulty, stop_at=35)
+    assert list(run.glob("snapshots/step_*"))
+    train_here(data, run, *flags, module=fixed)
+    own = pytest.approx(metrics(run)["scores"]["equal_mixture"], abs=1e-3)
+    assert evaluate_here(run, tmp_path / "eval", f"--input-bin={data}", "--mixture=equal")["val_loss"] == own
+    again = [*flags, "--eval-logit-avg", f"--logit-avg-dir={run}/snapshots", f"--output-json={tmp_path}/again.json"]
+    train(data, tmp_path / "again", *again, "--eval-tokens=1024", program=[tmp_path / "fixed.py"])
+    assert json.loads((tmp_path / "again.json").read_text())["scores"]["equal_mixture"] == own
 
 
 def test_a_new_comment_replaces_no_code(data, tmp_path):

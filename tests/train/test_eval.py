@@ -89,6 +89,20 @@ def test_an_ensembles_loss_is_its_mixtures(data, tmp_path):
     assert single["val_loss"] == pytest.approx(own["best_member_val_loss"], abs=2e-3) and not single["mixture"]
 
 
+@pytest.mark.slow
+def test_an_ensemble_takes_no_member_from_before_the_fix_of_its_chain(data, tmp_path):
+    flags = [*SMALL, "--recipe=unlimited", "--num-epochs=6", "--max-train-steps=6", "--wandb-project="]
+
+    def run(kind, folder):
+        cfg, _ = parse_config([*flags, f"--input-bin={data}", f"--run-dir={folder}"], ChainConfig)
+        return run_here(kind(cfg, World(CPU)))
+
+    chain = run(Chain, tmp_path / "run/chain_0")
+    (step, _), *later = metrics(chain)["validations"]
+    write_json(chain / "metrics.json", metrics(chain) | {"replaced_at": step, "validations": [[step, 0.1], *later]})
+    assert metrics(run(Ensemble, tmp_path / "run"))["best_member_val_loss"] == min(loss for _, loss in later)
+
+
 TEXT = "Naïve text,\nof more than one row: 日本語, and its end.\n"
 
 

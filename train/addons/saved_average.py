@@ -11,18 +11,22 @@ from harness.data import Data
 from harness.data_faults import Start, admit_data, note_start
 from harness.engine import evaluate
 from harness.errors import UserError
-from harness.files import FORMAT_VERSION
+from harness.files import FORMAT_VERSION, read_json
 from harness.loading import load_saved
-from harness.outputs import OWNER_FILE, check_outputs, saved_snapshots, write_results
+from harness.outputs import OWNER_FILE, check_outputs, of_the_last_code, saved_snapshots, snapshot_folder, write_results
 from harness.ranks import World
 from harness.saved_files import read_header
+
+
+def run_of(snapshots: Path) -> Path:
+    owner = snapshots / OWNER_FILE
+    return Path(owner.read_text()) if owner.exists() else snapshots.absolute().parent
 
 
 def start_of(snapshot: Path) -> Start:
     """The data at hand may be other data than the snapshots' run was trained on."""
     about, _ = read_header(snapshot)
-    owner = snapshot.with_name(OWNER_FILE)
-    run = Path(owner.read_text()) if owner.exists() else snapshot.parents[1]
+    run = run_of(snapshot.parent)
     return Start(about, [{"run": run.name, "folder": run}, *about.get("lineage", [])], needs_their_tokens=False)
 
 
@@ -30,10 +34,13 @@ def score_snapshots(cfg: Any, data: Data, world: World, names: list[str]) -> Non
     """Each member runs with the windows and replay that it was trained with. `names` are the averages to score."""
     if world.rank == 0:
         check_outputs(cfg)
-        note_start(data, start_of(saved_snapshots(cfg)[-1].absolute()))
+        note_start(data, start_of(saved_snapshots(cfg)[-1]))
         admit_data(cfg, data)
     count = max(1, round(cfg.average_epochs * cfg.num_epochs / cfg.schedule_epochs))
-    members = saved_snapshots(cfg)[-count:]
+    run = run_of(snapshot_folder(cfg))
+    members = of_the_last_code(saved_snapshots(cfg), read_json(run / "metrics.json"))[-count:]
+    if not members:
+        raise UserError(f"{run} has no snapshot from after its trainer was fixed: finish that run first")
     mixtures: dict[str, Any] = {"recent": 0, "equal": 0}
     for number, path in enumerate(members, start=1):
         model, phase, about = load_saved(type(cfg), path, world.device, own_trainer=True)

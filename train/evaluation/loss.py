@@ -20,6 +20,7 @@ from harness.errors import UserError
 from harness.files import read_json, read_tensors
 from harness.model import restored_phase
 from harness.older_formats import with_present_names
+from harness.outputs import of_the_last_code
 from harness.parameters import misfit, named_state
 from harness.ranks import World
 from harness.token_files import SUFFIXES
@@ -164,7 +165,7 @@ def mixtures_of(saved: SavedModel) -> dict[str, dict[Path, float]]:
     found = {}
     if fitted := metrics.get("mixture"):
         found["fitted_mixture"] = {snapshots / f"{name}.safetensors": weight for name, weight in fitted.items()}
-    steps = sorted(snapshots.glob("step_*.safetensors"))
+    steps = of_the_last_code(sorted(snapshots.glob("step_*.safetensors")), metrics)
     if "recent_mixture" in metrics.get("scores", {}):
         found["recent_mixture"] = {path: float(number) for number, path in enumerate(steps, start=1)}
     if "equal_mixture" in metrics.get("scores", {}):

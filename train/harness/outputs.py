@@ -22,6 +22,11 @@ def saved_snapshots(cfg: RunConfig) -> list[Path]:
     return sorted(snapshot_folder(cfg).glob("step_*.safetensors"))
 
 
+def of_the_last_code(snapshots: list[Path], metrics: dict[str, Any]) -> list[Path]:
+    """Those from before a fix are no members of the run's average, as the fault may have lowered their losses."""
+    return [path for path in snapshots if path.stem > f"step_{metrics.get('replaced_at', 0):09d}"]
+
+
 def check_outputs(cfg: RunConfig) -> None:
     """Refuse now what would fail, or be overwritten, at the run's end."""
     for name in ("save_result", "output_json"):

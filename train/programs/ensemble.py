@@ -90,7 +90,8 @@ class Ensemble(Resumable):
             self.check_chain(folder)
             chains.append(metrics)
             for step, loss in metrics["validations"]:
-                members.append((f"{folder.name}/snapshots/step_{step:09d}.safetensors", loss))
+                if step > metrics.get("replaced_at", 0):  # the code that a fix replaced may have had too low a loss
+                    members.append((f"{folder.name}/snapshots/step_{step:09d}.safetensors", loss))
         if not members:
             raise UserError(
                 f"there are no chains in {self.folder}: train them with `python train chain`, into chain_0 and so on"
