@@ -188,6 +188,13 @@ def test_tokens_of_two_kinds_are_not_mixed(data, tmp_path):
         opened(folder / "extra.bin", f"--input-val-bin={data}")
 
 
+def test_the_training_file_is_refused_as_the_validation_file(data):
+    with pytest.raises(UserError, match="--input-val-bin names all the training files"):
+        opened(data, f"--input-val-bin={data}/fineweb_train.pt")
+    with pytest.raises(UserError, match="--input-val-bin names all the training files"):
+        opened(data / "fineweb_train.pt", f"--input-val-bin={data}/fineweb_train.pt")
+
+
 def test_a_huge_corpus_is_not_read_through(tmp_path):
     with open(tmp_path / "train.bin", "wb") as file:
         file.truncate(2 * 10**10)

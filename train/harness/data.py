@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from harness.config import RunConfig
-from harness.corpus import READERS, Corpus
+from harness.corpus import READERS, SCAN_LIMIT, Corpus
 from harness.errors import MissingData, ReplacedData, UserError
 from harness.files import sha256_of
 from harness.mixtures import extra_places, one_set
@@ -138,6 +138,11 @@ class Data:
         val_names = {file.name for file in val}
         candidates = splits["train"] or splits["test"]  # test files are trained on only if there are no others
         train = [file for file in candidates if file.name not in val_names]
+        if candidates and not train:
+            raise UserError(
+                f"--input-val-bin names all the training files of {cfg.input_bin}: give it other files, or leave it "
+                "out to have the end of those held out"
+            )
         if not train:
             raise UserError(f"{cfg.input_bin} holds only validation files: give --input-bin the training files")
         return {"train": train, "val": val}
@@ -329,8 +334,8 @@ class Data:
         """Whether validation has ids beyond the tokenizer's own, whose text is unknown. Those of a chat have none."""
         if self.special_tokens or self.vocab <= max(known, self.bos + 1):
             return False
-        tokens = self.val.read(0, 2**22)
-        return bool(((tokens >= known) & (tokens != self.bos)).any())
+        blocks = self.val.part(0, min(self.val.length, SCAN_LIMIT)).blocks()
+        return any(((tokens >= known) & (tokens != self.bos)).any() for _, tokens in blocks)
 
     def token_bytes(self) -> Tensor | None:
         """Each token's length in bytes, 0 for BOS; None where the tokenizer is unknown."""
