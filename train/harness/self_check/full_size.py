@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.engine import evaluate
 from harness.errors import UserError, WrongLoss
 from harness.kernel_choice import choose_kernels
 from harness.kernels import Kernels
@@ -139,8 +140,9 @@ def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
         tokens = row[:, :-1]
         logits = model.logits_from(model(tokens, phase)[:, first], tokens[:, first]).float()  # [1, targets, V]
         expected = F.cross_entropy(logits.mT, row[:, 1:][:, first], reduction="none")
-        losses = model.token_losses(row, phase)[:, first]
-        return not torch.allclose(losses, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+        losses = evaluate(model, World(model.device), row.cpu(), 1, phase, 1)[:, first]  # as a validation does
+        model.eval()
+        return not torch.allclose(losses, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
 
     return any(map(differs, [planted, *real_rows[:2]]))
 
