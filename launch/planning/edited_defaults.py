@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import shlex
 from pathlib import Path
 
 from ..config.trainers import origin_of
+from ..errors import UserError
 from ..files import Json
+from ..formatting import toml_value
 from ..older_runs import is_older_trainer
 from ..paths import ROOT
 from .description import Description
@@ -35,13 +38,27 @@ def edited_defaults(copy: Path) -> Json:
     return {name: value for name, value in own.items() if value != shipped.get(name, value)}
 
 
-def overridden(copy: Path, runs: list[Description]) -> list[str]:
-    """A warning for each edited default that no run has, as its recipe sets another value."""
-    warnings = []
+def as_flags(settings: Json) -> str:
+    words = []
+    for name, value in settings.items():
+        text = value if isinstance(value, str) else toml_value(value)
+        words.append(f"--{name.replace('_', '-')}={text}")
+    return shlex.join(words)
+
+
+def takes_from_recipe(run: Description, name: str) -> bool:
+    return name in run.recipe and name not in run.given and run.config.get(name) == run.recipe[name]
+
+
+def refuse_overridden(copy: Path, runs: list[Description]) -> None:
+    """The runs would be taken for a test of that edit. A flag settles which value is meant."""
+    idle = {}
     for name, value in edited_defaults(copy).items():
-        if all(name in run.recipe and run.config.get(name) == run.recipe[name] != value for run in runs):
-            warnings.append(
-                f"{copy.name} changes the default of {name} to {value!r}, but the recipe sets it to "
-                f"{runs[0].recipe[name]!r}, so that edit has no effect here. Give it as --{name.replace('_', '-')}"
-            )
-    return warnings
+        if all(takes_from_recipe(run, name) and run.recipe[name] != value for run in runs):
+            idle[name] = value
+    if idle:
+        of_the_recipe = {name: runs[0].recipe[name] for name in idle}
+        raise UserError(
+            f"{copy.name} changes the default of {', '.join(idle)}, but the recipe overrides that, so the edit would "
+            f"have no effect. For your value, give {as_flags(idle)}. For the recipe's, give {as_flags(of_the_recipe)}"
+        )

@@ -91,11 +91,10 @@ def ask(draft: Draft, program: str, request: Json) -> Json:
         raise
 
 
-def warn_of_overridden_defaults(draft: Draft, described: list[Description]) -> None:
+def refuse_overridden_defaults(draft: Draft, described: list[Description]) -> None:
     bundle = draft.bundles[draft.trainer]
     if os.path.isfile(bundle.original) and not bundle.path:  # a fork runs its parent's bundle, whatever the copy now is
-        for warning in edited_defaults.overridden(Path(bundle.original), described):
-            draft.say("warning", warning)
+        edited_defaults.refuse_overridden(Path(bundle.original), described)
 
 
 def describe(
@@ -127,8 +126,8 @@ def describe(
         if run.self_check:
             verdict = Verdict.from_answer(run.self_check)
             draft.standings.append(Standing(draft.trainer, point.folder, verdict))
-    if not draft.is_resume:
-        warn_of_overridden_defaults(draft, described)
+    if not draft.is_resume and program != "finetune":  # a fine-tuning takes its settings from its source
+        refuse_overridden_defaults(draft, described)
     first = described[0]
     if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones
         pin_recipe(draft, last_value(flags, "--recipe"), first)

@@ -35,6 +35,20 @@ def test_an_edit_to_the_harness_of_another_checkout_is_not_passed_over(box, data
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("change", [".clamp(max=6)", " * 0.99"])
+def test_an_edit_to_the_harness_that_changes_the_validation_loss_is_refused(box, data, change):
+    checkout = box.folder / "checkout"
+    for name in ("launch", "slurm", "train"):
+        shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for script in ROOT.glob("*.sh"):
+        shutil.copy(script, checkout)
+    engine = checkout / "train/harness/engine.py"
+    write_copy(engine, ("return world.sum(losses)", f"return world.sum(losses){change}"), original=engine)
+    result = box("train_tiny", "--", *BRIEF, root=checkout, DATA_DIR=data, RUN_NAME="run", ok=False)
+    assert "not the cross-entropy of the model's logits" in result.text and not history(box.runs / "run")
+
+
+@pytest.mark.slow
 def test_the_documented_edits_are_stopped_resumed_on_two_ranks_verified_and_sampled(box, data):
     edits = documented_edits()
     assert len(edits) == 7  # of the four ideas, in one copy
@@ -77,14 +91,16 @@ def test_a_copy_checks_its_own_flags_and_takes_every_recipe(box):
     assert "export SLOWRUN_SELF_CHECK=0" in dry.stdout and "this run will not be verified" in dry.stderr
 
 
-def test_an_edited_default_that_the_recipe_overrides_is_named(box):
+def test_an_edited_default_that_the_recipe_overrides_is_refused_until_a_flag_settles_it(box):
     write_copy(box.folder / "mine/my.py", ("matrix_lr: float = opt(0.04,", "matrix_lr: float = opt(0.004,"))
+    settings = {"TRAINER": "mine/my.py", "DRY_RUN": 1, "SELF_CHECK": 0}
 
-    def summary(recipe, *flags):
-        return box("train", "--", *BRIEF, *flags, TRAINER="mine/my.py", RECIPE=recipe, DRY_RUN=1, SELF_CHECK=0).text
-
-    assert "default of matrix_lr to 0.004, but the recipe sets it to 0.03" in " ".join(summary("cpu").split())
-    assert "default of matrix_lr" not in summary("tiny") + summary("cpu", "--matrix-lr=0.004")
+    message = box.refuses("train", "--", *BRIEF, RECIPE="cpu", **settings)
+    advised = re.findall(r"give (--\S+\d)", message)
+    assert "default of matrix_lr" in message and advised == ["--matrix-lr=0.004", "--matrix-lr=0.03"]
+    for flag in advised:
+        assert flag in box("train", "--", *BRIEF, flag, RECIPE="cpu", **settings).stdout
+    box("train", "--", *BRIEF, RECIPE="tiny", **settings)
 
 
 def test_a_copy_is_told_from_other_programs(tmp_path, release, second_release):

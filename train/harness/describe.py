@@ -282,6 +282,7 @@ def describe(program: Program, given: list[str], request: Json, opened: dict[Any
     inheriting = with_inherited_recipe(given, program.config_class, with_data=False)
     with inheriting as inherited, program.flags(inherited) as flags:
         cfg, recipe = parse_config(flags, program.config_class)
+    given_fields = sorted(getattr(cfg, "given", ()))  # a copy from before the harness does not say
     cfg = program.settle(cfg)
     if request.get("look", True):
         check_outputs(cfg)
@@ -313,6 +314,7 @@ def describe(program: Program, given: list[str], request: Json, opened: dict[Any
     run = {
         "recipe": recipe,
         "config": asdict(cfg),
+        "given": given_fields,
         "weights": describe_weights(model, schedule, data),
         "notes": notes,
         "device": "cuda" if gpu else cfg.device,
