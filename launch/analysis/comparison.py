@@ -11,7 +11,8 @@ from ..formatting import plural, shortlist
 from ..paths import COMMAND
 from ..runs.code import self_checks
 from . import significance
-from .arms import Arm, Result, has_conversations, row_layout, share_chains, shared_source, tokens_at_hand
+from .arms import Arm, Result, share_chains, shared_source
+from .configs import has_conversations, row_layout, tokens_at_hand
 from .significance import ALPHA, MOST_SEEDS, Difference
 
 # Arms with different validation tokens cannot be compared, until `eval` has scored both on one text.

@@ -18,7 +18,7 @@ from ..record import Run
 from ..runs import integrity, lookup, state
 from ..runs.code import self_checks
 from ..runs.state import PointState
-from . import arms, scores
+from . import arms, configs, scores
 
 
 class Model(NamedTuple):
@@ -59,7 +59,7 @@ def best_point(points: list[PointState]) -> PointState:
     scored = [point for point in alive if scores.loss_of_weights(point.metrics) is not None]
     finished = [point for point in scored if point.state == "completed"]
     candidates = finished or scored or alive or points
-    by_validation = {arms.validation_of(point): point for point in reversed(finished or scored)}  # the first of each
+    by_validation = {configs.validation_of(point): point for point in reversed(finished or scored)}  # the first of each
     if len(by_validation) > 1:
         names = " or ".join(sorted(point.name for point in by_validation.values())[:2])
         raise UserError(
@@ -97,7 +97,7 @@ def refuse_damaged(point: PointState) -> None:
 def trains_on_conversations(run: Run) -> bool:
     """By config.json, which every backend brings home. A sweep has one in each point's folder."""
     for path in (run.folder / "config.json", *run.folder.glob("*/config.json")):
-        if arms.has_conversations(read_json(path)):
+        if configs.has_conversations(read_json(path)):
             return run.trains
     return False
 

@@ -23,7 +23,7 @@ from support.written_runs import (
 
 import train_gpt as gpt
 from harness.config import is_free
-from launch.analysis import arms
+from launch.analysis.configs import NOT_COMPARED
 from launch.errors import UserError
 from launch.plan import Project
 from launch.runs.code import provenance
@@ -277,7 +277,7 @@ def test_numerics_separate_arms_and_a_choice_of_kernel_is_only_noted(command, re
 def test_every_setting_that_a_resume_may_change_has_been_judged():
     free = {setting.name for setting in dataclasses.fields(gpt.Config) if is_free(setting)}
     bear_on_the_result = {"target_loss", "time_budget", "patience", "eval_logit_avg"}
-    assert free - set(arms.NOT_COMPARED) == bear_on_the_result | {"precision", "fp8_head", "fp8_layers"}
+    assert free - set(NOT_COMPARED) == bear_on_the_result | {"precision", "fp8_head", "fp8_layers"}
 
 
 def test_a_repeated_seed_counts_once(command, real, box):

@@ -23,7 +23,7 @@ from harness import documents, packing
 from harness.batches import Loader, ValidationRows, count_rows
 from harness.conversations import trained_targets
 from harness.errors import UserError
-from launch.analysis.arms import data_of
+from launch.analysis.configs import data_of
 
 WIDTH = 33
 BEST_FIT = ["--packing=best_fit", "--no-doc-shuffle"]

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 from ... import older_runs
-from ...analysis.arms import NOT_COMPARED, Result
+from ...analysis.arms import Result
+from ...analysis.configs import NOT_COMPARED
 from ...config.settings import Settings
 from ...environment import bundles as bundler
 from ...environment import programs
