@@ -13,12 +13,13 @@ from pathlib import Path
 
 from ..files import Json, read_json
 from ..formatting import plural, shortlist
+from ..runs import lineage
 from ..runs.code import self_checks, sources
 from ..runs.history import finite
-from ..runs.state import PointState
+from ..runs.state import PointState, states_of
 from . import scores
 from .configs import config_of, scored_tokens
-from .submissions import given_to, point_in, submitted_as, without_seed
+from .submissions import earlier_point, given_to, point_in, submitted_as, without_seed
 
 Seed = int | str | None  # None: another program's, which was given no --seed
 
@@ -192,6 +193,8 @@ class Arm:
     results: list[Result] = field(default_factory=list)
     # Runs that were submitted as seeds of this arm, and died before they recorded its settings, or went on with others.
     strays: list[Result] = field(default_factory=list)
+    # Seeds that died at an earlier stage, and so were never fine-tuned or forked as their siblings were.
+    lost_earlier: list[Result] = field(default_factory=list)
 
     @property
     def counted(self) -> list[Result]:
@@ -199,7 +202,7 @@ class Arm:
 
     @property
     def diverged(self) -> list[Result]:
-        return [result for result in self.results + self.strays if result.why_left_out == "diverged"]
+        return [result for result in self.missing if result.why_left_out == "diverged"]
 
     @functools.cached_property
     def missing(self) -> list[Result]:
@@ -213,7 +216,7 @@ class Arm:
                 is_made_up_for = given_to(result.point).seed in given
             if result.why_left_out == "diverged" or (result not in self.counted and not is_made_up_for):
                 missing.append(result)
-        return missing
+        return missing + self.lost_earlier
 
     @property
     def seeds_in_words(self) -> str:
@@ -284,6 +287,29 @@ def arms_meant_for(stray: Result, arms: list[Arm]) -> list[Arm]:
     return []
 
 
+def predecessor_of(result: Result) -> PointState | None:
+    """The run that it is a fork of, or else the source of its own seed that it is a fine-tuning of."""
+    if branches := lineage.branches(result.point.metrics):
+        return earlier_point(branches[0].folder, result.point)
+    return source_of(result) if "source's arm" in result.config else None
+
+
+def note_earlier_losses(arms: list[Arm]) -> None:
+    """Going on with only the seeds that have survived a stage flatters an arm, as leaving the others out does."""
+    by_run: dict[Path, list[Arm]] = {}
+    for arm in arms:
+        predecessors = {point.folder: point for point in map(predecessor_of, arm.counted) if point}
+        if len(predecessors) < 2:
+            continue
+        for run in (point.run for point in predecessors.values()):
+            if run.folder not in by_run:
+                by_run[run.folder] = group(results_of(states_of(run)))
+        seeds = {result.seed for result in arm.results}
+        for earlier in itertools.chain.from_iterable(by_run.values()):
+            if any(result.point.folder in predecessors for result in earlier.results):
+                arm.lost_earlier += [result for result in earlier.missing if result.seed not in seeds]
+
+
 def group(results: list[Result]) -> list[Arm]:
     """A seed that died early, or has not started, joins the arm of its siblings, where its absence counts.
 
@@ -300,6 +326,7 @@ def group(results: list[Result]) -> list[Arm]:
             if arm is not home.get(result):
                 arm.strays.append(result)
                 placed.add(result)
+    note_earlier_losses(finished)
     # An arm without a result is dropped if all its runs have found their place in others.
     return [arm for arm in arms if arm.counted or not placed.issuperset(arm.results)]
 

@@ -142,7 +142,7 @@ class Comparison:
         if self.measured == "incomparable":
             return "not comparable: it was scored on other validation tokens. Score both on the same with `eval`"
         if self.measured == "diverged":
-            runs = len(self.arm.results) + len(self.arm.strays)
+            runs = len(self.arm.results + self.arm.strays + self.arm.lost_earlier)
             words = f"diverged in {len(self.arm.diverged)} of {plural(runs, 'run')}"
             if others := len(self.arm.missing) - len(self.arm.diverged):
                 words += f", and has no result from {others} more"

@@ -42,15 +42,19 @@ def point_in(folder: Path) -> PointState | None:
     return None
 
 
-def named_source(point: PointState) -> PointState | None:
-    """The run that a fine-tuning was submitted to start from."""
-    named = point.run.record.settings.get("INIT_FROM")
-    source = point_in(Path(named)) if named else None
+def earlier_point(folder: str, point: PointState) -> PointState | None:
+    """The run in a folder that `point` names as its origin."""
+    source = point_in(Path(folder)) if folder else None
     if not source or source.folder == point.folder:
         return None
     if source.run.record.created > point.run.record.created:  # its name may have been used again
         return None
     return source
+
+
+def named_source(point: PointState) -> PointState | None:
+    """The run that a fine-tuning was submitted to start from."""
+    return earlier_point(point.run.record.settings.get("INIT_FROM", ""), point)
 
 
 def given_to(point: PointState) -> Given:

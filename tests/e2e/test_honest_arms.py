@@ -1,5 +1,8 @@
 """Runs are one arm only if they are alike, and a verdict rests only on seeds that are independent."""
 
+import json
+import math
+
 import pytest
 from support import BRIEF, metrics
 from support.fine_tuned import fine_tune_here
@@ -43,6 +46,21 @@ def test_a_stage_that_does_nothing_to_the_luckiest_seed_is_not_better_than_all_s
         fine_tune_here(luckiest, data, box.runs / f"tuned{seed}", *flags)
     (arm,) = command("compare", *(f"{name}{seed}" for name in ("base", "tuned") for seed in seeds), "--json")["arms"]
     assert arm["p_value"] < 0.05 and arm["outcome"] == "unclear" and "share one source" in arm["verdict"]
+
+
+@pytest.mark.parametrize("start", ["INIT_FROM", "FORK_FROM"])
+def test_a_seed_that_diverged_at_an_earlier_stage_is_missed_in_the_next(start, box, command, data):
+    flags = ["--", *BRIEF, "--max-train-steps=2"]
+    box("train_tiny", *flags, SWEEP="lr-multiplier=0.1,2 seed=1,2,3", DATA_DIR=data, RUN_NAME="first")
+    points = sorted(box.runs.glob("first/lr*"))
+    (points[-1] / "metrics.json").write_text(json.dumps(metrics(points[-1]) | {"val_loss": math.inf}))
+    names = [f"second{number}" for number in range(5)]
+    for name, point in zip(names, points, strict=False):
+        box("train", "--", "--max-train-steps=4", "--device=cpu", DATA_DIR=data, RUN_NAME=name, **{start: point})
+    compared = command("compare", *names, "--json")
+    (arm,) = compared["arms"]
+    assert (arm["outcome"], arm["missing"]) == ("diverged", [f"first/{points[-1].name}"])
+    assert not compared["baseline"]["missing"]
 
 
 def test_a_fine_tuning_that_died_before_it_began_is_missed_in_its_arm(box, command, data):
