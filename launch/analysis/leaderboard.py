@@ -11,6 +11,7 @@ from .arms import standing
 RECORDS = {"tiny": 3.295, "slow": 3.183, "two_hour": 3.139, "unlimited": 2.987}  # as of September 2026
 VALIDATION_TOKENS = 10_000_000
 CONTEXT = 2048
+ROW_MULTIPLE = 256  # a larger one drops more of the validation rows
 
 
 def is_scored_unlike_the_records(point: PointState) -> bool:
@@ -18,7 +19,8 @@ def is_scored_unlike_the_records(point: PointState) -> bool:
     saved = read_json(point.folder / "config.json")
     config = saved.get("config", {})
     is_official = saved.get("data", {}).get("official") or point.metrics["track"]["rules"]["official_data"]
-    is_alike = config.get("eval_tokens", 0) >= VALIDATION_TOKENS and config.get("seq_len", 0) <= CONTEXT
+    has_all_rows = config.get("eval_tokens", 0) >= VALIDATION_TOKENS and config.get("row_multiple", 1) <= ROW_MULTIPLE
+    is_alike = has_all_rows and config.get("seq_len", 0) <= CONTEXT
     return is_official and not is_alike
 
 

@@ -211,8 +211,8 @@ def check_track(point: PointState, wanted: str, evaluations: pages.Evaluations) 
     if leaderboard.is_scored_unlike_the_records(point):
         is_met = False
         found += (
-            f"; its loss is not like the records', which have --eval-tokens {leaderboard.VALIDATION_TOKENS} "
-            f"and a --seq-len of at most {leaderboard.CONTEXT}"
+            f"; its loss is not like the records', which have --eval-tokens {leaderboard.VALIDATION_TOKENS}, "
+            f"a --row-multiple of at most {leaderboard.ROW_MULTIPLE} and a --seq-len of at most {leaderboard.CONTEXT}"
         )
     return Check("track", is_met and wanted in ("", track["name"]), found)
 

@@ -86,6 +86,10 @@ CLOCKED = {  # an edit, and the passes of its two steps
     "gradients after each": (after(IN_THE_LOOP, f"self.engine.sum_gradients({ONE_BATCH})"), 4),
     "a step within each": (after("        start = time.perf_counter()", f"self.engine.step({ONE_BATCH})"), 4),
     "a first stage": (("batches = self.begin()", f"self.engine.step({ONE_BATCH})\n        batches = self.begin()"), 3),
+    "a teacher": (
+        after("        super().set_up()", f"Engine(self.cfg, 257, self.model.kernels, self.world).step({ONE_BATCH})"),
+        3,
+    ),
     "a diagnostic off the clock": ((TIMED, f"        start += 5000\n        WAITS.append(5000)\n{TIMED}"), 2),
 }
 

@@ -142,7 +142,8 @@ def test_a_run_that_has_not_passed_the_self_check_never_wins(command, real, runs
 
 
 @pytest.mark.parametrize(
-    ("scoring", "is_met"), [({}, True), ({"eval_tokens": 500_000}, False), ({"seq_len": 4096}, False)]
+    ("scoring", "is_met"),
+    [({}, True), ({"eval_tokens": 500_000}, False), ({"seq_len": 4096}, False), ({"row_multiple": 512}, False)],
 )
 def test_a_track_is_met_only_by_a_run_that_is_scored_as_the_records(command, real, runs, scoring, is_met):
     track = {"name": "tiny", "met": True, "rules": {"official_data": True}}

@@ -12,7 +12,7 @@ from pathlib import Path
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN, digest_of, read_code
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
-HARNESS_VERSION = "230d0c446b0a"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
+HARNESS_VERSION = "2b7cc7de62aa"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
 
 
 def version_of(text: str) -> str:

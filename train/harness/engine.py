@@ -26,6 +26,7 @@ from harness.ranks import World
 from harness.rules import assign_rules
 from harness.sizes import round_up
 from harness.source import is_never_read
+from harness.timing import PASSES
 from harness.weight_copies import WeightCopies
 
 LARGEST_LOSS_SCALE = 2.0**24
@@ -287,8 +288,8 @@ class BaseEngine:
         """Objective, next-token loss and squared gradient norm, over all ranks. Retries while memory runs out."""
         if self.before_gradients:
             self.before_gradients(rows)
+        PASSES.begin()
         optimizer = self.optimizer
-        optimizer.passes.begin()
         undo = self.remember_state()
         while True:
             self.stopwatch.turn_to("forward")
@@ -306,7 +307,7 @@ class BaseEngine:
             used_here = [id(shard.params[0]) in optimizer.used for shard in optimizer.optional]
             any_ran_out, *used = self.world.agree(sums is None, *used_here)
             optimizer.unused = {shard for shard, is_used in zip(optimizer.optional, used, strict=True) if not is_used}
-            optimizer.passes.extend()
+            PASSES.extend()
             if sums is not None and not any_ran_out:
                 return self.world.sum(torch.cat([sums, squared[None]]))
             self.use_less_memory(self.micro_size(total, phase))

@@ -21,7 +21,7 @@ from harness.ranks import World
 from harness.rules import CompiledRule, Rule, State, assign_rules, initial_state, state_like, update_declared
 from harness.shards import ParameterShard, assign_owners, cut_bank, form_banks
 from harness.source import reads_gradients
-from harness.timing import Passes, Stopwatch
+from harness.timing import PASSES, Stopwatch
 
 
 class Optimizer:
@@ -58,7 +58,6 @@ class Optimizer:
         self.is_finite: Tensor | None = None  # whether the step's losses and gradient are; see hold_unless_finite
         self.before_step: Callable[[], None] | None = None  # a check
         self.stopwatch = Stopwatch(world.device)
-        self.passes = Passes()
         for p, (_, grad) in self.homes.items():
             p.register_post_accumulate_grad_hook(self.on_gradient)
             # An optional parameter counts as used only if autograd reaches it.
@@ -216,7 +215,7 @@ class Optimizer:
         for buffer in saved_buffers(self.model).values():
             self.world.share(buffer)  # every rank takes rank 0's, as in PyTorch's DistributedDataParallel
         self.stopwatch.stop()
-        self.passes.extend()
+        PASSES.extend()
 
     @torch.no_grad()
     def compiled_rule_error(self, shard: ParameterShard, phase: Any) -> float:

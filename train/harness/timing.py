@@ -64,7 +64,7 @@ class Stopwatch:
 
 
 class Passes:
-    """When the engine has worked, on the host's clock. An edit may have it work outside the step that it times."""
+    """When an engine has worked, on the host's clock. An edit may have one work outside the step that it times."""
 
     def __init__(self) -> None:
         self.spans: list[list[float]] = []  # each from the start of the gradients to their end, or to the optimizer's
@@ -87,6 +87,9 @@ class Passes:
         step_began = time.perf_counter() - step_seconds
         self.spans = [[start, end] for start, end in self.spans[:-1] if end <= step_began]
         return self.take_all()
+
+
+PASSES = Passes()  # of all the process's engines, as an edit may train a teacher with a second one
 
 
 def slowest_rank(seconds: Tensor) -> tuple[int, float]:

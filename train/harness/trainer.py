@@ -52,7 +52,7 @@ from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.self_check.watching import ValidationWatch
-from harness.timing import StepTimes, make_profiler
+from harness.timing import PASSES, StepTimes, make_profiler
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
 from harness.validation import (
@@ -223,6 +223,7 @@ class BaseTrainer(Resumable):
     def set_up(self) -> None:
         cfg = self.cfg
         kernels, self.trials = tuned_kernels(self.engine_class, cfg, self.data.vocab, self.world)
+        PASSES.take_all()  # trials are no training
         self.loader = self.make_loader()
         self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
         self.model = self.engine.model
@@ -262,7 +263,7 @@ class BaseTrainer(Resumable):
         world = self.world
         progress = self.progress
         self.counted_until = time.monotonic()
-        progress.train_seconds += self.optimizer.passes.take_all()  # an edit's first stage
+        progress.train_seconds += PASSES.take_all()  # an edit's first stage
         steps = range(progress.step, self.schedule.steps)
         batches = prefetched(map(self.my_batch, steps))
         compiles = self.model.kernels.compile
@@ -279,7 +280,7 @@ class BaseTrainer(Resumable):
         self.report("running")
         if self.validation_watch:
             batches = map(self.validation_watch.note_batch, batches)
-        self.optimizer.passes.take_all()  # warming up is no training
+        PASSES.take_all()  # warming up is no training
         return self.engine.stopwatch.timing(batches)
 
     # Stepping and scoring
@@ -296,7 +297,7 @@ class BaseTrainer(Resumable):
         """Put a step on the clocks, and print it. Returns what that adds to its row of history.jsonl."""
         progress = self.progress
         steps = self.schedule.steps
-        seconds += self.optimizer.passes.take_outside(seconds)
+        seconds += PASSES.take_outside(seconds)
         now = time.monotonic()
         add_once(progress.micro_batches, micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0])
         progress.train_seconds += seconds
@@ -501,14 +502,13 @@ class BaseTrainer(Resumable):
 
     def has_official_rows(self) -> bool:
         """Whether it is trained and scored on Slowrun's files, cut as the leaderboard's runs cut them."""
-        is_scored_alike = is_scored_as_the_records(self.cfg.eval_tokens, self.cfg.seq_len)
-        is_cut_alike = self.cfg.packing == "contiguous" and is_scored_alike
+        is_cut_alike = self.cfg.packing == "contiguous" and is_scored_as_the_records(self.cfg)
         return self.data.facts["official"] and is_cut_alike and not self.data.extra
 
     def complete(self, scores: dict[str, float], best: FinalWeights, **more: Any) -> None:
         """Write the final weights and metrics, and say how the run stands against its track."""
         progress = self.progress
-        progress.train_seconds += self.optimizer.passes.take_all()  # since the last step
+        progress.train_seconds += PASSES.take_all()  # since the last step
         about = self.about() | (best.scored_with or {})
         if self.checks_validations:
             validated = [loss for _, loss in self.own_validations()]
