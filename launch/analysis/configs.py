@@ -142,6 +142,8 @@ def our_trainers_config(point: PointState, saved: Json) -> Json:
         config["init_optimizer"] = metrics.get("optimizer_warm_start", False)
     if "ensemble_members" in metrics:
         config["ensemble_members"] = metrics["ensemble_members"]
+    if len(trainers := metrics.get("chain_trainers", [])) > 1:
+        config["code of the chains"] = values_over_time(digest[:8] for digest in trainers)
     if self_checks.standing(point).depends_on_micro_batch:
         config |= batch_split_of(metrics)
     return config | kernels.numerics(metrics, given) | data_of(saved)

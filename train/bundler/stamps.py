@@ -1,6 +1,6 @@
 """Tell shipped code from edited code, which must pass the self-check.
 
-Run `python train stamp` after any change to a trainer, harness/ or addons/ that is to be shipped.
+Run `python train stamp` after any change to a trainer, harness/, addons/ or programs/ that is to be shipped.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from pathlib import Path
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN, digest_of, read_code
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
-HARNESS_VERSION = "2b7cc7de62aa"  # of harness/ and addons/ as they are shipped; `python train stamp` writes it
+HARNESS_VERSION = "d741a04614b3"  # of those three folders as they are shipped; `python train stamp` writes it
 
 
 def version_of(text: str) -> str:
@@ -34,8 +34,8 @@ def origin_of(text: str) -> Path:
 
 
 def harness_version() -> str:
-    """What HARNESS_VERSION would be if harness/ and addons/ were shipped as they are now."""
-    files = sorted(path for package in FOR_TRAINERS for path in TRAIN.glob(f"{package}/**/*.py"))
+    """What HARNESS_VERSION would be if harness/, addons/ and programs/ were shipped as they are now."""
+    files = sorted(path for package in (*FOR_TRAINERS, "programs") for path in TRAIN.glob(f"{package}/**/*.py"))
     modules = [path for path in files if path.stem.isidentifier()]  # an editor's lock is none
     return digest_of("".join(map(read_code, modules)))[:12]
 

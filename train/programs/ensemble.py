@@ -23,6 +23,7 @@ from harness.files import FORMAT_VERSION, read_json, read_tensors, write_json, w
 from harness.kernel_choice import kernels_for_all
 from harness.model import build_model, restored_phase
 from harness.older_formats import with_present_names
+from harness.origins import is_unedited
 from harness.parameters import count_parameters, named_state
 from harness.program import Program
 from harness.ranks import World
@@ -34,6 +35,8 @@ from train_gpt import Phase
 
 SIZES = (8, 16, 32, 64, 128, 256)  # of the mixtures that are scored
 HELD_OUT_ROWS = 64
+WATCHED_TARGETS = 256  # the first of validation, at which an edit's mixture is checked
+SNAPSHOT_ROUNDING = 0.02  # far more than bf16 weights or other hardware move a loss
 
 
 def fit_mixture(probabilities: Tensor) -> Tensor:
@@ -116,6 +119,7 @@ class Ensemble(Resumable):
     def set_up(self) -> None:
         cfg = self.cfg
         world = self.world
+        self.is_checked = cfg.self_check and not is_unedited(self.source)
         found = world.tell(self.find_members() if world.rank == 0 else None)
         self.members = found["members"]
         self.chains = found["chains"]
@@ -137,12 +141,37 @@ class Ensemble(Resumable):
             "held": torch.zeros(len(self.members), self.held_count * self.cfg.seq_len),
             "mixed": torch.zeros(self.val_count * self.cfg.seq_len),
         }
+        self.sums["watched"] = torch.zeros(len(self.members), len(self.sums["mixed"][:WATCHED_TARGETS]))
         latest = self.checkpoints.latest() if self.world.rank == 0 else None
         saved, about = latest or ({}, {})
         for key, x in saved.items():
             self.sums[key].copy_(x)
         about.pop("schema_version", None)
         self.state = State(**self.world.tell(about))
+
+    def checked_probabilities(self, member: int) -> Tensor:
+        """Those of the validation targets."""
+        probabilities = self.probabilities(member, self.val_rows, self.val_count)
+        self.sums["watched"][member] = probabilities[:WATCHED_TARGETS]
+        name, recorded = self.members[member]
+        loss = -probabilities.double().clamp_min(1e-30).log().mean().item()
+        if self.is_checked and not abs(loss - recorded) < SNAPSHOT_ROUNDING:
+            raise UserError(
+                f"{name} scores {loss:.4f} here, and scored {recorded:.4f} in its chain, so `eval` could not repeat "
+                "the ensemble's loss: undo the edit of the model or of its probabilities, or train the chains again"
+            )
+        return probabilities
+
+    def is_the_mixture_of_its_weights(self, loss: float) -> bool:
+        """Only rank 0 can tell."""
+        chosen = self.sums["watched"].any(1)  # [members]
+        if chosen.sum() < self.steps - len(self.members):  # it has resumed from an older release's checkpoint
+            return True
+        weights = torch.tensor(self.state.weights) * chosen
+        mixed = self.sums["mixed"].double() / weights.sum()
+        expected = (weights @ self.sums["watched"]).double() / weights.sum()
+        is_its_loss = abs(-mixed.clamp_min(1e-12).log().mean().item() - loss) < 1e-4
+        return is_its_loss and torch.allclose(mixed[:WATCHED_TARGETS], expected, rtol=1e-3)
 
     def add_to_mixture(self, size: int) -> float:
         """Add the member with the next largest weight. Returns the validation loss of the `size` that makes."""
@@ -151,7 +180,7 @@ class Ensemble(Resumable):
             state.weights = self.world.tell(fit_mixture(self.sums["held"]).tolist())
         chosen = sorted(range(len(self.members)), key=lambda member: -state.weights[member])[:size]
         newest = chosen[-1]
-        self.sums["mixed"] += state.weights[newest] * self.probabilities(newest, self.val_rows, self.val_count)
+        self.sums["mixed"] += state.weights[newest] * self.checked_probabilities(newest)
         mixture = self.sums["mixed"].double() / sum(state.weights[member] for member in chosen)
         loss = -mixture.clamp_min(1e-12).log().mean().item()
         if size in SIZES or state.step + 1 == self.steps:
@@ -204,6 +233,11 @@ class Ensemble(Resumable):
     def finish(self) -> None:
         best, best_loss = min(self.members, key=lambda member: member[1])
         loss = list(self.state.scores.values())[-1]  # the largest mixture's, not the one that validation would pick
+        if self.is_checked and not self.world.tell(self.is_the_mixture_of_its_weights(loss)):
+            raise UserError(
+                "the ensemble's score is not that of its members, each with one fixed weight, so `eval` could not "
+                "repeat it: change only how fit_mixture finds the weights, or set SELF_CHECK=0 for an unverified run"
+            )
         checksum = ""
         if self.world.rank == 0:
             names = [name for name, _ in self.members]
@@ -214,8 +248,7 @@ class Ensemble(Resumable):
         # The rules take the chains to have run side by side.
         seconds = max(chain["train_seconds"] for chain in self.chains)
         hardware = [[name, count * len(self.chains)] for chain in self.chains for name, count in chain["hardware"]]
-        is_scored_alike = is_scored_as_the_records(self.cfg.eval_tokens, self.cfg.seq_len)
-        has_official_rows = self.data.facts["official"] and is_scored_alike
+        has_official_rows = self.data.facts["official"] and is_scored_as_the_records(self.cfg)
         self.report(
             "completed",
             val_loss=loss,
@@ -248,6 +281,7 @@ class Ensemble(Resumable):
             flops=sum(flops) if all(flops) else None,
             initial_val_loss=self.chains[0]["initial_val_loss"],
             **{key: self.of_the_chains(key) for key in ("hardware", "paths", "mg_groups")},  # they separate arms
+            chain_trainers=self.of_the_chains("trainers"),  # likewise
             **more,
         )
 
