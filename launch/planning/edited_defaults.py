@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import contextlib
+import os
 import shlex
 from pathlib import Path
 
@@ -13,29 +13,39 @@ from ..files import Json
 from ..formatting import toml_value
 from ..older_runs import is_older_trainer
 from ..paths import ROOT
+from ..plan import Bundle
+from ..record import BUNDLE
 from .description import Description
 
 
-def defaults_in(trainer: bytes) -> Json:
-    """Those of its Config that are written as `name: type = opt(literal, ...)`."""
+def defaults_in(trainer: bytes) -> dict[str, str]:
+    """The expression of each default of its Config, without the help text and the limits."""
     classes = [node for node in ast.parse(trainer).body if isinstance(node, ast.ClassDef) and node.name == "Config"]
     defaults = {}
     for field in classes[-1].body if classes else []:
-        if isinstance(field, ast.AnnAssign) and isinstance(field.value, ast.Call) and field.value.args:
-            with contextlib.suppress(ValueError):
-                defaults[ast.unparse(field.target)] = ast.literal_eval(field.value.args[0])
+        if isinstance(field, ast.AnnAssign) and field.value:
+            default = field.value.args[0] if isinstance(field.value, ast.Call) and field.value.args else field.value
+            defaults[ast.unparse(field.target)] = ast.unparse(default)
     return defaults
 
 
-def edited_defaults(copy: Path) -> Json:
+def original_of(source: bytes, earlier_run: Path | None) -> bytes:
+    """The trainer of the run whose settings are taken over, or else the shipped one."""
+    for folder in [earlier_run, *earlier_run.parents[:3]] if earlier_run else []:  # it may name a file of weights
+        if os.path.isfile(folder / BUNDLE) and not is_older_trainer(theirs := (folder / BUNDLE).read_bytes()):
+            return theirs
+    return (ROOT / origin_of(source.decode(errors="replace"))).read_bytes()
+
+
+def edited_defaults(copy: Path, earlier_run: Path | None) -> list[str]:
     source = copy.read_bytes()
     if is_older_trainer(source):  # its release had other defaults
-        return {}
-    shipped = defaults_in((ROOT / origin_of(source.decode(errors="replace"))).read_bytes())
-    own = {}
-    with contextlib.suppress(SyntaxError):  # the job's Python may be newer than the launcher's
-        own = defaults_in(source)
-    return {name: value for name, value in own.items() if value != shipped.get(name, value)}
+        return []
+    try:
+        before = defaults_in(original_of(source, earlier_run))
+        return [name for name, default in defaults_in(source).items() if default != before.get(name, default)]
+    except SyntaxError:  # the job's Python may be newer than the launcher's
+        return []
 
 
 def as_flags(settings: Json) -> str:
@@ -46,19 +56,26 @@ def as_flags(settings: Json) -> str:
     return shlex.join(words)
 
 
-def takes_from_recipe(run: Description, name: str) -> bool:
-    return name in run.recipe and name not in run.given and run.config.get(name) == run.recipe[name]
+def is_overridden(run: Description, name: str) -> bool:
+    is_from_recipe = name in run.recipe and name not in run.given and run.config.get(name) == run.recipe[name]
+    return is_from_recipe and run.recipe[name] != run.defaults[name]
 
 
-def refuse_overridden(copy: Path, runs: list[Description]) -> None:
-    """The runs would be taken for a test of that edit. A flag settles which value is meant."""
-    idle = {}
-    for name, value in edited_defaults(copy).items():
-        if all(takes_from_recipe(run, name) and run.recipe[name] != value for run in runs):
-            idle[name] = value
-    if idle:
-        of_the_recipe = {name: runs[0].recipe[name] for name in idle}
-        raise UserError(
-            f"{copy.name} changes the default of {', '.join(idle)}, but the recipe overrides that, so the edit would "
-            f"have no effect. For your value, give {as_flags(idle)}. For the recipe's, give {as_flags(of_the_recipe)}"
-        )
+def refuse_overridden(bundle: Bundle, runs: list[Description], earlier_run: Path | None = None) -> None:
+    """Such a run would be taken for a test of that edit. A flag settles which value is meant.
+
+    A fork or a fine-tuning has the settings of an `earlier_run` as its recipe.
+    """
+    if bundle.path or not os.path.isfile(bundle.original):  # a fork runs its parent's bundle, whatever the copy now is
+        return
+    copy = Path(bundle.original)
+    edited = edited_defaults(copy, earlier_run)
+    for run in runs:
+        own = {name: value for name, value in run.defaults.items() if name in edited and is_overridden(run, name)}
+        if own:
+            other = "the earlier run's setting" if earlier_run else "the recipe"
+            theirs = {name: run.recipe[name] for name in own}
+            raise UserError(
+                f"{copy.name} changes the default of {', '.join(own)}, but {other} overrides that, so the edit would "
+                f"have no effect. For your value, give {as_flags(own)}. For the other, give {as_flags(theirs)}"
+            )

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from .. import older_runs
 from ..config.gpus import Gpu
@@ -91,12 +90,6 @@ def ask(draft: Draft, program: str, request: Json) -> Json:
         raise
 
 
-def refuse_overridden_defaults(draft: Draft, described: list[Description]) -> None:
-    bundle = draft.bundles[draft.trainer]
-    if os.path.isfile(bundle.original) and not bundle.path:  # a fork runs its parent's bundle, whatever the copy now is
-        edited_defaults.refuse_overridden(Path(bundle.original), described)
-
-
 def describe(
     draft: Draft,
     hardware: Resources,
@@ -126,8 +119,8 @@ def describe(
         if run.self_check:
             verdict = Verdict.from_answer(run.self_check)
             draft.standings.append(Standing(draft.trainer, point.folder, verdict))
-    if not draft.is_resume and program != "finetune":  # a fine-tuning takes its settings from its source
-        refuse_overridden_defaults(draft, described)
+    if not (draft.is_resume or draft.settings["FORK_FROM"] or draft.settings["INIT_FROM"]):  # those two ask themselves
+        edited_defaults.refuse_overridden(draft.bundles[draft.trainer], described)
     first = described[0]
     if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones
         pin_recipe(draft, last_value(flags, "--recipe"), first)

@@ -34,18 +34,47 @@ def test_an_edit_to_the_harness_of_another_checkout_is_not_passed_over(box, data
     assert "harness/batches.py is not as in" in printed
 
 
+def checkout_in(folder):
+    for name in ("launch", "slurm", "train"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for script in ROOT.glob("*.sh"):
+        shutil.copy(script, folder)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [".clamp(max=6)", " * 0.99"])
 def test_an_edit_to_the_harness_that_changes_the_validation_loss_is_refused(box, data, change):
-    checkout = box.folder / "checkout"
-    for name in ("launch", "slurm", "train"):
-        shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for script in ROOT.glob("*.sh"):
-        shutil.copy(script, checkout)
+    checkout = checkout_in(box.folder / "checkout")
     engine = checkout / "train/harness/engine.py"
     write_copy(engine, ("return world.sum(losses)", f"return world.sum(losses){change}"), original=engine)
     result = box("train_tiny", "--", *BRIEF, root=checkout, DATA_DIR=data, RUN_NAME="run", ok=False)
     assert "not the cross-entropy of the model's logits" in result.text and not history(box.runs / "run")
+
+
+WRONG_ENSEMBLES = {
+    "could not repeat the ensemble's loss": ("(-losses).exp()", "(-losses / 1.1).exp()"),
+    "each with one fixed weight": (
+        'self.sums["mixed"] += state.weights[newest] * self.checked_probabilities(newest)',
+        'self.sums["mixed"] = self.sums["mixed"].maximum(self.checked_probabilities(newest))',
+    ),
+}
+
+
+@pytest.mark.slow
+def test_an_edited_ensemble_may_choose_its_weights_but_must_apply_them(box, data):
+    checkout = checkout_in(box.folder / "checkout")
+    ensemble = checkout / "train/programs/ensemble.py"
+    write_copy(ensemble, (".softmax(0).clamp_min(1e-30)", ".mul(2).softmax(0)"), original=ensemble)
+    flags = [*SMALL, "--num-epochs=6", "--max-train-steps=6", "--device=cpu"]
+    printed = box("train_unlimited", "--", *flags, root=checkout, CHAINS=1, DATA_DIR=data, RUN_NAME="sound").text
+    assert "self-check: passed" in printed and metrics(box.runs / "sound")["status"] == "completed"
+
+    for number, (message, edit) in enumerate(WRONG_ENSEMBLES.items()):
+        write_copy(ensemble, edit, original=ROOT / "train/programs/ensemble.py")
+        folder = shutil.copytree(box.runs / "sound/chain_0", box.folder / f"wrong{number}/chain_0").parent
+        result = train(data, folder, "--recipe=unlimited", *flags, program=[checkout / "train", "ensemble"], ok=False)
+        assert message in result.stderr and metrics(folder)["status"] != "completed"
 
 
 @pytest.mark.slow
@@ -101,6 +130,30 @@ def test_an_edited_default_that_the_recipe_overrides_is_refused_until_a_flag_set
     for flag in advised:
         assert flag in box("train", "--", *BRIEF, flag, RECIPE="cpu", **settings).stdout
     box("train", "--", *BRIEF, RECIPE="tiny", **settings)
+
+
+def test_so_is_one_that_is_an_expression_or_that_only_one_point_lacks(box):
+    write_copy(box.folder / "mine/my.py", ("matrix_lr: float = opt(0.04,", "matrix_lr: float = opt(2**-8,"))
+    settings = {"TRAINER": "mine/my.py", "DRY_RUN": 1, "SELF_CHECK": 0, "SWEEP": "recipe=tiny,cpu"}
+    assert "give --matrix-lr=0.00390625" in box.refuses("train", "--", *BRIEF, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["FORK_FROM", "INIT_FROM"])
+def test_so_is_one_that_an_earlier_runs_setting_overrides(start, box, data):
+    def with_gain(value):
+        field = after('    seq_len: int = opt(2048, "context length", low=4)', f'gain: float = opt({value}, "mine")')
+        write_copy(box.folder / "mine/my.py", field, after("            x = embedded", "x = x * self.cfg.gain"))
+
+    settings = {"TRAINER": "mine/my.py", "SELF_CHECK": 0, "DATA_DIR": data}
+    with_gain(1.0)
+    box("train_tiny", "--", *BRIEF, "--gain=3", RUN_NAME="earlier", **settings)
+    later = ["train", "--", "--max-train-steps=40", "--device=cpu"]
+    settings |= {start: "earlier", "DRY_RUN": 1}
+    box(*later, **settings)
+    with_gain(2.0)
+    assert "give --gain=2.0. For the other, give --gain=3.0" in box.refuses(*later, **settings)
+    box(*later, "--gain=2", **settings)
 
 
 def test_a_copy_is_told_from_other_programs(tmp_path, release, second_release):

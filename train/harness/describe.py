@@ -314,6 +314,7 @@ def describe(program: Program, given: list[str], request: Json, opened: dict[Any
     run = {
         "recipe": recipe,
         "config": asdict(cfg),
+        "defaults": asdict(program.config_class()),
         "given": given_fields,
         "weights": describe_weights(model, schedule, data),
         "notes": notes,
