@@ -12,6 +12,7 @@ from support.preparing import EVERYTHING, jsonl, made, manifest_of, prose, put, 
 from support.trained import train_here
 
 import train_gpt as gpt
+from data_prep.common import BadSource
 from data_prep.tokenizers import builtin
 from harness.corpora import corpus_of
 from harness.corpus import SCAN_LIMIT, Corpus
@@ -225,6 +226,46 @@ def test_a_context_that_fills_several_rows_of_validation_could_be_copied(copies,
     assert bool(filler_fault(opened(data), "val")) == bool(filler_fault(opened(replies), "val")) == (copies > 1)
     if copies > 1:
         assert "repeats a document or a reply" in box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=data)
+
+
+BEST_FIT = ["train_tiny", "--", *BRIEF, "--packing=best_fit", "--seq-len=1024", "--total-batch-size=2048"]
+STORIES = [prose(1, seed=100 + number, words=30 + number)[0] for number in range(40)]
+
+
+@pytest.mark.slow
+def test_so_could_copies_that_are_far_apart_once_they_are_packed(box, tmp_path):
+    flags = [*BEST_FIT, "--eval-tokens=100000"]
+    box(*flags, DATA_DIR=prepared(tmp_path / "once", CLEAN, STORIES), DRY_RUN=1)
+    twice = prepared(tmp_path / "twice", CLEAN, STORIES * 2)
+    box(*flags, "--packing=contiguous", DATA_DIR=twice, RUN_NAME="run")
+    assert "repeats a document or a reply" in box.refuses(*flags, DATA_DIR=twice)
+    assert "repeats a document" in box.refuses("eval", "--", "--packing=best_fit", MODEL="run", DATA_DIR=twice)
+
+
+@pytest.mark.slow
+def test_one_long_validation_text_is_not_scored_by_its_first_row(box, tmp_path):
+    data = prepared(tmp_path / "long", CLEAN, [" ".join(STORIES)])
+    assert "of the validation tokens in" in box.refuses(*BEST_FIT, DATA_DIR=data)
+    box(*BEST_FIT, "--packing=contiguous", DATA_DIR=data, DRY_RUN=1)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_lines_are_found_without_knowing_the_tokenizer(is_shared, box, tmp_path):
+    lines = prose(1200, seed=27, words=9)
+    val = random.Random(0).sample(lines[:1000], 200) if is_shared else lines[1000:]
+    signs = sorted({*"".join(lines), "\n"}, key=lambda sign: ord(sign) % 7)
+    for name, its_lines in (("train", lines[:1000]), ("val", val)):
+        np.array([signs.index(sign) for sign in "\n".join(its_lines)], np.uint16).tofile(tmp_path / f"{name}.bin")
+    flags = ["train_tiny", "--", *BRIEF, f"--vocab-size={len(signs)}"]
+    printed = box(*flags, DATA_DIR=tmp_path / "*.bin", DRY_RUN=1, ok=not is_shared).text
+    assert ("is also in the training tokens" in printed) == is_shared
+
+
+def test_a_few_versions_of_one_text_are_no_template(tmp_path):
+    book = " ".join(STORIES)
+    texts = {"train_1.txt": book, "train_2.txt": f"A second draft. {book} The end.", "val.txt": book[:5000]}
+    with pytest.raises(BadSource, match="of the held-out text"):
+        made(put(tmp_path / "corpus", texts), tmp_path / "out", *EVERYTHING)
 
 
 @pytest.mark.slow

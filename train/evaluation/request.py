@@ -23,6 +23,7 @@ from harness.files import read_json
 from harness.filler import filler_fault
 from harness.flags import Parser
 from harness.kernels import DTYPES
+from harness.packed_faults import packing_fault
 from harness.padding import padded_text_fault
 from harness.samples import sample_of_text
 from harness.trained_on import places_in
@@ -391,6 +392,8 @@ def loss_data_from_tokens(args: argparse.Namespace, subject: Subject) -> LossDat
     if args.packing and data.holds_conversations:
         raise UserError(f"{data.folder} holds conversations, which are always packed whole: leave --packing out")
 
+    if fault := packing_fault(cfg, data):
+        raise UserError(fault)
     rows = ValidationRows(cfg, data)
     about["packing"] = "conversations" if data.holds_conversations else cfg.packing
     about["row_length"] = cfg.seq_len

@@ -23,6 +23,7 @@ from harness.leaks import find_leak
 from harness.manifests import holds_conversations, manifests_of, spelling_of
 from harness.mixtures import extra_places, sets_with_weight
 from harness.overlap import Overlap, is_read_through
+from harness.packed_faults import packing_fault
 from harness.saved_files import has_saved
 from harness.shared_data import results_of, shared
 from harness.splits import by_split, split_of
@@ -278,6 +279,7 @@ def faults_of(cfg: Any, data: Data) -> list[str]:
     sets = sets_of(cfg, data)
     for each in sets:
         found += faults_within(each, bool(cfg.input_val_bin))
+        found.append(packing_fault(cfg, each))
     numbers = trained_numbers(cfg)
     for validated, trained in itertools.permutations(range(len(sets)), 2):
         if trained in numbers:

@@ -8,7 +8,7 @@ from harness.corpus import Corpus
 from harness.letters import Spelling
 from harness.overlap import Overlap, find_overlap, is_read_through
 from harness.reply_leaks import find_replies
-from harness.window_leaks import find_chunks, find_rows, find_windows
+from harness.window_leaks import find_chunks, find_lines, find_rows, find_windows
 
 
 def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None) -> Overlap:
@@ -18,7 +18,7 @@ def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[s
     if manifest and manifest.get("content") == "conversations":
         return find_replies(val, trained, spelling, manifest["special_tokens"])
     overlap = find_overlap(val, trained, spelling)
-    for search in (find_rows, find_windows, find_chunks):
+    for search in (find_rows, find_lines, find_windows, find_chunks):
         if not overlap.is_leak:
             overlap = search(val, trained, spelling)
     return overlap

@@ -34,8 +34,10 @@ class Sample:
         return [b"".join(pieces.get(token, b"") for token in document.tolist()) for document in documents]
 
 
-def sample_of(data: Data) -> Sample:
-    tokens = data.val.read(0, SAMPLED_TOKENS)
+def sample_of(data: Data, tokens: np.ndarray | None = None) -> Sample:
+    """`tokens` are its first ones in another order than the files'."""
+    if tokens is None:
+        tokens = data.val.read(0, SAMPLED_TOKENS)
     documents = np.cumsum(tokens == data.bos)
     scored = np.arange(len(tokens))
     if getattr(data, "holds_conversations", False):  # an older release's Data has no special_tokens

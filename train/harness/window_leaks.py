@@ -1,4 +1,4 @@
-"""Whether validation and training share less than a passage at a time: as short rows, windows or chunks."""
+"""Whether validation and training share less than a passage at a time: as short rows, lines, windows or chunks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from harness.overlap import NO_OVERLAP, PASSAGE, READ_AT_ONCE, Overlap, blocks_i
 LONGEST_WINDOW = 512  # tokens; longer ones share whole passages
 SHORTEST_JOINT = 32  # letters that two chunks have in common
 FEWEST_CHUNKS = 4
+FEWEST_LINES = 32
+SHORTEST_LINES = 10  # tokens, on average; what recurs more often may be the space between words
 MOST_IN_CHUNK_INDEX = 2**17  # validation tokens
 
 
@@ -42,6 +44,31 @@ def find_rows(val: Corpus, trained: Corpus, _: Spelling) -> Overlap:
     share = float(is_found.mean())
     is_leak = is_found.sum() >= FEWEST_CHUNKS and share >= MOST_SHARED + 2 * is_found_shifted.mean()
     return Overlap(share, bool(is_leak), trained.shards[0].name)
+
+
+def evenly_spaced_ids(tokens: np.ndarray) -> list[int]:
+    """The few that recur most evenly, as a line break does. The gaps of most ids vary as much as their mean."""
+    places = np.argsort(tokens, kind="stable")
+    ids, firsts = np.unique(tokens[places], return_index=True)
+    variations = {}
+    for token, its_places in zip(ids.tolist(), np.split(places, firsts[1:]), strict=True):
+        gaps = np.diff(its_places)
+        if len(gaps) >= FEWEST_LINES and SHORTEST_LINES <= gaps.mean() <= LONGEST_WINDOW:
+            variations[token] = gaps.std() / gaps.mean()
+    return [token for token in sorted(variations, key=variations.__getitem__)[:3] if variations[token] < 0.8]
+
+
+def find_lines(val: Corpus, trained: Corpus, spelling: Spelling) -> Overlap:
+    """Examples of one line each, where the tokenizer is unknown, and with it the id that ends a line."""
+    if any(b"\n" in piece for piece in spelling.pieces):
+        return NO_OVERLAP
+    for token in evenly_spaced_ids(val.read(0, MOST_IN_CHUNK_INDEX)):
+        if token != spelling.bos and 0 <= token < len(spelling.pieces):
+            pieces = [*spelling.pieces[:token], b"\n", *spelling.pieces[token + 1 :]]
+            overlap = find_overlap(val, trained, Spelling(pieces, spelling.bos))
+            if overlap.is_leak:
+                return overlap
+    return NO_OVERLAP
 
 
 def find_windows(val: Corpus, trained: Corpus, spelling: Spelling) -> Overlap:

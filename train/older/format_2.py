@@ -155,6 +155,10 @@ def narrower_configs(cfg: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
 # Rows
 
 
+def packing_fault(cfg: Any, data: Any) -> str:
+    return ""  # its rows are always contiguous
+
+
 def count_rows(cfg: Any, data: Any, train_tokens: int, val_tokens: int) -> Any:
     """The copy cuts its rows from a contiguous stream."""
     return types.SimpleNamespace(
