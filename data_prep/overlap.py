@@ -22,6 +22,7 @@ MANY_PASSAGES = 32  # a document that shares so many is a repeat, however long i
 NEARLY_ALL = 0.9  # of a document's passages: if so many are held-out ones, it is a repeat though they be templates
 USUAL_SHARE = 0.25  # of the documents: a passage that so many have, such as a system prompt, shows nothing at all
 USUAL_COUNT = 100  # and nor does one that so many different documents have, as each of a dozen system prompts
+FEW_DOCUMENTS = 10  # fewer may be versions of one text, even if they are all that there are
 MOST_RECURRING = 0.25  # of a held-out split's different passages may be templates of only some of the documents
 FEW_TEMPLATES = 2048  # letters, as in some instructions, which may be all that a small split has
 NEGLIGIBLE_SHARE = 0.02  # of a held-out split: up to here, short documents such as headings may recur in training
@@ -210,7 +211,8 @@ class HeldOut:
         is_template = frequencies >= frequency
         is_usual = frequencies >= min(USUAL_SHARE * document_count, USUAL_COUNT)
         is_distinctive = ~(is_template & is_usual)
-        self.recurring = passages[is_template & (frequencies < USUAL_SHARE * document_count)]  # in only some documents
+        is_in_only_some = frequencies < max(USUAL_SHARE * document_count, FEW_DOCUMENTS)
+        self.recurring = passages[is_template & is_in_only_some]
         self.passages = passages[is_distinctive]
         self.owners = held.owners[first[is_distinctive]]
         self.is_template = is_template[is_distinctive]
