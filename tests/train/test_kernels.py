@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import PROGRAMS, SMALL, losses, metrics, train
-from support.trainers import CPU, engine_for, example, some_rows, write_copy
+from support.trainers import CPU, edited, engine_for, example, some_rows, write_copy
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_gpt as gpt
@@ -302,6 +302,32 @@ def test_an_ordinary_edit_compiles_once_and_trains_as_it_does_uncompiled(name, f
         assert not logged or ours[logged] > 0
     assert counter.frame_count == graphs > 0
     assert engine.optimizer.is_compiled
+
+
+BLOCKS = "for layer in range(blocks))"
+HOOKS = {
+    "on each block": "[b.register_forward_hook(lambda m, _, x: x.sin()) for b in self.blocks]",
+    "before one block": "self.blocks[2].register_forward_pre_hook(lambda m, xs: (xs[0].sin(), *xs[1:]))",
+    "within one block": "self.blocks[3].mlp.register_forward_hook(lambda m, _, x: 3 * x)",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "fused_norms"), [*((name, False) for name in HOOKS), ("on each block", True)])
+def test_a_forward_hook_runs_when_the_blocks_are_compiled(name, fused_norms, tmp_path, monkeypatch):
+    module = edited(tmp_path / "my.py", (BLOCKS, f"{BLOCKS}; {HOOKS[name]}"))
+    flags = ["--n-layer=4", "--reuse=none", "--dropout=0", "--no-extras"]  # so some layers share a graph
+
+    def losses_of(module, **kernels):
+        with torch.no_grad():
+            return engine_for(*flags, module=module, **kernels).model.eval().token_losses(some_rows(), module.Phase())
+
+    count_graphs(monkeypatch, "aot_eager")
+    expected = losses_of(module)
+    assert not torch.allclose(expected, losses_of(gpt), atol=1e-2)
+    assert torch.allclose(
+        expected, losses_of(module, compile=True, fused_sums=True, fused_norms=fused_norms), atol=1e-3
+    )
 
 
 def test_flex_windows_change_without_compiling():

@@ -67,7 +67,7 @@ def why_no_fused_norms(model: nn.Module) -> str:
 
 
 def plain_forward(block: nn.Module, x: Tensor, *inputs: Any) -> Tensor:
-    return block.forward(x, *(diverted(other) if isinstance(other, Tensor) else other for other in inputs))
+    return block(x, *(diverted(other) if isinstance(other, Tensor) else other for other in inputs))
 
 
 def fused_forward(
@@ -75,7 +75,8 @@ def fused_forward(
 ) -> Tensor:
     own = {name: attribute_at(block, path) for name, path in names.items() if name != "mix"}
     has_like_terms = all(term is None or (term.shape, term.dtype) == (x.shape, x.dtype) for term in (embedded, early))
-    if not (mixes_by_single_factors(block, names) and has_like_terms and x.dtype == own["dtype"]):
+    has_hooks = block._forward_pre_hooks or block._forward_hooks or block._backward_pre_hooks or block._backward_hooks
+    if has_hooks or not (mixes_by_single_factors(block, names) and has_like_terms and x.dtype == own["dtype"]):
         return plain_forward(block, x, embedded, early, *for_attention)
 
     factors = [own["keep"], own["blend"]]

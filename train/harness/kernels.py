@@ -59,6 +59,7 @@ def compile_with(kernels: Kernels, function: Callable[..., Any]) -> Callable[...
     if not kernels.compile:
         return function
     torch._dynamo.config.recompile_limit = 64  # each kind of layer and shape of matrix is a graph of its own
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a layer with a hook takes the graph of one without
     # The stock dropout kernel draws four numbers in the time that a generated one takes for one.
     options: dict[str, Any] = {"fallback_random": True}
     if kernels.compiler_tuning:
