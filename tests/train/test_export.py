@@ -1,5 +1,6 @@
 """Folders for transformers, loaded by transformers."""
 
+import contextlib
 import functools
 import json
 import os
@@ -373,6 +374,24 @@ def test_an_export_is_not_taken_for_a_damaged_run(box, exported, saved, data, tm
     os.truncate(cut / "model.safetensors", 30_000)
     with pytest.raises(UserError, match="is cut short"):
         evaluate_here(f"hf:{cut}", tmp_path / "eval", f"--input-bin={data}", "--trust-remote-code")
+
+
+@pytest.mark.parametrize("fault", ["", "has no tokenizer", "holds a Gated", "has no use for transformer.h.0.gate"])
+def test_a_folder_is_scored_only_as_the_model_that_was_saved(fault, transformers, exported, tmp_path):
+    class Gated(transformers.GPT2LMHeadModel):
+        pass
+
+    kind = Gated if "Gated" in fault else transformers.GPT2LMHeadModel
+    model = kind(transformers.GPT2Config(vocab_size=384, n_embd=16, n_layer=1, n_head=2, n_positions=32))
+    if "gate" in fault:
+        model.transformer.h[0].gate = torch.nn.Parameter(torch.ones(16))
+    model.save_pretrained(tmp_path / "model")
+    if "tokenizer" not in fault:
+        for path in exported("tiny").glob("tokenizer*.json"):
+            shutil.copy(path, tmp_path / "model")
+    (tmp_path / "my.txt").write_text("Some text")
+    with pytest.raises(UserError, match=fault) if fault else contextlib.nullcontext():
+        assert evaluate_here(f"hf:{tmp_path}/model", tmp_path / "eval", "--text", tmp_path / "my.txt")["val_loss"] > 0
 
 
 def test_gpt2s_tokenizer_is_exported(transformers, gpt2, tmp_path):

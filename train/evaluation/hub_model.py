@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from harness.kernels import DTYPES
 FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.py"]  # never weights that would have to be unpickled
 # Tokens meet only in attention, which goes by the mask and the positions that it is given. So prompts can share a row.
 PLAIN_ATTENTION = ("gpt2", "gpt_neox", "llama", "nanochat", "olmo2", "qwen2", "qwen3")
+DERIVED_BUFFERS = r".*\.((attn|attention)\.(masked_)?bias|causal_mask|inv_freq)"  # which older versions saved too
 
 
 def library() -> ModuleType:
@@ -96,6 +98,14 @@ class HubFolder:
         is_masked = any(name.endswith("ForMaskedLM") for name in self.config.architectures or ())
         if self.bos is None or is_masked or not is_causal or getattr(self.config, "is_encoder_decoder", False):
             raise UserError(f"{path} is no causal language model with a token that starts a text: give one like GPT-2")
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers makes one up, with no vocabulary
+            raise UserError(f"{path} has no tokenizer: write it there with tokenizer.save_pretrained(DIR)")
+        unknown = [name for name in self.config.architectures or () if not hasattr(transformers, name)]
+        if unknown and not (has_own_class and trust_remote_code):
+            raise UserError(
+                f"{path} holds a {unknown[0]}, and transformers would run its own {self.config.model_type} instead: "
+                "save the model with its code (register_for_auto_class), and if you trust it, add --trust-remote-code"
+            )
 
     def codec(self) -> Codec:
         def encode(text: str) -> list[int]:
@@ -112,6 +122,11 @@ class HubFolder:
         )
         if found["missing_keys"]:  # transformers would leave them random
             raise UserError(f"the weights in {self.path} lack {min(found['missing_keys'])}: give a whole model")
+        if unused := [name for name in found["unexpected_keys"] if not re.fullmatch(DERIVED_BUFFERS, name)]:
+            raise UserError(
+                f"{type(model).__name__} has no use for {min(unused)} in {self.path}, so another model would be "
+                "scored: give its own code with --trust-remote-code, or save it again without such weights"
+            )
         return HubScorer(model.to(device).eval(), self.context)
 
 
