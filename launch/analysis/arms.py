@@ -294,23 +294,23 @@ def predecessor_of(result: Result) -> PointState | None:
     return source_of(result) if "source's arm" in result.config else None
 
 
-def note_earlier_losses(arms: list[Arm]) -> None:
-    """Going on with only the seeds that have survived a stage flatters an arm, as leaving the others out does."""
-    by_run: dict[Path, list[Arm]] = {}
-    for arm in arms:
-        predecessors = {point.folder: point for point in map(predecessor_of, arm.counted) if point}
-        if len(predecessors) < 2:
-            continue
-        for run in (point.run for point in predecessors.values()):
-            if run.folder not in by_run:
-                by_run[run.folder] = group(results_of(states_of(run)))
-        seeds = {result.seed for result in arm.results}
-        for earlier in itertools.chain.from_iterable(by_run.values()):
-            if any(result.point.folder in predecessors for result in earlier.results):
-                arm.lost_earlier += [result for result in earlier.missing if result.seed not in seeds]
+def seeds_lost_earlier(arm: Arm, arms_of_run: dict[Path, list[Arm]]) -> list[Result]:
+    """Those that died in a sweep from whose other seeds the arm descends. `arms_of_run` is filled in as needed."""
+    seeds = {result.seed for result in arm.results}
+    lost = []
+    stage = arm.counted
+    while len(earlier := {point.folder: point for point in map(predecessor_of, stage) if point}) > 1:
+        for folder, run in {point.run.folder: point.run for point in earlier.values()}.items():
+            if folder not in arms_of_run:
+                arms_of_run[folder] = group_by_submission(results_of(states_of(run)))
+            for theirs in arms_of_run[folder]:
+                if any(result.point.folder in earlier for result in theirs.results):
+                    lost += theirs.missing
+        stage = results_of(earlier.values())
+    return [result for result in lost if result.config.get("seed", given_to(result.point).seed) not in seeds]
 
 
-def group(results: list[Result]) -> list[Arm]:
+def group_by_submission(results: list[Result]) -> list[Arm]:
     """A seed that died early, or has not started, joins the arm of its siblings, where its absence counts.
 
     So does one that failed and was saved by other settings, such as fp32, though it has an arm of its own too.
@@ -326,9 +326,18 @@ def group(results: list[Result]) -> list[Arm]:
             if arm is not home.get(result):
                 arm.strays.append(result)
                 placed.add(result)
-    note_earlier_losses(finished)
     # An arm without a result is dropped if all its runs have found their place in others.
     return [arm for arm in arms if arm.counted or not placed.issuperset(arm.results)]
+
+
+def group(results: list[Result]) -> list[Arm]:
+    """Going on with only the seeds that have survived a stage flatters an arm, unless all the others do so too."""
+    arms = group_by_submission(results)
+    arms_of_run: dict[Path, list[Arm]] = {}
+    lost = [seeds_lost_earlier(arm, arms_of_run) for arm in arms]
+    for arm, its_own in zip(arms, lost, strict=True):
+        arm.lost_earlier = [seed for seed in its_own if len(arms) == 1 or not all(seed in each for each in lost)]
+    return arms
 
 
 def share_chains(ensembles: Arm) -> bool:

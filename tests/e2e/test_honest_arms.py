@@ -54,13 +54,22 @@ def test_a_seed_that_diverged_at_an_earlier_stage_is_missed_in_the_next(start, b
     box("train_tiny", *flags, SWEEP="lr-multiplier=0.1,2 seed=1,2,3", DATA_DIR=data, RUN_NAME="first")
     points = sorted(box.runs.glob("first/lr*"))
     (points[-1] / "metrics.json").write_text(json.dumps(metrics(points[-1]) | {"val_loss": math.inf}))
-    names = [f"second{number}" for number in range(5)]
-    for name, point in zip(names, points, strict=False):
-        box("train", "--", "--max-train-steps=4", "--device=cpu", DATA_DIR=data, RUN_NAME=name, **{start: point})
-    compared = command("compare", *names, "--json")
-    (arm,) = compared["arms"]
-    assert (arm["outcome"], arm["missing"]) == ("diverged", [f"first/{points[-1].name}"])
-    assert not compared["baseline"]["missing"]
+
+    def go_on(name, sources, *flags):
+        for number, source in enumerate(sources):
+            box("train", "--", *flags, "--device=cpu", DATA_DIR=data, RUN_NAME=f"{name}{number}", **{start: source})
+        return [f"{name}{number}" for number in range(len(sources))]
+
+    second = go_on("second", points[1:-1], "--max-train-steps=4")
+    for names in (second, go_on("third", second, "--max-train-steps=6")):
+        compared = command("compare", *names, "--json")
+        (arm,) = compared["arms"]
+        assert (arm["outcome"], arm["missing"]) == ("diverged", [f"first/{points[-1].name}"])
+        assert not compared["baseline"]["missing"]
+
+    of_the_same_survivors = [*second[2:], *go_on("other", points[3:-1], "--max-train-steps=5")]
+    (arm,) = command("compare", *of_the_same_survivors, "--json")["arms"]
+    assert not arm["missing"]
 
 
 def test_a_fine_tuning_that_died_before_it_began_is_missed_in_its_arm(box, command, data):
