@@ -49,6 +49,7 @@ class Description:
     init: Json = field(default_factory=dict)  # of a run that fine-tunes another: see train/programs/finetune.py
     config: Json = field(default_factory=dict)  # the recipe with the flags over it, as config.json will have it
     defaults: Json = field(default_factory=dict)  # of the trainer's Config, without the recipe
+    idle_defaults: list[str] = field(default_factory=list)  # they would stand for other fields only as flags
     given: list[str] = field(default_factory=list)  # the fields that a flag or a variable has set
     weights: Json = field(default_factory=dict)  # what its file of weights will say of itself, and its shapes
     fork: Json = field(default_factory=dict)  # of a fork that has not begun: see train/harness/fork_description.py

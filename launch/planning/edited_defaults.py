@@ -71,6 +71,11 @@ def refuse_overridden(bundle: Bundle, runs: list[Description], earlier_run: Path
     copy = Path(bundle.original)
     edited = edited_defaults(copy, earlier_run)
     for run in runs:
+        if idle := {name: run.defaults[name] for name in run.idle_defaults if name in edited}:
+            raise UserError(
+                f"{copy.name} changes the default of {', '.join(idle)}, which stands for other fields only as a flag "
+                f"or in a recipe, so the edit would have no effect: give {as_flags(idle)}"
+            )
         own = {name: value for name, value in run.defaults.items() if name in edited and is_overridden(run, name)}
         if own:
             other = "the earlier run's setting" if earlier_run else "the recipe"

@@ -136,6 +136,7 @@ def test_patience_finishes_a_run_that_no_longer_improves(data, tmp_path):
         ("--dupe-loops 1", "use --reuse replay"),
         ("--recipe slow --iteration-transition-ratio 0.2", "use --reuse recurrence"),
         ("--recipe nanochat --num-iterations 500", "--max-train-steps"),
+        ("--recipe nanochat --num-epochs 2", "use --tokens-per-parameter 0"),
         ("--recipe slow --wd-mid 0.1", "use --weight-decay and --wd-knots"),
         ("--recipe slow --update-ema-every 5", "use --ema"),
         ("--recipe slow --mtp-anneal-frac 0.5", "use --mtp-predict"),

@@ -127,6 +127,7 @@ def refuse_idle_flags(cfg: Any, given: list[str]) -> None:
     averages = has("average") == "probabilities" or cfg.eval_logit_avg
     # The flags, whether they would act, the flags that turn them off, and what to use.
     needs = [
+        ("num_epochs", not has("tokens_per_parameter"), "tokens_per_parameter", "--tokens-per-parameter 0 beside it"),
         ("num_iterations", recurs, "reuse", "--reuse recurrence, or --max-train-steps for the run's length"),
         ("min_iterations|iteration_.*", recurs, "reuse", "--reuse recurrence"),
         ("dupe_.*", has("reuse") == "replay", "reuse", "--reuse replay, or the --iteration flags"),

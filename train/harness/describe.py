@@ -278,6 +278,17 @@ def sampled_flops(model: Any, schedule: Any) -> tuple[list[float], list[float]]:
     return counted, executed
 
 
+def idle_defaults(kind: Any, cfg: Any, given: list[str]) -> list[str]:
+    """The fields that stand for others only when they are set, and whose default therefore does not do so."""
+    idle = []
+    for name, value in asdict(kind()).items():
+        implied = kind.expand({name: value}) if value and hasattr(kind, "expand") else {}
+        is_default = getattr(cfg, name) == value and name not in given
+        if is_default and any(getattr(cfg, other) != implied[other] for other in implied.keys() - given):
+            idle.append(name)
+    return idle
+
+
 def describe(program: Program, given: list[str], request: Json, opened: dict[Any, Data]) -> Json:
     inheriting = with_inherited_recipe(given, program.config_class, with_data=False)
     with inheriting as inherited, program.flags(inherited) as flags:
@@ -315,6 +326,7 @@ def describe(program: Program, given: list[str], request: Json, opened: dict[Any
         "recipe": recipe,
         "config": asdict(cfg),
         "defaults": asdict(program.config_class()),
+        "idle_defaults": idle_defaults(program.config_class, cfg, given_fields),
         "given": given_fields,
         "weights": describe_weights(model, schedule, data),
         "notes": notes,
