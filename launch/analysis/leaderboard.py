@@ -7,6 +7,7 @@ from ..runs.code import self_checks
 from ..runs.history import finite
 from ..runs.state import PointState
 from .arms import standing
+from .configs import row_layout
 
 RECORDS = {"tiny": 3.295, "slow": 3.183, "two_hour": 3.139, "unlimited": 2.987}  # as of September 2026
 VALIDATION_TOKENS = 10_000_000
@@ -19,7 +20,7 @@ def is_scored_unlike_the_records(point: PointState) -> bool:
     saved = read_json(point.folder / "config.json")
     config = saved.get("config", {})
     is_official = saved.get("data", {}).get("official") or point.metrics["track"]["rules"]["official_data"]
-    has_all_rows = config.get("eval_tokens", 0) >= VALIDATION_TOKENS and config.get("row_multiple", 1) <= ROW_MULTIPLE
+    has_all_rows = config.get("eval_tokens", 0) >= VALIDATION_TOKENS and row_layout(config)[1] <= ROW_MULTIPLE
     is_alike = has_all_rows and config.get("seq_len", 0) <= CONTEXT
     return is_official and not is_alike
 

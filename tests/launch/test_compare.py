@@ -143,7 +143,12 @@ def test_a_run_that_has_not_passed_the_self_check_never_wins(command, real, runs
 
 @pytest.mark.parametrize(
     ("scoring", "is_met"),
-    [({}, True), ({"eval_tokens": 500_000}, False), ({"seq_len": 4096}, False), ({"row_multiple": 512}, False)],
+    [
+        ({}, True),
+        ({"eval_tokens": 500_000}, False),
+        ({"seq_len": 4096}, False),
+        ({"row_multiple": 512, "total_batch_size": 2**20}, False),
+    ],
 )
 def test_a_track_is_met_only_by_a_run_that_is_scored_as_the_records(command, real, runs, scoring, is_met):
     track = {"name": "tiny", "met": True, "rules": {"official_data": True}}

@@ -153,7 +153,13 @@ def test_a_broken_wandb_does_not_stop_a_run(data, tmp_path, body):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    [([], True), *(([flag], False) for flag in ("--eval-tokens=500000", "--seq-len=4096", "--row-multiple=512"))],
+    [
+        ([], True),
+        (["--row-multiple=512"], True),
+        (["--row-multiple=512", "--total-batch-size=1048576"], False),
+        (["--eval-tokens=500000"], False),
+        (["--seq-len=4096"], False),
+    ],
 )
 def test_fewer_validation_tokens_or_a_longer_context_are_not_the_records_scoring(flags, expected):
     cfg, _ = parse_config(flags, gpt.Config)
