@@ -58,6 +58,13 @@ def test_validation_rows_of_an_edits_own_are_refused(data, tmp_path):
         train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", fewer))
 
 
+def test_so_are_validation_tokens_that_an_edit_rewrites(data, tmp_path):
+    lines = ["take = self.val_rows.take", "self.val_rows.take = lambda rows: take(rows).clamp(max=110)"]
+    module = edited(tmp_path / "my.py", after("        super().set_up()", *lines))
+    with pytest.raises(UserError, match="other tokens than their file"):
+        train_here(data, tmp_path / "run", *FLAGS, module=module)
+
+
 @pytest.mark.parametrize("flags", [[], ["--average=probabilities", "--num-epochs=3", "--average-epochs=3"]])
 def test_after_a_fix_only_the_later_validations_count(flags, data, tmp_path):
     faulty = edited(tmp_path / "faulty.py", leak("20 <= phase.step < 200"))

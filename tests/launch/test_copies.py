@@ -26,12 +26,13 @@ def documented_edits():
 
 
 @pytest.mark.slow
-def test_an_edit_to_the_harness_of_another_checkout_is_not_passed_over(box, data):
+@pytest.mark.parametrize("module", ["harness/batches.py", "programs/chain.py"])
+def test_an_edit_to_the_harness_of_another_checkout_is_not_passed_over(module, box, data):
     other = shutil.copytree(ROOT / "train", box.folder / "other/train", ignore=shutil.ignore_patterns("__pycache__"))
-    with open(other / "harness/batches.py", "a") as file:
+    with open(other / module, "a") as file:
         file.write("CURRICULUM = True\n")
     printed = box.refuses("train_tiny", "--", *BRIEF, TRAINER=other / "train_gpt.py", DATA_DIR=data)
-    assert "harness/batches.py is not as in" in printed
+    assert f"{module} is not as in" in printed
 
 
 def checkout_in(folder):
@@ -53,6 +54,7 @@ def test_an_edit_to_the_harness_that_changes_the_validation_loss_is_refused(box,
 
 
 WRONG_ENSEMBLES = {
+    "not the rows that its flags choose": ("self.data.val.length).tolist()", "self.data.val.length).tolist()[:-1]"),
     "could not repeat the ensemble's loss": ("(-losses).exp()", "(-losses / 1.1).exp()"),
     "each with one fixed weight": (
         'self.sums["mixed"] += state.weights[newest] * self.checked_probabilities(newest)',
@@ -74,7 +76,7 @@ def test_an_edited_ensemble_may_choose_its_weights_but_must_apply_them(box, data
         write_copy(ensemble, edit, original=ROOT / "train/programs/ensemble.py")
         folder = shutil.copytree(box.runs / "sound/chain_0", box.folder / f"wrong{number}/chain_0").parent
         result = train(data, folder, "--recipe=unlimited", *flags, program=[checkout / "train", "ensemble"], ok=False)
-        assert message in result.stderr and metrics(folder)["status"] != "completed"
+        assert message in result.stderr and not (folder / "ensemble.json").exists()
 
 
 @pytest.mark.slow
@@ -130,6 +132,14 @@ def test_an_edited_default_that_the_recipe_overrides_is_refused_until_a_flag_set
     for flag in advised:
         assert flag in box("train", "--", *BRIEF, flag, RECIPE="cpu", **settings).stdout
     box("train", "--", *BRIEF, RECIPE="tiny", **settings)
+
+
+def test_so_is_one_that_would_stand_for_other_fields(box):
+    write_copy(box.folder / "mine/my.py", ("depth: int = opt(0,", "depth: int = opt(2,"))
+    settings = {"TRAINER": "mine/my.py", "DRY_RUN": 1, "SELF_CHECK": 0}
+    flags = ["train", "--", "--seq-len=32", "--total-batch-size=512", "--device=cpu"]
+    assert "give --depth=2" in box.refuses(*flags, **settings)
+    box(*flags, "--depth=2", **settings)
 
 
 def test_so_is_one_that_is_an_expression_or_that_only_one_point_lacks(box):

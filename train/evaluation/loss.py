@@ -32,7 +32,6 @@ LARGEST_TEXT = 2**27  # bytes
 NOT_PLAIN_TEXT = (".json", ".jsonl", ".parquet", ".gz", ".zst", ".zip", *SUFFIXES)
 MOST_LOST = 0.001  # of a text's bytes, as a normalisation of Unicode may change
 PLAIN_TEXT = "The first line,  with two spaces.\n\nAnd the second.\n"
-MOST_MEMBERS = 256  # of an ensemble, as in programs/ensemble.py
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,8 @@ def mixtures_of(saved: SavedModel) -> dict[str, dict[Path, float]]:
     folder = saved.folder
     metrics = saved.metrics()
     if members := read_json(folder / "ensemble.json").get("weights"):
-        heaviest = sorted(members, key=lambda name: -members[name])[:MOST_MEMBERS]
+        sizes = [int(name.removeprefix("top_")) for name in metrics.get("scores", {})]  # the largest is its result
+        heaviest = sorted(members, key=lambda name: -members[name])[: max(sizes, default=None)]
         return {f"top_{len(heaviest)}": {folder / name: members[name] for name in heaviest}}
 
     elsewhere = read_json(folder / "config.json").get("config", {}).get("logit_avg_dir")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from harness.errors import UserError, WrongLoss
 from harness.parameters import named_state
 
 ROUNDING = 0.005  # by which other hardware or kernels may move a validation loss
+COMPARED_ROWS = 32  # with their file
 
 
 def sums_of_state(model: nn.Module) -> dict[str, float]:
@@ -73,6 +75,14 @@ def refuse_other_rows(trainer: Any) -> None:
             "self.val_rows are not the rows that the run's flags choose, so its loss could not be compared with "
             "another run's: leave them as they are, and choose fewer with --eval-tokens"
         )
+    rows = trainer.val_rows
+    for index, spans in enumerate(rows.spans[:COMPARED_ROWS]):
+        in_the_file = np.concatenate([trainer.data.val.read(*span) for span in spans])
+        if not np.array_equal(rows.take([index])[0, : len(in_the_file)], in_the_file):  # padding may follow
+            raise UserError(
+                "the validation rows have other tokens than their file, so the loss could not be compared with "
+                "another run's: map the ids within the model, and predict the file's own"
+            )
 
 
 def refuse_condemned(trainer: Any) -> None:

@@ -202,6 +202,8 @@ class Ensemble(Resumable):
 
     def work(self) -> None:
         self.set_up()
+        if self.is_checked and self.val_count != len(validation_rows(self.cfg, self.data.val.length)):
+            raise UserError("the ensemble's validation rows are not the rows that its flags choose: undo that edit")
         self.resume()
         self.open_record(self.state.step)
         self.report("running")

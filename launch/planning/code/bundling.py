@@ -113,7 +113,7 @@ def refuse_another_harness(script: Path) -> None:
     """As in a second checkout. An idea that was written there would not run, and would seem to make no difference."""
     if not script.with_name("harness").joinpath("entry.py").exists():
         return
-    for package in ("harness", "addons"):
+    for package in ("harness", "addons", "programs"):
         for theirs in sorted(script.with_name(package).rglob("[!.]*.py")):
             ours = ROOT / "train" / theirs.relative_to(script.parent)
             if not ours.exists() or ours.read_bytes() != theirs.read_bytes():

@@ -242,7 +242,7 @@ def files_to_submit(script: Path, project: Path) -> dict[str, Path]:
     parsed = parse(script)
     imports_harness = any(top_package(name) in BUNDLED for name in parsed.imports)
     if imports_harness and not parsed.modules:
-        for package in BUNDLED:
+        for package in (*BUNDLED, "programs"):
             paths = sorted((ROOT / "train" / package).rglob("[!.]*.py"))
             files |= {str(path.relative_to(ROOT)): path for path in paths}
     return files
