@@ -166,6 +166,23 @@ def test_so_is_one_that_an_earlier_runs_setting_overrides(start, box, data):
     box(*later, "--gain=2", **settings)
 
 
+LAST_RULE = '        "mtp_map": matrices,'
+IDLE_EDITS = {  # the job, the edit, and what the message names
+    "a shadowed key": ("train", after(LAST_RULE, '"blocks.0.attn.wq": AdamW(0.001),'), "move it above 'wq'"),
+    "a shadowed pattern": ("train", after(LAST_RULE, '"mlp.*": AdamW(0.001),'), "move it above 'w1'"),
+    "a repeated key": ("train", after('        "wo": matrices,', '"w3": AdamW(0.001),'), "'w3' twice"),
+    "a chain's warm-up": ("train_unlimited", ("(step + 1) / warmup_steps", "step / warmup_steps"), "lr_factor"),
+    "a chain's decay": ("train_unlimited", ("decay += cfg.swa_wd_rise", "decay -= cfg.swa_wd_rise"), "`decay` in"),
+}
+
+
+@pytest.mark.parametrize("name", IDLE_EDITS)
+def test_an_edit_that_would_do_nothing_is_refused(name, box):
+    job, edit, named = IDLE_EDITS[name]
+    copy = write_copy(box.folder / "mine/my.py", edit)
+    assert named in box.refuses(job, "--", *SMALL, "--device=cpu", TRAINER=copy, DRY_RUN=1, SELF_CHECK=0)
+
+
 def test_a_copy_is_told_from_other_programs(tmp_path, release, second_release):
     assert all(is_copy(str(root / "train/train_gpt.py")) for root in (ROOT, release, second_release))
     assert not any(is_copy(str(path)) for path in PROGRAMS.glob("*.py"))

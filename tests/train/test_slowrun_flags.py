@@ -156,6 +156,12 @@ def test_one_that_cannot_apply_names_what_to_use(flags, advice):
         full_size(flags)
 
 
+@pytest.mark.parametrize("flag", ["--warmdown-ratio=0.5", "--decay-power=2", "--swa-epochs=2", "--eval-every=9"])
+def test_a_chain_refuses_the_flags_of_the_schedule_that_it_replaces(flag):
+    with pytest.raises(UserError, match="would do nothing in this program: use --cycle"):
+        parse_config(["--recipe=unlimited", flag], chain.ChainConfig)
+
+
 def test_chains_and_recipes_name_what_to_use_too(tmp_path):
     with pytest.raises(UserError, match="use --cycle-wd-start"):
         parse_config(["--recipe=unlimited", "--wd-end=1"], chain.ChainConfig)

@@ -147,6 +147,17 @@ def state_layout(model: Any) -> dict[str, str]:
     return layout
 
 
+def refuse_shadowed_keys(table: dict[str, Rule], used_keys: set[str], trained: list[str]) -> None:
+    """A key that singles some parameters out does nothing below the plain names that fit them."""
+    for key in sorted(table.keys() - used_keys):
+        winners = [str(key_for(name, table)) for name in trained if fits(name, key)]
+        if "." in key and winners and not any("." in winner for winner in winners):
+            raise UserError(
+                f"the key {key!r} of update_rules would do nothing, as the first key that fits counts: "
+                f"move it above {winners[0]!r}"
+            )
+
+
 def assign_rules(model: Any) -> tuple[dict[str, Rule], list[str]]:
     """The rule of each trained parameter, and notes on those that took a default and on keys that fit nothing."""
     table = model.update_rules()
@@ -168,6 +179,7 @@ def assign_rules(model: Any) -> tuple[dict[str, Rule], list[str]]:
         check_rule(name, rule, p)
         rules[name] = rule
 
+    refuse_shadowed_keys(table, used_keys, list(rules))
     notes += tied_notes(model, table, used_keys)
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for key in table:

@@ -20,8 +20,9 @@ class ChainConfig(Config):
     IS_PROGRAM = True
     # Flags that a chain's schedule would ignore, and what to use instead.
     IDLE_FLAGS: ClassVar[dict[str, str]] = {
-        "warmup_ratio|swa_last_epochs": "--cycle-lr-fall",
-        "wd_(phase.*|mid|end)": "--cycle-wd-start",
+        "warmup_ratio|warmdown_ratio|decay_(part|power)|swa_(last_)?epochs": "--cycle-lr-fall",
+        "wd_(phase.*|mid|end|knots)|swa_wd_rise": "--cycle-wd-start",
+        "eval_every": "--cycle-epochs",
         "logit_avg.*|eval_logit_avg|mixture_rows": "the ensemble, which mixes every snapshot",
     }
 
