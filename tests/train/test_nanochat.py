@@ -182,7 +182,7 @@ def test_fp8_follows_bf16_however_large_the_weights_of_the_head():
         gradients.append(engine.model.embedding.grad)
     plain, *rounded = gradients
     exact, fixed = ((gradient - plain).norm() / plain.norm() for gradient in rounded)
-    assert 0 < exact < 0.3 < fixed
+    assert 0 < exact == fixed < 0.3
     assert choose_kernels(config("--depth=2", "--fp8"), 9.0) == replace(in_fp8, windows="flex", compile=True)
     assert not choose_kernels(config("--depth=2", "--fp8", "--fp8-maxima=sampled"), 9.0).exact_maxima
 

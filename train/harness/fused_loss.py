@@ -30,7 +30,7 @@ FP8_HIDDEN = 100 / 448
 FP8_WEIGHT = 1.6 / 448
 FP8_GRADIENT = 0.75 / 448
 
-HeadScale = float | Tensor | None  # of the head's weights in fp8; None for a product that is not in fp8
+HeadScale = Tensor | None  # of the head's weights in fp8; None for a product that is not in fp8
 
 # correction(losses [N, K], log of the softmax's sum [N, 1], per_token [N, ...]) gives other losses, [N, K].
 Correction = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -251,9 +251,9 @@ def through_correction(
 def head_scale(model: Any, head: Tensor) -> HeadScale:
     if not model.kernels.fp8:
         return None
-    if model.has_small_head_weights:
-        return FP8_WEIGHT
-    return model.compiled(exact_scale)(head.detach())
+    scale = model.compiled(exact_scale)(head.detach())
+    # Slowrun's fixed scale would cut off larger weights, such as those of a head that is tied to the embedding.
+    return scale.clamp_min(FP8_WEIGHT) if model.has_small_head_weights else scale
 
 
 class CappedLoss(torch.autograd.Function):

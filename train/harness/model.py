@@ -24,7 +24,7 @@ from harness.rules import Rule
 class Model(nn.Module):
     """A trainer's model extends this, and defines the methods at the end."""
 
-    has_small_head_weights = True  # within 1.6. In fp8 they then take a fixed scale, and else their largest one's
+    has_small_head_weights = True  # in fp8 they then take Slowrun's fixed scale, for as long as they are within 1.6
 
     def __init__(self, cfg: Any, vocab: int, kernels: Kernels, device: torch.device) -> None:
         super().__init__()
