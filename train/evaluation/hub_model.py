@@ -104,7 +104,7 @@ class HubFolder:
         if unknown and not (has_own_class and trust_remote_code):
             raise UserError(
                 f"{path} holds a {unknown[0]}, and transformers would run its own {self.config.model_type} instead: "
-                "save the model with its code (register_for_auto_class), and if you trust it, add --trust-remote-code"
+                "save it with its code, and add --trust-remote-code; or correct `architectures` in its config.json"
             )
 
     def codec(self) -> Codec:

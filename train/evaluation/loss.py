@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -156,7 +157,7 @@ def mixtures_of(saved: SavedModel) -> dict[str, dict[Path, float]]:
     folder = saved.folder
     metrics = saved.metrics()
     if members := read_json(folder / "ensemble.json").get("weights"):
-        sizes = [int(name.removeprefix("top_")) for name in metrics.get("scores", {})]  # the largest is its result
+        sizes = map(int, re.findall(r"\btop_(\d+)", " ".join(metrics.get("scores", {}))))  # the largest is its result
         heaviest = sorted(members, key=lambda name: -members[name])[: max(sizes, default=None)]
         return {f"top_{len(heaviest)}": {folder / name: members[name] for name in heaviest}}
 
