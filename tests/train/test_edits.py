@@ -172,6 +172,35 @@ def test_a_rule_that_would_lose_state_is_refused_with_the_fix(edit, message, tmp
         engine_for(module=module).step(some_rows(), 16, module.Phase(), 0)
 
 
+def test_a_pattern_may_take_the_place_of_plain_names(tmp_path):
+    module = edited(tmp_path / "my.py", after('        "wo": matrices,', '"mlp.*": AdamW(0.125),'))
+    assert engine_for(module=module).optimizer.rules["blocks.0.mlp.w1"].lr == 0.125
+
+
+def test_an_edit_of_the_window_sizes_counts_where_the_recipe_has_whole_ones(tmp_path):
+    module = edited(tmp_path / "my.py", ("round(part * cfg.seq_len)", "round(part * cfg.seq_len / 4)"))
+
+    def losses_of(module, part):
+        engine = engine_for(f"--windows=[[0, {part}, {part}]]", module=module)
+        return engine.model.eval().token_losses(some_rows(), module.Phase())
+
+    assert torch.allclose(losses_of(module, 1), losses_of(gpt, 0.25), atol=1e-5)
+    assert not torch.allclose(losses_of(module, 1), losses_of(gpt, 1), atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "change", ["self.w1.data.clamp_(-0.01, 0.01)", "with torch.no_grad(): self.w1.clamp_(-0.01, 0.01)"]
+)
+def test_a_constraint_within_a_layer_reaches_the_weights_and_not_their_copies(change, tmp_path):
+    first_line = "    def forward(self, u: Tensor) -> Tensor:"
+    module = edited(tmp_path / "my.py", (first_line, f"{first_line}\n        {change}"))
+    flags = ["--mg-every=0", "--stoch-depth=0"]
+    engine = engine_for(*flags, module=module, precision="bf16", weight_copies=True)
+    engine.gradients(some_rows(), 16, module.Phase(), 0)
+    assert engine.model.blocks[0].mlp.w1.abs().max() <= 0.01
+    assert engine_for(*flags, precision="bf16", weight_copies=True).weight_copies.places
+
+
 def test_a_flag_that_tied_weights_leave_idle_is_refused(tmp_path):
     module = edited(tmp_path / "my.py", after("            self.pointer: Any = None", "self.head = self.embedding"))
     (note,) = model_notes(engine_for(module=module).model, 1)

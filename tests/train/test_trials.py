@@ -415,6 +415,21 @@ def test_weights_that_travel_in_bf16_change_nothing(data, tmp_path):
     torch.testing.assert_close(*saved, atol=0, rtol=0)
 
 
+@pytest.mark.slow
+def test_nor_do_they_for_an_edit_that_moves_the_weights_along_their_gradient(data, tmp_path):
+    """As SAM does, by less than bf16's steps."""
+    lines = [
+        "self.engine.sum_gradients(self.my_batch(0), total, phase, 0)",
+        "for p in self.model.parameters(): p.data.add_(p.grad, alpha=0.01)",
+    ]
+    sam = after("        total = len(self.schedule.rows(progress.step))", *lines)
+    never_rounded = "self.optimizer.round_transfers(exact=set(map(id, self.model.parameters())))"
+    flags = ["--precision=bf16", "--max-train-steps=4", "--mg-every=0", "--no-self-check"]
+    for name, edits in (("usual", [sam]), ("exact", [sam, after("        super().set_up()", never_rounded)])):
+        train(data, tmp_path / name, *flags, ranks=2, program=write_copy(tmp_path / f"{name}.py", *edits))
+    assert losses(tmp_path / "usual") == losses(tmp_path / "exact")
+
+
 @pytest.mark.parametrize("flags", ["--stoch-depth=0.99 --mg-every=0", "--mg-groups=2"])
 def test_gradients_leave_during_the_last_backward_pass_even_past_a_dropped_layer(flags):
     from torch.testing._internal.distributed.fake_pg import FakeStore

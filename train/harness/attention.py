@@ -173,7 +173,7 @@ def sliding_window(size: int, length: int, kernels: Kernels, device: torch.devic
 
     A window that always spans the row needs no mask. It is then None, which selects PyTorch's faster causal kernel.
     """
-    if always_whole and not ATTENTION[kernels.windows].load:
+    if always_whole and size >= length - 1 and not ATTENTION[kernels.windows].load:
         return None
     return window_mask(size, length, kernels.windows, device)
 

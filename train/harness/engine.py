@@ -139,7 +139,8 @@ class BaseEngine:
         for p in plastic.values():
             spare = torch.empty_like(p, device=spares_device)
             self.plastic.append((p, spare))
-        if kernels.precision == "bf16":
+        # An edit that reads the gradients may move the weights along them, as SAM does, by less than bf16's steps.
+        if kernels.precision == "bf16" and not self.optimizer.shows_gradients:
             # A plastic matrix moves by less than bf16's steps, so rounding it first would undo most of the move.
             kept_exact = [*plastic.values(), *tied_parameters(self.model)]
             self.optimizer.round_transfers(exact={id(p) for p in kept_exact})

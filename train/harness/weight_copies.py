@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +15,18 @@ from torch import Tensor, nn
 from harness.model import Model
 from harness.optimizer import Optimizer
 from harness.parameters import ONLY_MULTIPLIED, has_tag, is_hooked
+
+
+def may_change_weights(kind: type) -> bool:
+    """Whether a module's pass may change a parameter in place, as a constraint does. A copy would lose that."""
+    for name, method in inspect.getmembers(kind, inspect.isfunction):
+        if name == "__init__" or getattr(nn.Module, name, None) is method:
+            continue
+        names = set(inspect.unwrap(method).__code__.co_names)
+        is_without_autograd = hasattr(method, "__wrapped__") or names & {"no_grad", "detach"}
+        if "data" in names or (is_without_autograd and any(re.fullmatch("[a-z].*_", used) for used in names)):
+            return True
+    return False
 
 
 class WeightCopies:
@@ -25,6 +39,8 @@ class WeightCopies:
         if not model.kernels.weight_copies:
             return
         in_layers = dict.fromkeys(module for block in model.layer_calls() for module in block.modules())
+        if any(map(may_change_weights, set(map(type, in_layers)))):
+            return
         attributes = [(module, *named) for module in in_layers for named in module.named_parameters(recurse=False)]
         for module, name, p in attributes:
             if has_tag(p, ONLY_MULTIPLIED) and p.requires_grad and not is_hooked(p):
