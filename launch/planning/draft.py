@@ -169,6 +169,9 @@ class Surroundings(Protocol):
     def trainer_of_parent(self, word: str) -> Path | None:
         """None for the shipped one."""
 
+    def unedited_trainer(self, trainer: str, text: str) -> str:
+        """The shipped trainer of that path, in the version that `text` was edited from if that can be found."""
+
     def earlier_points(self, sweep_file: str) -> list[EarlierPoint]: ...
 
     def code_digests(self, script: Path, project: Path) -> list[str]:

@@ -17,7 +17,7 @@ from ..formatting import duration, size, toml_value
 from ..paths import ROOT, SETUP, config_folder
 from ..plan import DataSize, Point, Resources, Stage
 from ..record import PLANNED
-from . import edited_defaults, estimate, resources
+from . import estimate, idle_edits, resources
 from .description import Description
 from .draft import Draft, Standing, Verdict
 
@@ -120,7 +120,7 @@ def describe(
             verdict = Verdict.from_answer(run.self_check)
             draft.standings.append(Standing(draft.trainer, point.folder, verdict))
     if not (draft.is_resume or draft.settings["FORK_FROM"] or draft.settings["INIT_FROM"]):  # those two ask themselves
-        edited_defaults.refuse_overridden(draft.bundles[draft.trainer], described)
+        idle_edits.refuse(draft, described, program)
     first = described[0]
     if last_value(points[0].flags, "--recipe") is None:  # a sweep over recipes takes only shipped ones
         pin_recipe(draft, last_value(flags, "--recipe"), first)

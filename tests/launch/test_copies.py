@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from support import BRIEF, PROGRAMS, ROOT, SMALL, TRAINER, history, losses, metrics, train
+from support import BRIEF, PROGRAMS, ROOT, SMALL, TRAINER, history, losses, metrics, run, train
 from support.trainers import after, write_copy
 
 from launch.config.trainers import is_copy
@@ -170,6 +170,8 @@ LAST_RULE = '        "mtp_map": matrices,'
 IDLE_EDITS = {  # the job, the edit, and what the message names
     "a shadowed key": ("train", after(LAST_RULE, '"blocks.0.attn.wq": AdamW(0.001),'), "move it above 'wq'"),
     "a shadowed pattern": ("train", after(LAST_RULE, '"mlp.*": AdamW(0.001),'), "move it above 'w1'"),
+    "a shadowed wildcard": ("train", after(LAST_RULE, '"w[qk]": AdamW(0.001),'), "move it above 'wq'"),
+    "a chain's phase": ("train_unlimited", ("            lr=lr,", "            lr=lr**2,"), "`lr` in"),
     "a repeated key": ("train", after('        "wo": matrices,', '"w3": AdamW(0.001),'), "'w3' twice"),
     "a chain's warm-up": ("train_unlimited", ("(step + 1) / warmup_steps", "step / warmup_steps"), "lr_factor"),
     "a chain's decay": ("train_unlimited", ("decay += cfg.swa_wd_rise", "decay -= cfg.swa_wd_rise"), "`decay` in"),
@@ -181,6 +183,15 @@ def test_an_edit_that_would_do_nothing_is_refused(name, box):
     job, edit, named = IDLE_EDITS[name]
     copy = write_copy(box.folder / "mine/my.py", edit)
     assert named in box.refuses(job, "--", *SMALL, "--device=cpu", TRAINER=copy, DRY_RUN=1, SELF_CHECK=0)
+
+
+@pytest.mark.slow
+def test_so_is_such_an_edit_of_the_shipped_file_itself(box):
+    checkout = checkout_in(box.folder / "checkout")
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
+        run("git", "-c", "user.name=a", "-c", "user.email=a@example.org", *words, cwd=checkout)
+    write_copy(checkout / "train/train_gpt.py", ("matrix_lr: float = opt(0.04,", "matrix_lr: float = opt(0.004,"))
+    assert "give --matrix-lr=0.004" in box.refuses("train", "--", *BRIEF, root=checkout, RECIPE="cpu", DRY_RUN=1)
 
 
 def test_a_copy_is_told_from_other_programs(tmp_path, release, second_release):

@@ -18,7 +18,6 @@ from typing import Any
 
 from bundler.caching import cached
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN, BundleError, digest_of, read_code
-from bundler.idle_edits import refuse_edits_unused_by_chains, refuse_repeated_rules
 from bundler.joining import Bundler
 from bundler.modules import Module
 from bundler.parts import HARNESS_DIGEST, HEADING, SEAL, place_in, trainer_within
@@ -109,10 +108,6 @@ def bundle_afresh(trainer: Path, program: str, name: str, place: str) -> str:
     packages = {ast.unparse(node).split()[1].partition(".")[0] for node in imports_in(module.tree)}
     has_helpers = bool(packages - {*sys.stdlib_module_names, *FOR_TRAINERS, "torch", "numpy", "safetensors"})
     refuse_unseen_start(module, program)
-    if not module.stored_format():
-        refuse_repeated_rules(module)
-        if program == "chain":
-            refuse_edits_unused_by_chains(module)
     recipes = TRAIN / "recipes"
     if module.stored_format() and trainer.with_name("recipes").joinpath("tiny.toml").exists():
         recipes = trainer.with_name("recipes")  # an older copy takes those beside it

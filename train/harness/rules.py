@@ -148,13 +148,14 @@ def state_layout(model: Any) -> dict[str, str]:
 
 
 def refuse_shadowed_keys(table: dict[str, Rule], used_keys: set[str], trained: list[str]) -> None:
-    """A key that singles some parameters out does nothing below the plain names that fit them."""
+    """A key that singles some parameters out does nothing below a wider one that fits them."""
     for key in sorted(table.keys() - used_keys):
         winners = [str(key_for(name, table)) for name in trained if fits(name, key)]
-        if "." in key and winners and not any("." in winner for winner in winners):
+        is_below_plain_names = not key.isidentifier() and key != "*" and all(map(str.isidentifier, winners))
+        if winners and (is_below_plain_names or any(map(str.isdigit, key.split(".")))):
             raise UserError(
                 f"the key {key!r} of update_rules would do nothing, as the first key that fits counts: "
-                f"move it above {winners[0]!r}"
+                f"move it above {winners[0]!r}, or name only the parameters that it is for"
             )
 
 

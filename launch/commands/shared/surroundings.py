@@ -23,7 +23,7 @@ from ...planning.after import Awaited
 from ...planning.draft import EarlierPoint, Environment, FoundModel, FoundParent, RunningPreparation
 from ...record import load
 from ...runs import dependencies, forks, state
-from ...runs.code import sources
+from ...runs.code import sources, versions
 from ...runs.state import PointState
 from ...runtime import attempts
 from . import summary
@@ -149,6 +149,9 @@ class Surroundings:
 
     def trainer_of_parent(self, word: str) -> Path | None:
         return forks.trainer_of(forks.find(self.settings, word))
+
+    def unedited_trainer(self, trainer: str, text: str) -> str:
+        return versions.find(self.settings, trainer, versions.stamp_in(text)) or versions.shipped_text(trainer)
 
     def earlier_points(self, sweep_file: str) -> list[EarlierPoint]:
         runs = sweeps.SweepFiles(self.settings).runs_of(sweep_file)

@@ -16,7 +16,7 @@ from ...errors import UserError
 from ...files import Json, read_json, write_text
 from ...plan import Point, Resources, Stage
 from ...record import BUNDLE, SweptPoint
-from .. import data, edited_defaults, trainer
+from .. import data, idle_edits, trainer
 from ..code import bundling
 from ..draft import Draft, FoundModel
 from . import copies, swept
@@ -142,7 +142,7 @@ def stage(draft: Draft, hardware: Resources, points: list[Point], of_a_file: lis
         described, needs = data.describe_with_data(draft, hardware, "finetune", points)
         draft.flags = draft.flags[len(start) :]
     if source:
-        edited_defaults.refuse_overridden(draft.bundles[BUNDLE], described, source.path)
+        idle_edits.refuse(draft, described, earlier_run=source.path)
     needs = [*needs, *wait_for(draft, awaited)]
     if of_a_file:
         points, described = swept.new_fine_tunings(draft, of_a_file, described)

@@ -15,7 +15,7 @@ from ...errors import UserError
 from ...files import read_json
 from ...plan import Point, Resources, Stage
 from ...record import BUNDLE, SweptPoint
-from .. import data, edited_defaults, resources, trainer
+from .. import data, idle_edits, resources, trainer
 from ..code import bundling
 from ..description import Description
 from ..draft import Draft, FoundParent
@@ -213,7 +213,7 @@ def stage(draft: Draft) -> Stage:
     hardware = resources.for_training(draft)
     described, needs = describe(draft, hardware, points, start_flags(draft, source, first_weights))
     if parent and not draft.is_resume:
-        edited_defaults.refuse_overridden(draft.bundles[BUNDLE], described, parent.model.path)
+        idle_edits.refuse(draft, described, earlier_run=parent.model.path)
     if of_a_file:
         points, described = only_new(draft, of_a_file, described)
     say_how_it_starts(draft, described, is_awaited=bool(parent and parent.model.is_training))
