@@ -283,6 +283,21 @@ def test_a_rule_that_does_not_update_in_place_is_found(tmp_path):
 
 
 @pytest.mark.slow
+def test_modules_in_a_plain_list_are_refused(box, tmp_path):
+    def experts_in(container):
+        made = f"self.experts = {container}(MLP(cfg, kernels) for _ in range(2))"
+        used = "x = x + sum(expert(u) for expert in self.experts)"
+        return [
+            after("        self.mlp = MLP(cfg, kernels)", made),
+            after("        x = x + F.dropout(self.mlp(u), self.mlp_dropout, self.training)", used),
+        ]
+
+    check_stages(tmp_path / "right", experts_in("nn.ModuleList"), check=check_updates)
+    copy = write_copy(tmp_path / "wrong/my.py", *experts_in("list"))
+    assert "never be trained or saved" in box.refuses("train_tiny", "--", *SMALL, "--device=cpu", TRAINER=copy)
+
+
+@pytest.mark.slow
 def test_a_leak_that_only_training_brings_about_is_found_before_the_run_completes(data, tmp_path):
     module = edited(tmp_path / "my.py", in_the_model("if phase.step == 11:", f"    {AHEAD}"))
     with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):

@@ -1,4 +1,4 @@
-"""Each update rule must move the weights that it is given, and by their gradient."""
+"""Each weight must have an update rule, and each rule must move the weights that it is given, and by their gradient."""
 
 from __future__ import annotations
 
@@ -7,9 +7,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from harness.self_check.children import CheckFailed
-from harness.self_check.small_runs import in_any_layer, set_up_alone
+from harness.self_check.small_runs import in_any_layer, made_up_rows, set_up_alone
+
+
+class TensorsWithGradients(TorchFunctionMode):
+    """Those that any function is given. They are kept, so that no other takes the id of one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_id: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in (*args, *(kwargs or {}).values()):
+            for x in argument if isinstance(argument, list | tuple) else [argument]:
+                if isinstance(x, Tensor) and x.requires_grad:
+                    self.by_id[id(x)] = x
+        return func(*args, **(kwargs or {}))
+
+
+def check_registered(model: Any, phase: Any) -> None:
+    """A leaf that has a part in two passes is a weight. Anything else is made anew in each."""
+    passes = []
+    for _ in range(2):
+        with TensorsWithGradients() as used:
+            model.eval().token_losses(made_up_rows(2, model.cfg.seq_len + 1, seed=0), phase)
+        passes.append(used.by_id)
+    registered = set(map(id, model.parameters()))
+    for key, x in passes[0].items():
+        if x.is_leaf and key in passes[1] and key not in registered:
+            raise CheckFailed(
+                f"its model uses a weight of shape {list(x.shape)} that is not among its parameters, so it would never "
+                "be trained or saved. Use nn.ModuleList, nn.ParameterList or nn.ModuleDict, and not a list or a dict"
+            )
 
 
 @torch.no_grad()
@@ -29,7 +61,10 @@ def weights_after_a_run(trainer: Any, shard: Any, seed: int) -> Tensor:
 def check_updates(trainer_class: Any, cfg: Any, folder: Path) -> None:
     trainer = set_up_alone(trainer_class, cfg, folder)
     shards = getattr(trainer.optimizer, "shards", ())  # a copy from before the harness has none
-    one_of_each_class = {type(shard.rule): shard for shard in shards if shard.rule.lr}
+    if shards:
+        check_registered(trainer.model, trainer.schedule.at(trainer.schedule.steps - 1))
+    trained = [shard for shard in shards if shard.rule.lr and any(p.requires_grad for p in shard.params)]
+    one_of_each_class = {type(shard.rule): shard for shard in trained}
     for kind, shard in one_of_each_class.items():
         if torch.equal(weights_after_a_run(trainer, shard, 0), weights_after_a_run(trainer, shard, 1)):
             raise CheckFailed(
