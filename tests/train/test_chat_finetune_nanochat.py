@@ -140,6 +140,19 @@ def test_a_parameter_that_an_edit_gives_another_rule_starts_with_that_rules_stat
 
 
 @pytest.mark.slow
+def test_and_adams_first_step_on_it_has_the_size_of_its_learning_rate(source, chats, tmp_path):
+    edit = ('"w1": matrices', '"w1": AdamW(0.001, betas=(0.9, 0.999))')
+    edited = write_copy(tmp_path / "edited.py", edit, original=ROOT / "train/train_nanochat.py")
+    trainer = before_its_first_step(source, chats, tmp_path, f"--trainer={edited}")
+    w1 = trainer.model.blocks[0].mlp.w1
+    before = w1.detach().clone()
+    w1.grad.fill_(1)
+    phase = trainer.schedule.at(0)
+    trainer.optimizer.step(phase)
+    assert (before - w1).mean().item() == pytest.approx(0.001 * phase.lr, rel=0.01)
+
+
+@pytest.mark.slow
 def test_three_ranks_warm_start_from_one_and_take_the_same_steps(source, chats, tuned, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=3", f"--master-port={free_port()}"]
     flags = [f"--init-from={source}", f"--input-bin={chats}", f"--run-dir={tmp_path}", "--device=cpu"]

@@ -52,6 +52,8 @@ class Optimizer:
 
         self.used: set[int] = set()  # the parameters that have had a gradient in this step, on this rank
         self.unused: set[ParameterShard] = set()  # the optional shards that have had none on any rank
+        self.dropped: set[int] = set()  # the parameters whose gradient an edit has set to None in this step
+        self.steps_missed: dict[str, int] = {}  # by parameter: the steps of a source that its state has not seen
         self.ready: set[int] | None = None  # during a step's last backward pass, the parameters that it has finished
         self.transfers: list[Any] = []
         self.holds_rounded = False  # whether other ranks' weights are here only as far as bf16 has them
@@ -93,6 +95,7 @@ class Optimizer:
 
     def on_gradient(self, p: Tensor) -> None:
         self.used.add(id(p))
+        self.dropped.discard(id(p))
         if self.ready is None:
             return
         if id(p) in self.ready:
@@ -142,8 +145,10 @@ class Optimizer:
                 continue
             if p.grad is None:
                 grad.zero_()
+                self.dropped.add(id(p))
             else:
                 grad.copy_(p.grad.detach())
+                self.dropped.discard(id(p))
             p.grad = grad
 
     def zero_gradients(self) -> None:
@@ -151,6 +156,7 @@ class Optimizer:
         for shard in self.shards:
             shard.flat_grad.zero_()
         self.used.clear()
+        self.dropped.clear()
         self.is_finite = None
 
     @torch.no_grad()
@@ -199,11 +205,18 @@ class Optimizer:
         return update
 
     def update(self, shard: ParameterShard, phase: Any) -> None:
-        if shard in self.unused:
+        frozen = [index for index, p in enumerate(shard.params) if not p.requires_grad or id(p) in self.dropped]
+        if shard in self.unused or len(frozen) == len(shard.params):
             return
+        if shard.names[0] in self.steps_missed:
+            phase = phase._replace(step=phase.step - self.steps_missed[shard.names[0]])
+        # A rule takes the whole stack, and would move a frozen member too, by its weight decay and its momentum.
+        kept = [(x, x[frozen]) for x in (shard.flat, *shard.state.values())] if frozen else []
         grad = shard.grad.clone() if self.shows_gradients else shard.grad
         update = self.update_of(shard.rule)
         update_declared(shard.rule, lambda state: update(shard.weights, grad, state, phase), shard.state)
+        for x, before in kept:
+            x[frozen] = before
 
     def step(self, phase: Any) -> None:
         """Apply each rule to its parameters, and give every rank the result."""
