@@ -172,6 +172,27 @@ def test_a_rule_that_would_lose_state_is_refused_with_the_fix(edit, message, tmp
         engine_for(module=module).step(some_rows(), 16, module.Phase(), 0)
 
 
+@pytest.mark.parametrize("how", ["requires_grad", "grad"])
+def test_a_frozen_parameter_is_neither_decayed_nor_moved_by_its_momentum(how):
+    engine = engine_for("--mg-every=0", "--stoch-depth=0")
+    model = engine.model
+    phase = gpt.Phase(weight_decay=1.0)
+    engine.step(some_rows(), 16, phase, 0)
+    frozen = [model.embedding, *model.blocks[0].parameters()]
+    before = {p: p.detach().clone() for p in model.parameters()}
+    for p in frozen:
+        p.requires_grad_(how != "requires_grad")
+    engine.sum_gradients(some_rows(), 16, phase, 1)
+    for p in frozen if how == "grad" else []:
+        p.grad = None
+    engine.optimizer.step(phase)
+    assert {p for p in model.parameters() if torch.equal(p, before[p])} == set(frozen)
+
+    model.requires_grad_(True)
+    engine.step(some_rows(), 16, phase, 2)
+    assert not any(torch.equal(p, before[p]) for p in frozen)
+
+
 def test_a_pattern_may_take_the_place_of_plain_names(tmp_path):
     module = edited(tmp_path / "my.py", after('        "wo": matrices,', '"mlp.*": AdamW(0.125),'))
     assert engine_for(module=module).optimizer.rules["blocks.0.mlp.w1"].lr == 0.125
@@ -196,9 +217,10 @@ def test_a_constraint_within_a_layer_reaches_the_weights_and_not_their_copies(ch
     module = edited(tmp_path / "my.py", (first_line, f"{first_line}\n        {change}"))
     flags = ["--mg-every=0", "--stoch-depth=0"]
     engine = engine_for(*flags, module=module, precision="bf16", weight_copies=True)
-    engine.gradients(some_rows(), 16, module.Phase(), 0)
-    assert engine.model.blocks[0].mlp.w1.abs().max() <= 0.01
-    assert engine_for(*flags, precision="bf16", weight_copies=True).weight_copies.places
+    unedited = engine_for(*flags, precision="bf16", weight_copies=True)
+    for each in (engine, engine, unedited):
+        each.gradients(some_rows(), 16, module.Phase(), 0)
+    assert engine.model.blocks[0].mlp.w1.abs().max() <= 0.01 and unedited.weight_copies.places
 
 
 def test_a_flag_that_tied_weights_leave_idle_is_refused(tmp_path):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,16 +16,10 @@ from harness.optimizer import Optimizer
 from harness.parameters import ONLY_MULTIPLIED, has_tag, is_hooked
 
 
-def may_change_weights(kind: type) -> bool:
-    """Whether a module's pass may change a parameter in place, as a constraint does. A copy would lose that."""
-    for name, method in inspect.getmembers(kind, inspect.isfunction):
-        if name == "__init__" or getattr(nn.Module, name, None) is method:
-            continue
-        names = set(inspect.unwrap(method).__code__.co_names)
-        is_without_autograd = hasattr(method, "__wrapped__") or names & {"no_grad", "detach"}
-        if "data" in names or (is_without_autograd and any(re.fullmatch("[a-z].*_", used) for used in names)):
-            return True
-    return False
+def uses_data(kind: type) -> bool:
+    """Whether a module's pass may change a parameter through `.data`, which no version counter shows."""
+    methods = [inspect.unwrap(method) for name, method in vars(kind).items() if name != "__init__"]
+    return any("data" in method.__code__.co_names for method in methods if inspect.isfunction(method))
 
 
 class WeightCopies:
@@ -39,7 +32,7 @@ class WeightCopies:
         if not model.kernels.weight_copies:
             return
         in_layers = dict.fromkeys(module for block in model.layer_calls() for module in block.modules())
-        if any(map(may_change_weights, set(map(type, in_layers)))):
+        if any(map(uses_data, set(map(type, in_layers)))):
             return
         attributes = [(module, *named) for module in in_layers for named in module.named_parameters(recurse=False)]
         for module, name, p in attributes:
@@ -67,7 +60,10 @@ class WeightCopies:
                 self.copies[p].requires_grad_(p.requires_grad)  # an edit may freeze it for some steps
                 self.copies[p].grad = None  # a pass that ran out of memory may have left one
                 setattr(module, name, self.copies[p])
+            versions = [its_copy._version for its_copy in self.copies.values()]
             yield
         finally:
             for module, name, p in self.places:
                 setattr(module, name, p)
+        if versions != [its_copy._version for its_copy in self.copies.values()]:
+            self.places = []  # a constraint changes the weights in place, and would be lost. Warming up shows that
