@@ -342,7 +342,7 @@ def loss_in_chunks(
     flat_h, flat_targets, flat_weights, *flat_per_token = flat
     further = [x for x in flat_per_token if x is not None]
     head = head_for_training(model, corrected=bool(further))
-    if head and not shared:
+    if head and not shared and not weights.requires_grad:  # the fused loss gives the weights no gradient
         with without_autocast(h.device):
             if not (model.kernels.fp8 and model.weigh_targets):
                 return CappedLoss.apply(flat_h, head.weight, flat_targets, flat_weights, model, head, *further)
