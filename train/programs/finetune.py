@@ -172,7 +172,7 @@ class FineTuner(Trainer):
             self.keep_to_replies()
         if self.cfg.init_optimizer:  # in each checkpoint, as the source's may have gone by the time of a resume
             self.kept["earlier_steps"] = torch.zeros((), dtype=torch.int64, device=self.world.device)
-            self.kept["fresh_banks"] = torch.zeros(len(self.optimizer.banks), device=self.world.device)
+            self.kept["is_fresh"] = torch.zeros(len(list(self.model.parameters())), device=self.world.device)
         if self.world.writes:
             self.init.record_in(self.folder)
 
@@ -198,8 +198,9 @@ class FineTuner(Trainer):
             self.start_from_source()
         if self.cfg.init_optimizer:
             self.schedule.earlier_steps = int(self.kept["earlier_steps"])
-            for bank, is_fresh in zip(self.optimizer.banks, self.kept["fresh_banks"].tolist(), strict=True):
-                if is_fresh:  # Adam's bias correction must count from 0 there
+            is_fresh = dict(zip(dict(self.model.named_parameters()), self.kept["is_fresh"].tolist(), strict=True))
+            for bank in self.optimizer.banks:
+                if all(is_fresh[name] for name in bank):  # Adam's bias correction must count from 0 there
                     self.optimizer.steps_missed |= dict.fromkeys(bank, self.schedule.earlier_steps)
 
     def start_from_source(self) -> None:
@@ -224,7 +225,7 @@ class FineTuner(Trainer):
         fresh = take_optimizer_state(self.optimizer, tensors, growing_tables(self.init, self.model), world)
         before_the_source = world.tell(int(tensors.get("kept/earlier_steps", 0)))  # if that was a fine-tuning too
         self.kept["earlier_steps"].fill_(before_the_source + steps)
-        self.kept["fresh_banks"].copy_(torch.tensor([bank.keys() <= set(fresh) for bank in self.optimizer.banks]))
+        self.kept["is_fresh"].copy_(torch.tensor([name in fresh for name, _ in self.model.named_parameters()]))
         world.say(f"the optimizer goes on from its state at step {steps:,} of {self.init.name}")
         if fresh:
             world.say(f"note: {self.init.name} has no state that fits these, so theirs starts fresh: {listed(fresh)}")

@@ -23,19 +23,22 @@ class TensorsWithGradients(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for argument in (*args, *(kwargs or {}).values()):
             for x in argument if isinstance(argument, list | tuple) else [argument]:
-                if isinstance(x, Tensor) and x.requires_grad:
+                if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
                     self.by_id[id(x)] = x
         return func(*args, **(kwargs or {}))
 
 
-def check_registered(model: Any, phase: Any) -> None:
+def check_registered(trainer: Any) -> None:
     """A leaf that has a part in two passes is a weight. Anything else is made anew in each."""
+    cfg = trainer.cfg
+    step = trainer.schedule.steps - 1
+    rows = made_up_rows(cfg.batch_rows, cfg.seq_len + 1, seed=0)
     passes = []
     for _ in range(2):
         with TensorsWithGradients() as used:
-            model.eval().token_losses(made_up_rows(2, model.cfg.seq_len + 1, seed=0), phase)
+            trainer.engine.gradients(rows, len(rows), trainer.schedule.at(step), step)
         passes.append(used.by_id)
-    registered = set(map(id, model.parameters()))
+    registered = set(map(id, trainer.model.parameters()))
     for key, x in passes[0].items():
         if x.is_leaf and key in passes[1] and key not in registered:
             raise CheckFailed(
@@ -62,7 +65,7 @@ def check_updates(trainer_class: Any, cfg: Any, folder: Path) -> None:
     trainer = set_up_alone(trainer_class, cfg, folder)
     shards = getattr(trainer.optimizer, "shards", ())  # a copy from before the harness has none
     if shards:
-        check_registered(trainer.model, trainer.schedule.at(trainer.schedule.steps - 1))
+        check_registered(trainer)
     trained = [shard for shard in shards if shard.rule.lr and any(p.requires_grad for p in shard.params)]
     one_of_each_class = {type(shard.rule): shard for shard in trained}
     for kind, shard in one_of_each_class.items():
