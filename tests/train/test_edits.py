@@ -193,6 +193,45 @@ def test_a_frozen_parameter_is_neither_decayed_nor_moved_by_its_momentum(how):
     assert not any(torch.equal(p, before[p]) for p in frozen)
 
 
+IN_THE_STACK = "            x = embedded"
+
+
+def test_one_that_was_frozen_before_the_optimizer_was_built_cannot_be_released(tmp_path):
+    engine = engine_for(module=edited(tmp_path / "my.py", after(IN_GPT, "self.embedding.requires_grad_(False)")))
+    engine.step(some_rows(), 16, gpt.Phase(), 0)
+    engine.model.embedding.requires_grad_(True)
+    with pytest.raises(UserError, match="embedding was frozen or absent"):
+        engine.step(some_rows(), 16, gpt.Phase(), 1)
+
+
+def test_a_freeze_within_the_pass_reaches_the_weights_and_not_their_copies(tmp_path):
+    module = edited(tmp_path / "my.py", after(IN_THE_STACK, "self.blocks[0].requires_grad_(phase.step != 1)"))
+    engine = engine_for("--mg-every=0", "--stoch-depth=0", module=module, precision="bf16", weight_copies=True)
+    w1 = engine.model.blocks[0].mlp.w1
+    for step in range(3):
+        before = w1.detach().clone()
+        engine.step(some_rows(), 16, module.Phase(step=step), step)
+        assert torch.equal(w1, before) == (step == 1)
+
+
+def test_warming_up_does_not_throw_a_late_switch_early(tmp_path):
+    switch = ["if phase.step >= 2:", "    self.blocks[0].dropout = 0.0", "    self.embedding.requires_grad_(False)"]
+    module = edited(tmp_path / "my.py", after(IN_THE_STACK, *switch))
+    engine = engine_for("--max-train-steps=4", "--dropout=0.1", module=module)
+    engine.warm_up(module.Schedule(engine.cfg, 32, 10**6), range(4))
+    assert engine.model.blocks[0].dropout == 0.1 and engine.model.embedding.requires_grad
+
+
+def test_learned_weights_of_the_targets_get_their_gradient():
+    model = engine_for().model
+    rows = some_rows()
+    h = model(rows[:, :-1], gpt.Phase()).detach()
+    weights = torch.ones(*h.shape[:2], 1, requires_grad=True)
+    loss_in_chunks(model, h, rows[:, 1:, None], weights, None)[0].backward()
+    expected = F.cross_entropy(model.head_logits(h).mT, rows[:, 1:], reduction="none")
+    assert torch.allclose(weights.grad[..., 0], expected, atol=1e-4)
+
+
 def test_a_pattern_may_take_the_place_of_plain_names(tmp_path):
     module = edited(tmp_path / "my.py", after('        "wo": matrices,', '"mlp.*": AdamW(0.125),'))
     assert engine_for(module=module).optimizer.rules["blocks.0.mlp.w1"].lr == 0.125

@@ -61,6 +61,20 @@ def parameters_behind(objective: Tensor) -> set[int]:
     return found
 
 
+@contextlib.contextmanager
+def switches_restored(model: Model) -> Iterator[None]:
+    """An edit's pass at a late step may turn dropout off, or freeze a weight, for all the steps after it."""
+    fitted = ("recompute", "spares_on_host")  # what running out of memory has changed stays so
+    attributes = [(module, *named) for module in model.modules() for named in vars(module).items()]
+    trainable = {p: p.requires_grad for p in model.parameters()}
+    yield
+    for module, name, value in attributes:
+        if isinstance(value, bool | int | float | str) and name not in fitted:
+            vars(module)[name] = value
+    for p, was_trainable in trainable.items():
+        p.requires_grad_(was_trainable)
+
+
 def group_notes(cfg: RunConfig, ranks: int) -> list[str]:
     """How the meta-gradient step on these ranks departs from the recipe's, and what it costs."""
     usual = cfg.usual_groups()
@@ -388,7 +402,8 @@ class BaseEngine:
             if not self.count_groups(total, phase):  # one micro-batch will do
                 count = self.micro_size(total, phase)
             rows = torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64)
-            self.gradients(rows, total, phase, step)
+            with switches_restored(self.model):
+                self.gradients(rows, total, phase, step)
         self.optimizer.zero_gradients()
         self.optimizer.check_compiled_rules(self.model.trial_phase(whole_step=True))
         undo()

@@ -222,6 +222,12 @@ class Optimizer:
         """Apply each rule to its parameters, and give every rank the result."""
         if self.before_step:
             self.before_step()
+        for name, p in self.model.named_parameters():
+            if p.requires_grad and p not in self.homes:
+                raise UserError(
+                    f"{name} was frozen or absent when the optimizer was built, so it would never be trained: "
+                    "make it trainable in the model's __init__, and freeze it for a while in Engine.step"
+                )
         self.take_back_assigned()
         if self.world.device.type != "cpu" or self.was_sound():
             self.each_shard(lambda shard: self.update(shard, phase), rounded=True)

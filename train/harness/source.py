@@ -116,6 +116,8 @@ def names_in(code: bytes) -> frozenset[str]:
             names.add(f".{node.attr}")
             if node.attr == "grad" and ast.unparse(node).endswith("autograd.grad"):
                 names.add("autograd.grad")
+            if node.attr == "data" and ast.unparse(node.value) != "self":  # a trainer's own is its tokens
+                names.add("Tensor.data")
         elif isinstance(node, ast.Name):
             names.add(node.id)
         elif isinstance(node, ast.Constant) and node.value == "grad":  # as in getattr(p, "grad")
@@ -153,6 +155,11 @@ def probes_gradients(kind: type) -> bool:
     """Whether an edit asks autograd for gradients. With fused sums, many never pass through it."""
     probes = {"autograd.grad", ".retain_grad", ".register_hook", ".register_full_backward_hook"}
     return bool(probes & names_in_own_code(kind))
+
+
+def bypasses_autograd(kind: type) -> bool:
+    """Whether an edit may change a parameter through `.data`, which no version counter shows."""
+    return "Tensor.data" in names_in_own_code(kind)
 
 
 def reads_gradients(kind: type) -> bool:

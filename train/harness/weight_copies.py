@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +13,7 @@ from torch import Tensor, nn
 from harness.model import Model
 from harness.optimizer import Optimizer
 from harness.parameters import ONLY_MULTIPLIED, has_tag, is_hooked
-
-
-def uses_data(kind: type) -> bool:
-    """Whether a module's pass may change a parameter through `.data`, which no version counter shows."""
-    methods = [inspect.unwrap(method) for name, method in vars(kind).items() if name != "__init__"]
-    return any("data" in method.__code__.co_names for method in methods if inspect.isfunction(method))
+from harness.source import bypasses_autograd
 
 
 class WeightCopies:
@@ -29,11 +23,9 @@ class WeightCopies:
         self.optimizer = optimizer
         self.places: list[tuple[nn.Module, str, Tensor]] = []  # a module, an attribute, and its parameter
         self.copies: dict[Tensor, nn.Parameter] = {}
-        if not model.kernels.weight_copies:
+        if not model.kernels.weight_copies or bypasses_autograd(type(model)):
             return
         in_layers = dict.fromkeys(module for block in model.layer_calls() for module in block.modules())
-        if any(map(uses_data, set(map(type, in_layers)))):
-            return
         attributes = [(module, *named) for module in in_layers for named in module.named_parameters(recurse=False)]
         for module, name, p in attributes:
             if has_tag(p, ONLY_MULTIPLIED) and p.requires_grad and not is_hooked(p):
@@ -60,10 +52,14 @@ class WeightCopies:
                 self.copies[p].requires_grad_(p.requires_grad)  # an edit may freeze it for some steps
                 self.copies[p].grad = None  # a pass that ran out of memory may have left one
                 setattr(module, name, self.copies[p])
+            trainable = {p: p.requires_grad for p in self.copies}
             versions = [its_copy._version for its_copy in self.copies.values()]
             yield
         finally:
             for module, name, p in self.places:
                 setattr(module, name, p)
+        for _, _, p in self.places:
+            if self.copies[p].requires_grad != trainable[p]:  # the pass itself has frozen or released it
+                p.requires_grad_(not trainable[p])
         if versions != [its_copy._version for its_copy in self.copies.values()]:
             self.places = []  # a constraint changes the weights in place, and would be lost. Warming up shows that
