@@ -62,6 +62,8 @@ def test_it_is_described_as_with_the_feature_off(feature, tmp_path, monkeypatch)
     shipped = describe(Program(gpt.Trainer), ["--n-layer=4", off], request, {})
     for mine, theirs in [(ours, shipped), (ours["weights"]["about"], shipped["weights"]["about"])]:
         assert mine.pop("config").items() <= theirs.pop("config").items()  # less the fields that were deleted
+    assert ours.pop("defaults").items() <= shipped.pop("defaults").items()
+    assert set(ours.pop("given")) < set(shipped.pop("given"))  # less the flag that turns it off
     assert ours == shipped
     assert ours["memory_bytes"] > 0
 
