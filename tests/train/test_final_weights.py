@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import history, metrics, prepare, train
+from support import SMALL, history, metrics, prepare, train
 from support.trained import SHORT, run_here, train_here
 from support.trainers import CPU
 from support.written_runs import edit, write_record
@@ -148,7 +148,7 @@ def test_an_ensemble_is_rebuilt_from_sound_snapshots_and_from_no_others(box, com
     run = box.runs / "run"
 
     def work(program, folder):
-        flags = [*SHORT, "--recipe=unlimited", "--num-epochs=4", "--max-train-steps=4"]
+        flags = [*SMALL, "--recipe=unlimited", "--num-epochs=4", "--max-train-steps=4", "--wandb-project="]
         cfg, _ = parse_config([*flags, f"--input-bin={data}", f"--run-dir={folder}"], ChainConfig)
         run_here(program(cfg, World(CPU)))
         attempts.add(folder, job="1", submission=1, event="end", outcome="completed")
