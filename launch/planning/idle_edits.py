@@ -45,6 +45,11 @@ def defaults_in(trainer: ast.Module) -> dict[str, str]:
     return defaults
 
 
+def edited_defaults(own: ast.Module, original: ast.Module) -> list[str]:
+    before = defaults_in(original)
+    return [name for name, default in defaults_in(own).items() if default != before.get(name, default)]
+
+
 def as_flags(settings: Json) -> str:
     words = []
     for name, value in settings.items():
@@ -58,10 +63,8 @@ def is_overridden(run: Description, name: str) -> bool:
     return is_from_recipe and run.recipe[name] != run.defaults[name]
 
 
-def idle_default(own: ast.Module, original: ast.Module, run: Description, recipe: str) -> str:
+def idle_default(edited: list[str], run: Description, recipe: str) -> str:
     """A flag settles which value is meant. `recipe` says in words what lies between the defaults and the flags."""
-    before = defaults_in(original)
-    edited = [name for name, default in defaults_in(own).items() if default != before.get(name, default)]
     if ours := {name: run.defaults[name] for name in run.idle_defaults if name in edited}:
         return (
             f"changes the default of {', '.join(ours)}, which stands for other fields only as a flag or in a recipe, "
@@ -151,7 +154,8 @@ def refuse(draft: Draft, runs: list[Description], program: str = "", earlier_run
     except SyntaxError:  # the job's Python may be newer than the launcher's
         return
     recipe = "the earlier run's setting" if earlier_run else "the recipe"
-    problems = [repeated_rule(own), *(idle_default(own, original, run, recipe) for run in runs)]
+    edited = edited_defaults(own, original)
+    problems = [repeated_rule(own), *(idle_default(edited, run, recipe) for run in runs)]
     if program == "chain":
         problems.append(edit_unused_by_chains(own, original))
     if problem := next(filter(None, problems), ""):
