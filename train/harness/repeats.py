@@ -23,10 +23,14 @@ TEMPLATE_TOKENS = 2**20  # from the start of training
 MOST_COPIED = 1 / 3  # of the compared tokens
 
 
+def hash_of_each(rows: np.ndarray) -> np.ndarray:
+    """(rows, tokens) of uint64 to (rows,)."""
+    return rows @ np.cumprod(np.full(rows.shape[1], 0x9E3779B97F4A7C15, np.uint64))
+
+
 def phrase_hashes(tokens: np.ndarray, length: int) -> np.ndarray:
     """A hash of the `length` tokens at each place."""
-    phrases = np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), length)
-    return phrases @ np.cumprod(np.full(length, 0x9E3779B97F4A7C15, np.uint64))
+    return hash_of_each(np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), length))
 
 
 def successive_copies(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

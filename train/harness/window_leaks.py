@@ -11,6 +11,7 @@ from harness.corpora import parts_of_rows, row_length_of
 from harness.corpus import Corpus
 from harness.letters import MOST_IN_LINES, MOST_SHARED, STOCK_COUNT, Spans, Spelling, Table, Text, count_up
 from harness.overlap import NO_OVERLAP, PASSAGE, READ_AT_ONCE, Overlap, blocks_in, find_overlap, is_read_through
+from harness.repeats import hash_of_each
 
 LONGEST_WINDOW = 512  # tokens; longer ones share whole passages
 SHORTEST_JOINT = 32  # letters that two chunks have in common
@@ -22,11 +23,10 @@ MOST_IN_CHUNK_INDEX = 2**17  # validation tokens
 
 def rows_of(corpus: Corpus, width: int, shift: int = 0) -> Iterator[np.ndarray]:
     """A hash of each whole row, in blocks. With a shift, the rows are cut so many tokens later."""
-    multipliers = np.cumprod(np.full(width, 0x9E3779B97F4A7C15, np.uint64))
     size = READ_AT_ONCE // width * width
     for start in range(-corpus.start % width + shift, corpus.length, size):
         tokens = corpus.read(start, start + size).astype(np.uint64)
-        yield tokens[: len(tokens) // width * width].reshape(-1, width) @ multipliers
+        yield hash_of_each(tokens[: len(tokens) // width * width].reshape(-1, width))
 
 
 def find_rows(val: Corpus, trained: Corpus, _: Spelling) -> Overlap:
