@@ -36,7 +36,7 @@ from train_gpt import Phase
 SIZES = (8, 16, 32, 64, 128, 256)  # of the mixtures that are scored
 HELD_OUT_ROWS = 64
 WATCHED_TARGETS = 256  # the first of validation, at which an edit's mixture is checked
-SNAPSHOT_ROUNDING = 0.02  # far more than bf16 weights or other hardware move a loss
+SNAPSHOT_ROUNDING = 0.02  # allowed for bf16 weights and other hardware
 
 
 def fit_mixture(probabilities: Tensor) -> Tensor:
