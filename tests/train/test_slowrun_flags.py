@@ -162,6 +162,37 @@ def test_a_chain_refuses_the_flags_of_the_schedule_that_it_replaces(flag):
         parse_config(["--recipe=unlimited", flag], chain.ChainConfig)
 
 
+@pytest.mark.parametrize(
+    ("kind", "lines", "advice"),
+    [
+        (gpt.Config, 'extends = "nanochat"\nnum_epochs = 2', "use --tokens-per-parameter 0"),
+        (gpt.Config, 'extends = "two_hour"\nmg_step_norm = 0.3', "use --mg-every 1"),
+        (chain.ChainConfig, 'extends = "unlimited"\nwarmdown_ratio = 0.55', "use --cycle-lr-fall"),
+    ],
+)
+def test_a_setting_of_a_users_recipe_must_act_as_a_flag_must(tmp_path, kind, lines, advice):
+    (tmp_path / "my.toml").write_text(lines)
+    flags = [f"--recipe={tmp_path}/my.toml", f"--run-dir={tmp_path}"]
+    with pytest.raises(UserError, match=f"my.toml: .* would do nothing .*{advice}"):
+        parse_config(flags, kind)
+    (tmp_path / "config.json").write_text('{"schema_version": 2}')
+    assert parse_config(flags, kind), "a run that has begun goes on"
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags"),
+    [
+        ('extends = "nanochat"\nnum_epochs = 2\ntokens_per_parameter = 0', ""),
+        ('extends = "two_hour"\nmg_step_norm = 0.5', ""),
+        ('extends = "tiny"\nmg_step_norm = 0.3', "--mg-every 0"),
+    ],
+)
+def test_a_recipe_may_repeat_a_setting_or_have_its_feature_turned_off(tmp_path, lines, flags):
+    (tmp_path / "my.toml").write_text(lines)
+    cfg = full_size(f"--recipe {tmp_path}/my.toml {flags}")
+    assert not cfg.mg_every
+
+
 def test_chains_and_recipes_name_what_to_use_too(tmp_path):
     with pytest.raises(UserError, match="use --cycle-wd-start"):
         parse_config(["--recipe=unlimited", "--wd-end=1"], chain.ChainConfig)

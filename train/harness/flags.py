@@ -249,6 +249,29 @@ def read_variables(kind: type[RunConfig]) -> dict[str, str]:
     return values
 
 
+def refuse_idle_in_program(kind: type[RunConfig], names: list[str]) -> None:
+    for pattern, instead in getattr(kind, "IDLE_FLAGS", {}).items():
+        for name in names:
+            if re.fullmatch(pattern, name):
+                raise UserError(f"{flag(name)} would do nothing in this program: use {instead}")
+
+
+def refuse_idle_recipe(cfg: RunConfig, recipe_name: str, flags: list[str]) -> None:
+    """What a user's recipe changes in the one that it extends must act, as a flag must. It may repeat anything."""
+    kind = type(cfg)
+    *extended, own = recipe_files(recipe_name)
+    if own.is_shipped or not extended:
+        return
+    before = vars(kind()) | load_recipe(kind, extended[-1].name)
+    changed = [name for name, value in checked_settings(kind, own.values, own.name).items() if value != before[name]]
+    try:
+        refuse_idle_in_program(kind, changed)
+        if kind.other_flags:
+            kind.other_flags.refuse_idle(cfg, [*changed, *flags])
+    except UserError as error:
+        raise UserError(f"{own.name}: {error}") from None
+
+
 def parse_config(argv: Sequence[str], kind: type[AnyConfig], old: bool | None = None) -> tuple[AnyConfig, Settings]:
     """The config, and the recipe under it. Flags override SLOWRUN_<FIELD> variables, and those the recipe.
 
@@ -277,15 +300,14 @@ def parse_config(argv: Sequence[str], kind: type[AnyConfig], old: bool | None = 
     if old is None and has_old_recipes(cfg.run_dir):
         return parse_config(argv, kind, old=True)
 
-    for pattern, instead in getattr(kind, "IDLE_FLAGS", {}).items():
-        for name in flags:
-            if re.fullmatch(pattern, name):
-                raise UserError(f"{flag(name)} would do nothing in this program: use {instead}")
+    refuse_idle_in_program(kind, list(flags))
     if others:
         kind.other_flags.translate(cfg, others)
     cfg.resolve()
     check_weights(cfg)
     if kind.other_flags:
         kind.other_flags.refuse_idle(cfg, list(flags))
+    if recipe_name and not Path(cfg.run_dir, "config.json").exists():  # a run that has begun keeps its settings
+        refuse_idle_recipe(cfg, recipe_name, list(flags))
     vars(cfg)["given"] = frozenset(chosen)
     return cfg, recipe
