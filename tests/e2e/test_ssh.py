@@ -108,3 +108,18 @@ def test_the_points_of_another_program_keep_their_own_files_on_other_hosts(desk)
     desk("resume", HOSTS="two")
     desk.completes("run")
     assert metrics(desk.runs / "run/n=2")["seen"] == ["--n=2", "--n=2"]
+
+
+def test_a_name_that_is_used_again_never_gives_the_other_runs_results(desk):
+    sweep = {"TRAINER": write_project(desk.folder), "TORCHRUN": 0, "SWEEP": "n=1,3"}
+    desk("train", HOSTS="two", **sweep)
+    desk.wait("run")
+    first = desk.runs.rename(desk.folder / "other_runs")
+    assert "host two already has another run named run" in desk.refuses("train", HOSTS="two", **sweep)
+
+    shutil.rmtree(desk.hosts.folder / "two/slowrun/runs/run")
+    desk("train", "--", "--second", HOSTS="two", **sweep)
+    desk.wait("run")
+    assert "--second" in str(metrics(desk.runs / "run/n=1"))
+    desk("verify", "run", RUNS_DIR=first, ok=None)  # it fetches
+    assert "--second" not in str(metrics(first / "run/n=1"))

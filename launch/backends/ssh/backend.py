@@ -36,6 +36,14 @@ digest=$(sha256sum <"$1" 2>/dev/null | cut -c1-64)
 case "$2" in *"$digest"*) ;; *) cp "$1" "$1.edited" && echo edited ;; esac
 """
 
+# Given a run's folder, its id, and whether the run has been on this host: format version 1 wrote no id there.
+# It lists the records of another run. A folder in which no job has started is nobody's.
+OTHER_RUN = """
+grep -qs "^$2-" "$1/submission.id" && exit
+[ ! -e "$1/submission.id" ] && [ "$3" = known ] && exit
+find "$1" -maxdepth 3 -name attempts.jsonl 2>/dev/null || true
+"""
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -52,6 +60,16 @@ class Facts:
 def hosts_of(run: Run) -> list[Host]:
     remote = run.record.remote
     return [Host(name, remote.folder) for name in remote.hosts] if remote else []
+
+
+def refuse_another_run(host: Host, run: Run) -> None:
+    """A run may be deleted on one side, and its name used again."""
+    familiarity = "known" if host in hosts_of(run) else "new"
+    if "attempts.jsonl" in host.shell(OTHER_RUN, host.folder, run.record.run_id, familiarity):
+        raise UserError(
+            f"host {host.name} already has another run named {run.name}: "
+            f"remove {host.folder} there, or choose another RUN_NAME"
+        )
 
 
 def keeps_own_copy(hosts: list[Host]) -> list[bool]:
@@ -163,6 +181,7 @@ def carry_checkpoints(run: Run, hosts: list[Host]) -> bool:
         return False
     for host in before:
         with contextlib.suppress(UserError):
+            refuse_another_run(host, run)
             host.rsync(*NOT_CARRIED, *only_sent(run), host.place(host.folder), f"{run.folder}/")
             return True
     raise UserError(f"none of {', '.join(names)} answers, and they hold the checkpoints: bring one back first")
@@ -205,8 +224,8 @@ class Ssh(ScriptBackend):
         folder = f"{plan.settings['HOST_DIR']}/runs/{plan.name}"
         names = plan.settings["HOSTS"].split(",")
         hosts = [Host(name, folder) for name in names]
-        if plan.submission == 1 and "taken" in hosts[0].shell('[ ! -e "$1/attempts.jsonl" ] || echo taken', folder):
-            raise UserError(f"host {names[0]} already has a run named {plan.name}: choose another RUN_NAME")
+        for host in hosts:
+            refuse_another_run(host, run)
         # Hosts may share a disk. The run is then copied there once, and only one of them writes its records.
         own_copy = keeps_own_copy(hosts)
         was_carried = carry_checkpoints(run, hosts)
@@ -279,6 +298,7 @@ class Ssh(ScriptBackend):
             rules += [f"--include={name}" for name in wanted]
             rules.append("--exclude=*")
             with contextlib.suppress(UserError, FileNotFoundError):
+                refuse_another_run(host, run)
                 host.rsync(
                     "--prune-empty-dirs",
                     "--modify-window=-1",
@@ -294,6 +314,7 @@ class Ssh(ScriptBackend):
         wanted = [f"--include=/{name}/***" for name in ("checkpoints", "snapshots")]
         for host in hosts_of(run):
             with contextlib.suppress(UserError):
+                refuse_another_run(host, run)
                 place = host.place(f"{host.folder}/{leaf}".rstrip("/"))
                 host.rsync("--exclude=*.partial", *wanted, "--exclude=*", place, f"{run.folder / leaf}/")
                 return
