@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 
 from .. import near_names, render
+from ..config import credentials
 from ..config.templates import FOLDER, IN_THE_RUN, SHIPPED, locate
 from ..errors import UserError
 from ..paths import config_folder
-from .code import credentials
 from .draft import Draft
 
 

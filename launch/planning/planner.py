@@ -133,6 +133,7 @@ def with_progress(draft: Draft, stage: Stage) -> Stage:
 def finish(draft: Draft, stages: list[Stage], python: str, modules: list[str]) -> Plan:
     """Freeze the draft as a plan."""
     launcher = snapshot.launcher_place(draft)
+    snapshot.refuse_keys_in_playbook(draft)
     plan = Plan(
         job=draft.job,
         kind=draft.kind,

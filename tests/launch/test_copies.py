@@ -53,6 +53,27 @@ def test_an_edit_to_the_harness_that_changes_the_validation_loss_is_refused(box,
     assert "not the cross-entropy of the model's logits" in result.text and not history(box.runs / "run")
 
 
+@pytest.mark.slow
+def test_a_key_is_refused_wherever_it_would_reach_the_run_folder(box, data):
+    login = f"\nif False:\n    wandb.login(key='{'3f' * 20}')\n"
+    checkout = checkout_in(box.folder / "checkout")
+    run("git", "init", checkout)
+    run("git", "-C", checkout, "add", ".")
+    for name in ("slurm/mine.py", "train/train_gpt.py", "train/harness/engine.py"):
+        path = checkout / name
+        before = path.read_text() if path.exists() else ""
+        path.write_text(before + login)
+        assert f"{name} seems to hold a key" in box.refuses("train_tiny", "--", *BRIEF, root=checkout, DATA_DIR=data)
+        path.write_text(before)
+
+    project = box.folder / "project"
+    project.mkdir()
+    write_copy(project / "a.py")
+    (project / "b.py").write_text((project / "a.py").read_text() + login)
+    (project / "arms.toml").write_text('[arms.a]\ntrainer = "a.py"\n[arms.b]\ntrainer = "b.py"\n')
+    assert "b.py holds a key" in box.refuses("train_tiny", "--", *BRIEF, SWEEP=project / "arms.toml", DATA_DIR=data)
+
+
 WRONG_ENSEMBLES = {
     "not the rows that its flags choose": ("self.data.val.length).tolist()", "self.data.val.length).tolist()[:-1]"),
     "could not repeat the ensemble's loss": ("(-losses).exp()", "(-losses / 1.1).exp()"),

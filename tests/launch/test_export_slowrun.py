@@ -147,6 +147,7 @@ def test_a_sweep_gives_its_first_seed_its_own_log_and_the_packages_that_it_needs
         ({"metrics": {"trainers": ["0" * 64, "1" * 64]}}, "resumed with an edited trainer"),
         ({"metrics": {"trainers": ["0" * 64]}}, "no longer holds the trainer"),
         ({"beside": {"helper.py": f"key = 'hf_{'a' * 34}'"}}, "holds an access token"),
+        ({"beside": {"helper.py": f"wandb.login(key='{'3f' * 20}')"}}, "holds an access token"),
         ({"trainer": TRAINER + "import is_not_installed\n"}, "does not load on its own"),
     ],
 )

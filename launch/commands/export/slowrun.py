@@ -12,6 +12,7 @@ from ...analysis import arms, comparison, diffs, leaderboard, sweeps
 from ...analysis.arms import Arm, Result
 from ...analysis.comparison import Comparison
 from ...config import consent, trainers
+from ...config.credentials import holds_a_secret
 from ...config.secrets import KNOWN_FORMS
 from ...config.settings import Settings
 from ...environment import programs
@@ -95,7 +96,7 @@ def refuse_unrepeatable(result: Result) -> None:
     if problem:
         raise UserError(f"{name} is {self_checks.MARK}, as {problem}: train it again with the self-check")
     for path in code.files.values():
-        if re.search(KNOWN_FORMS, path.read_text(encoding="utf-8", errors="replace")):
+        if holds_a_secret(path):
             raise UserError(f"{path} holds an access token, which a pull request would publish: remove it")
 
 

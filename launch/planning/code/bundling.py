@@ -19,6 +19,7 @@ from ...paths import COMMAND, IN_CHECKOUT, ROOT
 from ...plan import Bundle
 from ..draft import Draft
 from . import snapshot
+from .project import refuse_missing_code
 
 # The heading of each part of a bundle that comes from the playbook. train/bundler/parts.py writes them.
 PLAYBOOKS_PART = re.compile(r"^# ==== (?:harness|addon|adapter|program): (train/.+), from line \d+ ====$", re.MULTILINE)
@@ -139,6 +140,8 @@ def take_project(draft: Draft, root: Path, scripts: Iterable[Path]) -> None:
     """The snapshot of the files around these copies, less all that is in their bundles."""
     scripts = list(scripts)
     project = snapshot.survey(root, draft, scripts[0])
+    for script in scripts[1:]:
+        refuse_missing_code(project, script)
     bundled = [str(script.relative_to(root)) for script in scripts if script.is_relative_to(root)]
     copied = [name for name in project.copied if name not in bundled]
     if snapshot.is_playbook(root):

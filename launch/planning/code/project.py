@@ -11,14 +11,15 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ... import near_names
+from ...config import credentials
 from ...errors import UserError
 from ...formatting import shortlist
 from ...plan import Project
-from . import credentials
 
 # Ask git which files of a project are ignored. A .gitignore counts outside a checkout too, as in a download.
 
@@ -254,6 +255,12 @@ def refuse_missing_code(project: Project, script: Path) -> None:
             f"{script.name} imports {shortlist(needed)}, which git ignores or which holds a secret, and so stays out "
             f"of the run folder. To copy it all the same, set SNAPSHOT_INCLUDE={','.join(needed)}"
         )
+
+
+def uncommitted_in(root: Path, folders: Sequence[str]) -> list[Path]:
+    """The files there that git shows as new or changed."""
+    listing = git(root, "ls-files", "-z", "--others", "--modified", "--exclude-standard", "--", *folders).stdout
+    return [root / os.fsdecode(name) for name in listing.split(b"\0") if name]
 
 
 def sort_files(root: Path, skip: set[Path], start: Path | None, include: str) -> Project:

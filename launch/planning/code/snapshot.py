@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...config import jobs
-from ...paths import ROOT
+from ...config import credentials, jobs, trainers
+from ...errors import UserError
+from ...paths import IN_CHECKOUT, ROOT
 from ...plan import Project
 from ..draft import Draft
-from . import credentials, project
+from . import project
 
 PLAYBOOK = ("launch", "data_prep", "train", "slurm")
 RAY_ENTRY = "train/ray_entry.py"  # any run may be resumed on Ray
@@ -52,6 +53,20 @@ def walk(folder: Path) -> Iterator[Path]:
 def files_under(folder: Path, place: str) -> Iterator[tuple[str, Path]]:
     for path in walk(folder):
         yield f"{place}/{path.relative_to(folder)}", path
+
+
+def refuse_keys_in_playbook(draft: Draft) -> None:
+    """Reading all its files would slow each submission, so git says which are the user's own work."""
+    if draft.is_resume or not IN_CHECKOUT:
+        return
+    files = {path for folder in PLAYBOOK for path in walk(ROOT / folder)}
+    if project.top_of_checkout(ROOT) == ROOT:
+        files &= {ROOT / trainers.shipped_for(draft.settings), *project.uncommitted_in(ROOT, PLAYBOOK)}
+    if found := sorted(filter(credentials.holds_a_secret, files)):
+        raise UserError(
+            f"{found[0]} seems to hold a key or token, which would be copied into the run folder: "
+            "pass that in the environment, or move the file out of the playbook's folders"
+        )
 
 
 def playbook_files(draft: Draft) -> dict[str, Path]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ...config.secrets import KNOWN_FORMS, is_secret
+from .secrets import KNOWN_FORMS, is_secret
 
 NAMES = (
     r".*\.(pem|key|env|p12|pfx|jks|keytab|kdbx|ppk)|id_(rsa|dsa|ecdsa|ed25519)|_?netrc|kubeconfig|rclone\.conf|"
