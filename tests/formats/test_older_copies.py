@@ -88,7 +88,7 @@ def test_the_adapters_have_every_name_that_the_rest_asks_for(old, tmp_path):
     # Those three may lend only what depends on no trainer.
     defined = {getattr(node, "name", None) for name in lenders for node in code[name].body}
     used = {node.id for name in code.keys() - lenders for node in ast.walk(code[name]) if isinstance(node, ast.Name)}
-    assert defined & used == {"absolute", "cached_gpt2_vocabulary", "same_tokens"}
+    assert defined & used == {"absolute", "cached_gpt2_vocabulary"}
 
 
 def test_what_a_bundle_would_not_run_is_refused(release, second_release, tmp_path):

@@ -14,6 +14,7 @@ from harness.data import Data
 from harness.errors import MissingData
 from harness.flags import parse_config
 from harness.s3 import s3_client
+from harness.surveys import has_all_tokens
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,23 @@ def test_what_is_written_there_gives_the_same_batches(s3, text, data, tmp_path, 
     assert torch.equal(loader(address).rows(range(0, 2400, 5)), loader(data).rows(range(0, 2400, 5)))
     assert loader(address).data.manifest["splits"]["val"]["tokens"] == 4000
     assert loader(f"{address}/fineweb_train" + "_*.bin" * (kind == "llmc")).data.train.edges[-1] == 40000
+
+
+@pytest.mark.slow
+def test_tokens_are_known_again_there_but_not_by_their_length(s3, text, data, tmp_path):
+    flags = ["--train-tokens=40000", "--val-tokens=4000", f"--work-dir={tmp_path}/work"]
+    same = prepare(text, "s3://tokens/same", *flags)
+    (tmp_path / "other.txt").write_text(text.read_text().replace("e", "E"))
+    other = prepare(tmp_path / "other.txt", "s3://tokens/other", *flags)
+    train(data, tmp_path / "trunk", "--max-train-steps=4", "--keep-checkpoints-at=2")
+
+    fork = [f"--fork-from={tmp_path}/trunk", "--fork-step=2", "--max-train-steps=3"]
+    refused = refusal(train(other, tmp_path / "fork", *fork, ok=False))
+    assert "data differs (40,000 tokens then, 40,000 now)" in refused
+    train(same, tmp_path / "fork", *fork)
+
+    on_s3 = loader(same).data.facts["surveys"]
+    assert has_all_tokens(loader(data).data, on_s3) and not has_all_tokens(loader(other).data, on_s3)
 
 
 @pytest.fixture(scope="module")

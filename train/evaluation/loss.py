@@ -24,6 +24,7 @@ from harness.older_formats import with_present_names
 from harness.outputs import of_the_last_code
 from harness.parameters import misfit, named_state
 from harness.ranks import World
+from harness.surveys import has_tokens
 from harness.token_files import SUFFIXES
 from harness.vocabulary import recorded_surveys
 from inference.saved_model import SavedModel
@@ -103,10 +104,7 @@ def is_own_validation(saved: SavedModel, data: Data) -> bool:
     split = "val" if "val" in ours else "train"  # without validation files, the end of the training tokens is held out
     if ("val" in ours) != ("val" in theirs) or split not in theirs:
         return False
-    digests = ours[split].keys() & theirs[split].keys() & {"sha256", "sample_sha256"}
-    if not digests:  # the same length alone proves nothing
-        return False
-    return all(ours[split][key] == theirs[split][key] for key in ("tokens", *digests))
+    return has_tokens(data, split, theirs[split])
 
 
 # Text

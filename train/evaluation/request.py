@@ -26,8 +26,9 @@ from harness.kernels import DTYPES
 from harness.packed_faults import packing_fault
 from harness.padding import padded_text_fault
 from harness.samples import sample_of_text
+from harness.surveys import has_tokens
 from harness.trained_on import places_in
-from harness.vocabulary import UNKNOWN, UnknownTokenizer, recorded_surveys, same_tokens
+from harness.vocabulary import UNKNOWN, UnknownTokenizer, recorded_surveys
 from inference.conversation import ChatFormat
 from inference.saved_model import SavedModel
 from train_gpt import Config
@@ -350,10 +351,10 @@ def open_validation(args: argparse.Namespace, subject: Subject) -> tuple[Data, s
     if own["input_val_bin"]:
         with contextlib.suppress(UserError):  # the data is another, or the run's validation tokens have gone
             data = open_tokens(dataclasses.replace(cfg, input_val_bin=own["input_val_bin"]), subject)
-            if same_tokens(data.facts["surveys"]["train"], recorded["train"]):
+            if has_tokens(data, "train", recorded["train"]):
                 return data, own["input_val_bin"]
     data = open_tokens(cfg, subject)
-    if data.files["val"] or not same_tokens(data.facts["surveys"]["train"], recorded["train"]):
+    if data.files["val"] or not has_tokens(data, "train", recorded["train"]):
         return data, ""
     if "val" in recorded:
         raise UserError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -74,21 +73,3 @@ class Corpus:
         """The first document start from `at` on; `at` itself if there is none that near."""
         found = np.flatnonzero(self.read(at, at + min(within, 2**21)) == bos)
         return at + int(found[0]) if len(found) else at
-
-    def survey(self) -> dict[str, Any]:
-        """Length, digest and range of ids: of all the tokens where that is quick, else of evenly spaced samples."""
-        blocks: Iterable[np.ndarray]
-        if self.length <= SCAN_LIMIT and not self.remote:
-            key = "sha256"
-            blocks = (block for _, block in self.blocks())
-        else:
-            key = "sample_sha256"
-            places = np.linspace(0, max(self.length - 4096, 0), 4 if self.remote else 256).astype(int).tolist()
-            blocks = self.read_many((at, at + 4096) for at in places)
-        digest = hashlib.sha256()
-        low = high = 0
-        for block in filter(len, blocks):
-            low = min(low, int(block.min()))
-            high = max(high, int(block.max()))
-            digest.update(np.ascontiguousarray(block, "<u2" if high < 2**16 else "<u4").data)
-        return {"tokens": self.length, key: digest.hexdigest(), "ids": [low, high]}

@@ -18,6 +18,7 @@ from harness.errors import MissingData, ReplacedData, UserError
 from harness.files import sha256_of
 from harness.mixtures import extra_places, one_set
 from harness.splits import by_split, split_of
+from harness.surveys import survey_of
 from harness.token_files import SUFFIXES, find_files
 from harness.token_formats import PREPARE, File, Shard, damaged, datatrove_shard, open_shard, refuse_pointer
 from harness.vocabulary import (
@@ -65,18 +66,18 @@ class Data:
         self.content = self.settle_content()  # text or conversations
 
         self.train = self.open(self.files["train"])
-        surveys = {"train": self.train.survey()}
+        surveys = {"train": survey_of(self.train)}
         if self.files["val"]:
             self.val = self.open(self.files["val"])
-            surveys["val"] = self.val.survey()
+            surveys["val"] = survey_of(self.val)
+        self.facts: dict[str, Any] = {"surveys": surveys, "manifest": self.manifest}
         self.identify(cfg, surveys)
         if not self.files["val"]:
             self.hold_out_validation(cfg)
-        official = self.official()
+        self.facts["official"] = self.official()
         if cfg.held_out_rows() and not name:
             self.hold_out_rows(cfg)
         self.warnings: list[str] = []  # see admit_data
-        self.facts: dict[str, Any] = {"surveys": surveys, "manifest": self.manifest, "official": official}
 
         self.extra: list[Data] = []
         for extra_name, place in extra_places(cfg).items():
@@ -267,7 +268,7 @@ class Data:
         vocabulary = None
         for run in (cfg.run_dir, cfg.fork_from):
             if run and not vocabulary:
-                vocabulary = vocabulary_in_run(Path(run), surveys)
+                vocabulary = vocabulary_in_run(Path(run), self)
         if not vocabulary:
             highest = max(survey["ids"][1] for survey in surveys.values())
             vocabulary = settle_vocabulary(cfg, folders, highest)

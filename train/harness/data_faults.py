@@ -27,6 +27,7 @@ from harness.packed_faults import packing_fault
 from harness.saved_files import has_saved
 from harness.shared_data import results_of, shared
 from harness.splits import by_split, split_of
+from harness.surveys import has_all_tokens
 from harness.token_formats import PREPARE
 from harness.trained_on import TrainedSet, may_reach_into_training, places_in, trained_sets
 from harness.window_leaks import find_chunks
@@ -191,7 +192,7 @@ def cannot_compare(cfg: Any, source: str, trained: TrainedSet) -> str:
 def is_this_set(data: Data, trained: TrainedSet) -> bool:
     """If so, it has a check of its own."""
     theirs = trained.recorded["surveys"]
-    return "val" in theirs and all(theirs[split] == data.facts["surveys"].get(split) for split in ("train", "val"))
+    return "val" in theirs and has_all_tokens(data, theirs)
 
 
 def leak_in_sum(cfg: Any, data: Data, behind: list[TrainedSet]) -> str:

@@ -26,6 +26,7 @@ from harness.parameters import named_state
 from harness.recipes import as_a_recipe, recipe_named_in
 from harness.rules import state_layout
 from harness.saved_files import has_saved, read_header
+from harness.surveys import has_tokens
 
 DATA_PLACES = ("input_bin", "input_val_bin", "extra_data")
 # These belong to one run or to one start of it.
@@ -170,27 +171,26 @@ def refuse_other_state(parent: Parent, model: Any, checkpoint: Path | None) -> N
             raise UserError(f"{name} is not the same in {parent.name} and in this trainer: fork it with its own")
 
 
-def changes_in_set(before: dict[str, Any], now: dict[str, Any], whose: str) -> list[str]:
-    """How a set's training and validation tokens differ between two surveys of it."""
+def changes_in_set(before: dict[str, Any], data: Any, whose: str) -> list[str]:
+    """How a set's training and validation tokens differ from its earlier surveys. `data` is None if it is left out."""
     changes = []
+    now = data.facts["surveys"] if data else {}
     for split in ("train", "val"):
-        old = before.get(split, {"tokens": 0})
-        new = now.get(split, {"tokens": 0})
-        comparable = (old.keys() & new.keys()) - {"ids"}  # on S3 there is only a sample's digest
-        if any(old[key] != new[key] for key in comparable):
-            changes.append(f"the {split} data{whose} differs ({old['tokens']:,} tokens then, {new['tokens']:,} now)")
+        is_same = has_tokens(data, split, before.get(split)) if data else split not in before
+        if not is_same:
+            old, new = (surveys.get(split, {"tokens": 0})["tokens"] for surveys in (before, now))
+            changes.append(f"the {split} data{whose} differs ({old:,} tokens then, {new:,} now)")
     return changes
 
 
 def changes_in_data(saved: dict[str, Any], data: Any) -> list[str]:
     """`saved` is a run's config.json. A set that is added after its own changes the weights, and is no change here."""
     before = saved["data"]["surveys"]
-    now = data.facts["surveys"]
-    changes = changes_in_set(before, now, "")
+    changes = changes_in_set(before, data, "")
     extra_sets = saved["data"].get("extra", [])
-    extra_now = iter(now.get("extra", []))
+    extra_now = iter(getattr(data, "extra", []))  # an older release has no mixtures
     for about, surveys in zip(extra_sets, before.get("extra", []), strict=True):
-        changes += changes_in_set(surveys, next(extra_now, {}), f" of the set {about['name']}")
+        changes += changes_in_set(surveys, next(extra_now, None), f" of the set {about['name']}")
     return changes
 
 

@@ -14,8 +14,8 @@ from harness.data import Data
 from harness.errors import UserError
 from harness.files import read_json
 from harness.mixtures import WITHOUT_A_MIXTURE, parse_places, sets_trained_on
+from harness.surveys import has_tokens
 from harness.token_files import absolute
-from harness.vocabulary import same_tokens
 
 
 class TrainedSet(NamedTuple):
@@ -120,7 +120,7 @@ def candidates(run: Path, recorded: dict[str, Any], cfg: Any, also: Sequence[str
 def training_tokens(surveys: dict[str, Any], found: Iterator[Data]) -> Corpus | None:
     """The run's training tokens, from the first candidate whose digest matches the run's survey."""
     for data in found:
-        if not same_tokens(data.facts["surveys"]["train"], surveys["train"]):
+        if not has_tokens(data, "train", surveys["train"]):
             continue
         if "val" in surveys:  # the run had validation files of its own, so it cut none from its training files
             return Corpus(data.train.shards)
@@ -159,7 +159,7 @@ def may_reach_into_training(data: Data, ours: dict[str, Any] | None, recorded: d
         return False
     if not data.files["val"] or "val" not in recorded["surveys"]:
         return True
-    if same_tokens(data.facts["surveys"]["val"], recorded["surveys"]["val"]) or ours.get("own_validation"):
+    if has_tokens(data, "val", recorded["surveys"]["val"]) or ours.get("own_validation"):
         return False
     is_same_order = ours.get("schema_version") == theirs["schema_version"]
     if not is_same_order:

@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from harness.corpus import READERS, Corpus
 from harness.errors import UserError
 from harness.files import read_json
 from harness.saved_files import read_header
+from harness.surveys import has_all_tokens
 from harness.token_formats import File, Shard
 
 TOKENIZERS = {"bytes": (257, 256), "gpt2": (50257, 50256), "llama3": (128256, 128000)}  # vocabulary, BOS
@@ -78,22 +79,14 @@ class TokenFolder(NamedTuple):
         return os.path.dirname(self.first.name)
 
 
-def same_tokens(survey: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """On S3 there is only a sample's digest, so a copy on a disk is known by its length alone."""
-    shared = survey.keys() & other.keys() - {"ids"}
-    return "tokens" in shared and all(survey[key] == other[key] for key in shared)
-
-
 def recorded_surveys(run: Path) -> dict[str, Any]:
     return read_json(run / "config.json").get("data", {}).get("surveys", {})
 
 
-def vocabulary_in_run(run: Path, surveys: Mapping[str, Any]) -> Vocabulary | None:
+def vocabulary_in_run(run: Path, data: Any) -> Vocabulary | None:
     """A run's own tokens keep the meaning that they had for it, though an older release may have guessed that."""
     with contextlib.suppress(UserError):
-        recorded = recorded_surveys(run)
-        recorded.pop("extra", None)  # a mixture's other sets
-        if recorded.keys() != surveys.keys() or not all(same_tokens(recorded[key], surveys[key]) for key in surveys):
+        if not has_all_tokens(data, recorded_surveys(run)):
             return None
         for path in (
             run / "model.safetensors",

@@ -10,25 +10,18 @@ from __future__ import annotations
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
-from harness.data import Data
 from harness.data_faults import Start, faults_of, note_start
 from harness.files import read_json
+from harness.surveys import has_all_tokens
 from harness.trained_on import candidates, training_record
-from harness.vocabulary import same_tokens
 from train_gpt import Config
-
-
-def has_surveys(data: Data, recorded: dict[str, Any]) -> bool:
-    surveys = data.facts["surveys"]
-    return surveys.keys() == recorded.keys() and all(same_tokens(surveys[key], recorded[key]) for key in surveys)
 
 
 def faults_in(run: Path) -> list[str] | None:
     for recorded in training_record(run)[:1]:  # those releases had no mixtures
         for data in candidates(run, recorded, Config()):
-            if not has_surveys(data, recorded["surveys"]):
+            if not has_all_tokens(data, recorded["surveys"]):
                 continue
             lineage = read_json(run / "metrics.json").get("lineage", [])
             about = {"vocab": data.vocab, "tokenizer": data.tokenizer}
