@@ -8,6 +8,7 @@ import textwrap
 import numpy as np
 import pytest
 from support import BRIEF, metrics, prepare
+from support.evaluated import evaluate_here
 from support.preparing import EVERYTHING, jsonl, made, manifest_of, prose, put, texts_in
 from support.trained import train_here
 
@@ -179,6 +180,8 @@ def test_a_source_of_many_bare_tokens_lends_its_tokenizer_and_is_said_to_be_samp
     assert manifest_of(tmp_path / "new")["tokenizer"] == "bytes"
     box("train", "--", *QUICK, INIT_FROM="base", DATA_DIR=tmp_path / "new", RUN_NAME="tuned")
     assert "the training text of base was only sampled" in box("verify", "tuned").stdout
+    scored = evaluate_here(box.runs / "base", tmp_path / "eval", f"--input-bin={tmp_path}/new")
+    assert scored["data"]["training_text"] == "unknown"
     big.unlink()
 
 

@@ -394,6 +394,24 @@ def test_a_folder_is_scored_only_as_the_model_that_was_saved(fault, transformers
         assert evaluate_here(f"hf:{tmp_path}/model", tmp_path / "eval", "--text", tmp_path / "my.txt")["val_loss"] > 0
 
 
+def test_a_model_whose_tokenizer_adds_a_bos_gets_one_before_each_row(transformers, exported, tmp_path):
+    config = transformers.GPT2Config(
+        vocab_size=384, n_embd=16, n_layer=1, n_head=2, n_positions=8, initializer_range=1.0
+    )
+    model = transformers.GPT2LMHeadModel(config).eval()
+    model.save_pretrained(tmp_path / "model")
+    for path in exported("tiny").glob("tokenizer*.json"):
+        shutil.copy(path, tmp_path / "model")
+    (tmp_path / "my.txt").write_text("Fourteen bytes")
+    found = evaluate_here(f"hf:{tmp_path}/model", tmp_path / "eval", "--text", tmp_path / "my.txt")
+
+    bos, *text = transformers.AutoTokenizer.from_pretrained(tmp_path / "model").encode("Fourteen bytes")
+    first = model(torch.tensor([[bos, *text[:6]]])).logits[0]
+    second = model(torch.tensor([[bos, *text[6:13]]])).logits[0, 1:]
+    expected = F.cross_entropy(torch.cat([first, second]), torch.tensor(text))
+    assert found["val_loss"] == pytest.approx(expected.item(), 1e-4)
+
+
 def test_gpt2s_tokenizer_is_exported(transformers, gpt2, tmp_path):
     model = save_run(tmp_path / "a|b`c", "--recipe=nanochat", "--n-layer=1", tokenizer="gpt2", vocab=50257, bos=50256)
     export_hf.export(model, tmp_path / "hf")

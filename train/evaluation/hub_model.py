@@ -107,6 +107,18 @@ class HubFolder:
                 "save it with its code, and add --trust-remote-code; or correct `architectures` in its config.json"
             )
 
+    def row_start(self) -> int | None:
+        """Models such as Gemma and Llama have only ever seen rows that start with the BOS, as their tokenizers add it.
+
+        The kinds that we export add one too, but are scored as their runs are.
+        """
+        adds_bos = self.tokenizer.encode("a")[:1] == [self.bos]
+        is_our_kind = self.config.model_type in ("slowrun", "slowrun_edited", "nanochat")
+        return self.bos if adds_bos and not is_our_kind else None
+
+    def longest_row(self) -> int:
+        return self.context if self.row_start() is None else self.context - 1
+
     def codec(self) -> Codec:
         def encode(text: str) -> list[int]:
             return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
@@ -127,12 +139,13 @@ class HubFolder:
                 f"{type(model).__name__} has no use for {min(unused)} in {self.path}, so another model would be "
                 "scored: give its own code with --trust-remote-code, or save it again without such weights"
             )
-        return HubScorer(model.to(device).eval(), self.context)
+        return HubScorer(model.to(device).eval(), self.context, self.row_start())
 
 
 class HubScorer:
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: Any, context: int, row_start: int | None = None) -> None:
         self.model = model
+        self.row_start = row_start
         self.context = context
         self.longest_prompt = context  # nanochat cuts prompts for a model from the hub
         self.vocab: int = model.config.get_text_config().vocab_size
@@ -166,7 +179,11 @@ class HubScorer:
         """[B, T + 1] to [B, T]. A row at a time, as its logits are held whole."""
         losses = []
         for row in rows:
+            inputs = row[:-1]
+            targets = row[1:]
+            if self.row_start is not None and row[0] != self.row_start:
+                inputs = F.pad(inputs, (1, 0), value=self.row_start)
             with fast_products(self.device):
-                logits = self.model(input_ids=row[None, :-1], use_cache=False).logits[0]
-            losses.append(F.cross_entropy(logits.float(), row[1:], reduction="none"))
+                logits = self.model(input_ids=inputs[None], use_cache=False).logits[0, -len(targets) :]
+            losses.append(F.cross_entropy(logits.float(), targets, reduction="none"))
         return torch.stack(losses)

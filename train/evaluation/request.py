@@ -236,7 +236,7 @@ class Subject:
         self.hub = hub_model.HubFolder(path, args.trust_remote_code)
         self.name = f"hf:{path}" if os.path.isdir(os.path.expanduser(name)) else args.model
         self.bos = self.hub.bos
-        length = min(self.hub.context, LONGEST_ROW)
+        length = min(self.hub.longest_row(), LONGEST_ROW)
         self.cfg = Config(seq_len=length, total_batch_size=length)
 
     def open_run(self, args: argparse.Namespace) -> None:

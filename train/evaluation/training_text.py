@@ -15,7 +15,7 @@ from harness.corpora import corpus_of, joined
 from harness.corpus import Corpus
 from harness.data import Data
 from harness.leaks import find_leak
-from harness.overlap import spelling_for
+from harness.overlap import is_read_through, spelling_for
 from harness.trained_on import may_reach_into_training, trained_sets
 from inference.saved_model import SavedModel
 from train_gpt import Config
@@ -24,7 +24,7 @@ ENCODED_AT_ONCE = 2**20  # characters
 
 
 class Finding(NamedTuple):
-    # absent or found; gone if a run's training tokens are not at hand, and unknown if there is no record of them
+    # absent or found; gone if a run's training tokens are not at hand, and unknown if they could not all be searched
     verdict: str
     why: str = ""
 
@@ -69,4 +69,7 @@ def find_training_text(
         overlap = find_leak(scored, trained, spelling, manifest)
         if overlap.is_leak:
             return Finding("found", f"{run} was trained on {overlap.share:.0%} of it, in {overlap.file}")
+    sampled = [run for run, trained in searches if not is_read_through(trained)]
+    if sampled and finding.verdict == "absent":
+        return Finding("unknown", f"the training tokens of {sampled[0]} are so many that they were only sampled")
     return finding
