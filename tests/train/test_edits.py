@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import losses, refusal, train
+from support import losses, metrics, refusal, train
 from support.trainers import CPU, after, config, edited, engine_for, enliven, some_rows, write_copy
 
 import train_gpt as gpt
@@ -18,7 +18,7 @@ from harness.fused_loss import has_fused_loss, loss_in_chunks
 from harness.kernels import Kernels
 from harness.loading import import_trainer
 from harness.parameters import copy_weights, weight_flops
-from harness.source import is_never_read
+from harness.source import is_never_read, names_in
 
 IN_BLOCK = "        self.mlp = MLP(cfg, kernels)"
 IN_GPT = "            self.embedding = normal(1.0, stored_vocab, width)"
@@ -222,6 +222,34 @@ def test_warming_up_does_not_throw_a_late_switch_early(tmp_path):
     assert engine.model.blocks[0].dropout == 0.1 and engine.model.embedding.requires_grad
 
 
+def test_warming_up_leaves_a_cache_with_its_key_and_the_config_as_they_were(tmp_path):
+    lines = [
+        "if self.cached_for != phase.step:",
+        "    self.cached_for, self.cached, self.made_late = phase.step, torch.tensor(phase.step), True",
+        "    self.cfg.stoch_depth = 0.0",
+    ]
+    module = edited(tmp_path / "my.py", after(IN_THE_STACK, *lines))
+    engine = engine_for("--max-train-steps=4", "--stoch-depth=0.1", module=module)
+    model = engine.model
+    model.cached_for, model.cached = 0, torch.tensor(0)
+    engine.warm_up(module.Schedule(engine.cfg, 32, 10**6), range(4))
+    assert (model.cached_for, model.cached, engine.cfg.stoch_depth) == (0, 0, 0.1) and not hasattr(model, "made_late")
+
+
+@pytest.mark.slow
+def test_the_tokens_of_a_batch_that_grows_are_counted_as_they_were_trained_on(data, tmp_path):
+    ramp = "return range(step * 4, step * 4 + 4) if step < 2 else range(step * 8, step * 8 + 8)"
+    old = "return range(step * self.cfg.batch_rows, (step + 1) * self.cfg.batch_rows)"
+    program = write_copy(tmp_path / "my.py", (old, ramp))
+    train(data, tmp_path / "run", "--max-train-steps=3", "--no-self-check", program=program)
+    assert metrics(tmp_path / "run")["tokens_seen"] == (4 + 4 + 8) * 32
+
+
+def test_data_in_a_constructor_leaves_the_weight_copies_on():
+    assert "Tensor.data" not in names_in(b"def __init__(self): self.w.data.zero_()")
+    assert "Tensor.data" in names_in(b"def __init__(self): self.hook(lambda m: m.w.data.zero_())")
+
+
 def test_learned_weights_of_the_targets_get_their_gradient():
     model = engine_for().model
     rows = some_rows()
@@ -230,6 +258,7 @@ def test_learned_weights_of_the_targets_get_their_gradient():
     loss_in_chunks(model, h, rows[:, 1:, None], weights, None)[0].backward()
     expected = F.cross_entropy(model.head_logits(h).mT, rows[:, 1:], reduction="none")
     assert torch.allclose(weights.grad[..., 0], expected, atol=1e-4)
+    assert not has_fused_loss(model), "so the run records neither that nor the fp8 head"
 
 
 def test_a_pattern_may_take_the_place_of_plain_names(tmp_path):

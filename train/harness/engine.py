@@ -62,15 +62,22 @@ def parameters_behind(objective: Tensor) -> set[int]:
 
 
 @contextlib.contextmanager
-def switches_restored(model: Model) -> Iterator[None]:
-    """An edit's pass at a late step may turn dropout off, or freeze a weight, for all the steps after it."""
-    fitted = ("recompute", "spares_on_host")  # what running out of memory has changed stays so
-    attributes = [(module, *named) for module in model.modules() for named in vars(module).items()]
+def switches_restored(engine: BaseEngine) -> Iterator[None]:
+    """An edit's pass at a late step may turn dropout off, replace a mask or freeze a weight, for all steps after it."""
+    model = engine.model
+    # Each table of attributes, with those that stay: what running out of memory has changed, and the harness's own.
+    tables = [(vars(engine), engine.own_attributes), (vars(engine.cfg), set())]
+    for module in model.modules():
+        tables += [(vars(module), {"recompute", "spares_on_host"}), (module._buffers, set())]
+    copies = [dict(table) for table, _ in tables]
     trainable = {p: p.requires_grad for p in model.parameters()}
     yield
-    for module, name, value in attributes:
-        if isinstance(value, bool | int | float | str) and name not in fitted:
-            vars(module)[name] = value
+    for (table, staying), before in zip(tables, copies, strict=True):
+        for name in (table.keys() | before.keys()) - staying:
+            if name in before:
+                table[name] = before[name]
+            else:
+                del table[name]
     for p, was_trainable in trainable.items():
         p.requires_grad_(was_trainable)
 
@@ -166,6 +173,8 @@ class BaseEngine:
         # For conversations: [B, T + 1] to [B, T], true for each target that is trained on.
         self.trained_targets: Callable[[Tensor], Tensor] | None = None
         self.before_gradients: Callable[[Tensor], None] | None = None  # a check, which is given the rows
+        self.marked_at_zero = True
+        self.own_attributes = set(vars(self))  # as against an edit's
 
     def backward(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
         """Add the gradient of this rank's rows. Returns its share of the mean objective and next-token loss."""
@@ -402,7 +411,7 @@ class BaseEngine:
             if not self.count_groups(total, phase):  # one micro-batch will do
                 count = self.micro_size(total, phase)
             rows = torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64)
-            with switches_restored(self.model):
+            with switches_restored(self):
                 self.gradients(rows, total, phase, step)
         self.optimizer.zero_gradients()
         self.optimizer.check_compiled_rules(self.model.trial_phase(whole_step=True))

@@ -135,7 +135,7 @@ def head_for_validation(model: Any, corrected: bool) -> CappedHead | None:
 
 
 def has_fused_loss(model: Any) -> bool:
-    return head_for_training(model) is not None
+    return head_for_training(model) is not None and not model.learns_target_weights
 
 
 def capped_odds(z: Tensor, cap: float, vocab: int) -> tuple[Tensor, Tensor]:
@@ -342,7 +342,9 @@ def loss_in_chunks(
     flat_h, flat_targets, flat_weights, *flat_per_token = flat
     further = [x for x in flat_per_token if x is not None]
     head = head_for_training(model, corrected=bool(further))
-    if head and not shared and not weights.requires_grad:  # the fused loss gives the weights no gradient
+    if weights.requires_grad:
+        model.learns_target_weights = True
+    if head and not shared and not model.learns_target_weights:
         with without_autocast(h.device):
             if not (model.kernels.fp8 and model.weigh_targets):
                 return CappedLoss.apply(flat_h, head.weight, flat_targets, flat_weights, model, head, *further)

@@ -37,6 +37,7 @@ class Model(nn.Module):
         self.phase: Any = None  # the one that loaded weights were saved in
         self.weigh_targets: Callable[[Tensor], Tensor] | None = None  # set by chat fine-tuning; see target_weights
 
+        self.learns_target_weights = False  # the fused loss would give them no gradient
         self.recompute = False  # activation checkpointing
         self.spares_on_host = False  # see BaseEngine.weights_moved
         self.chunk_rows = loss_chunk_rows(vocab, device.type != "cpu", kernels.compile)

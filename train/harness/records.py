@@ -52,6 +52,7 @@ class Progress:
     """What a checkpoint holds beside tensors. Data position, schedules and random state follow from `step`."""
 
     step: int = 0
+    tokens_seen: int = 0
     train_seconds: float = 0.0  # the leaderboard's clock: without compilation, evaluation and saving
     first_steps_seconds: float = 0.0  # the part of that in the FIRST_STEPS
     device_seconds: float = 0.0  # all the time held, times the number of devices

@@ -105,18 +105,32 @@ def variable_read_by(node: ast.AST) -> str:
     return name.value if ast.unparse(source).endswith(("environ", "environ.get", "getenv")) else ""
 
 
+def nodes_in_constructors(tree: ast.AST) -> set[ast.AST]:
+    """Less any constructor that defines a function, such as a hook, as that runs later."""
+    found: set[ast.AST] = set()
+    for function in ast.walk(tree):
+        if isinstance(function, ast.FunctionDef) and function.name == "__init__":
+            _, *within = ast.walk(function)
+            if not any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in within):
+                found.update(within)
+    return found
+
+
 @functools.cache
 def names_in(code: bytes) -> frozenset[str]:
     """Each file is parsed once, whichever of its classes is asked about."""
     names = set()
-    for node in ast.walk(ast.parse(code)):
+    tree = ast.parse(code)
+    before_training = nodes_in_constructors(tree)
+    for node in ast.walk(tree):
         if variable := variable_read_by(node):
             names.add(f"${variable}")
         elif isinstance(node, ast.Attribute):
             names.add(f".{node.attr}")
             if node.attr == "grad" and ast.unparse(node).endswith("autograd.grad"):
                 names.add("autograd.grad")
-            if node.attr == "data" and ast.unparse(node.value) != "self":  # a trainer's own is its tokens
+            is_a_tensors = node.attr == "data" and ast.unparse(node.value) != "self"  # a trainer's is its tokens
+            if is_a_tensors and node not in before_training:
                 names.add("Tensor.data")
         elif isinstance(node, ast.Name):
             names.add(node.id)

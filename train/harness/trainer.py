@@ -238,8 +238,10 @@ class BaseTrainer(Resumable):
         introduce(self)
 
     def kernels_in_use(self) -> Kernels:
+        """An edit may turn some off, even in the middle of a run."""
         kernels = self.model.kernels
-        return replace(kernels, fp8=kernels.fp8 and has_fused_loss(self.model))
+        has_copies = bool(self.engine.weight_copies.places)
+        return replace(kernels, fp8=kernels.fp8 and has_fused_loss(self.model), weight_copies=has_copies)
 
     def note_circumstances(self) -> None:
         """A run may be resumed on other hardware or with other code. Its record lists all that it has had."""
@@ -249,7 +251,6 @@ class BaseTrainer(Resumable):
         add_once(progress.hardware, [device_name(self.world.device), self.world.size])
         add_once(progress.trainers, self.digest)
         progress.is_edited = not is_unedited(self.source)
-        add_once(progress.paths, self.kernels_in_use().choices() | {"fused_loss": has_fused_loss(self.model)})
         add_once(progress.mg_groups, self.cfg.count_groups(self.cfg.batch_rows, self.world.size))
 
     def my_batch(self, step: int) -> Tensor:
@@ -300,6 +301,8 @@ class BaseTrainer(Resumable):
         seconds += PASSES.take_outside(seconds)
         now = time.monotonic()
         add_once(progress.micro_batches, micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0])
+        add_once(progress.paths, self.kernels_in_use().choices() | {"fused_loss": has_fused_loss(self.model)})
+        progress.tokens_seen += tokens
         progress.train_seconds += seconds
         if progress.step <= FIRST_STEPS:
             progress.first_steps_seconds += seconds
@@ -467,10 +470,12 @@ class BaseTrainer(Resumable):
         restore_state(self.optimizer, self.replicated(), tensors)
         self.best.restore(about.get("best"), tensors, self.model)
 
-        self.progress = Progress(**{"flops": None, "probability_range": UNKNOWN_RANGE} | about["progress"])
+        position = self.schedule.rows(about["progress"]["step"]).start
+        if_older = {"flops": None, "probability_range": UNKNOWN_RANGE, "tokens_seen": position * self.cfg.seq_len}
+        self.progress = Progress(**if_older | about["progress"])
         self.starts_average_anew = about.get("starts_average_anew", False)
         self.replaces_edited_code = self.progress.is_edited and self.has_other_code_than(about)
-        self.loader.restore(about.get("loader", {}), self.schedule.rows(self.progress.step).start)
+        self.loader.restore(about.get("loader", {}), position)
         _, loss_scale, clean_steps = about["counters"]
         if self.model.kernels.precision == about["precision"]:
             self.engine.loss_scale = loss_scale
@@ -548,7 +553,6 @@ class BaseTrainer(Resumable):
             "parameter_count": count_parameters(self.model),
             "steps_completed": progress.step,
             "steps_planned": self.schedule.steps,
-            "tokens_seen": self.schedule.rows(progress.step).start * self.cfg.seq_len,
             "val_loss": losses[-1] if losses else None,
             "best_val_loss": min((loss for _, loss in self.own_validations()), default=None),
             "trials": self.trials,
