@@ -227,6 +227,7 @@ def test_warming_up_leaves_a_cache_with_its_key_and_the_config_as_they_were(tmp_
         "if self.cached_for != phase.step:",
         "    self.cached_for, self.cached, self.made_late = phase.step, torch.tensor(phase.step), True",
         "    self.cfg.stoch_depth = 0.0",
+        "    self.blocks[0].register_forward_hook(lambda *_: None)",
     ]
     module = edited(tmp_path / "my.py", after(IN_THE_STACK, *lines))
     engine = engine_for("--max-train-steps=4", "--stoch-depth=0.1", module=module)
@@ -234,6 +235,7 @@ def test_warming_up_leaves_a_cache_with_its_key_and_the_config_as_they_were(tmp_
     model.cached_for, model.cached = 0, torch.tensor(0)
     engine.warm_up(module.Schedule(engine.cfg, 32, 10**6), range(4))
     assert (model.cached_for, model.cached, engine.cfg.stoch_depth) == (0, 0, 0.1) and not hasattr(model, "made_late")
+    assert not model.blocks[0]._forward_hooks, "or it would be there twice once the pass has added it again"
 
 
 @pytest.mark.slow

@@ -132,13 +132,14 @@ def refuse_idle_flags(cfg: Any, given: list[str]) -> None:
         ("min_iterations|iteration_.*", recurs, "reuse", "--reuse recurrence"),
         ("dupe_.*", has("reuse") == "replay", "reuse", "--reuse replay, or the --iteration flags"),
         ("update_ema_every|ema_decay_per_epoch", has("ema") or not has("update_ema_every"), "ema", "--ema"),
-        ("logit_avg_(mode|dir)", averages, "logit_avg", "--logit-avg N"),
+        ("logit_avg_(mode|dir)", averages, "logit_avg|average", "--logit-avg N"),
         ("mtp_anneal_frac", has("mtp_offsets"), "mtp_predict", "--mtp-predict N, or --mtp-weight"),
         ("mg_(?!every).*", has("mg_every"), "mg_every", "--mg-every 1"),
     ]
-    for pattern, acts, switch, instead in needs:
+    for pattern, acts, switches, instead in needs:
+        is_off_on_purpose = any(switch in given for switch in switches.split("|"))
         for name in given:
-            if re.fullmatch(pattern, name) and not acts and switch not in given:
+            if re.fullmatch(pattern, name) and not acts and not is_off_on_purpose:
                 raise UserError(f"{flag(name)} would do nothing with this recipe: use {instead}")
 
 

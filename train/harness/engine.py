@@ -30,6 +30,7 @@ from harness.timing import PASSES
 from harness.weight_copies import WeightCopies
 
 LARGEST_LOSS_SCALE = 2.0**24
+TORCHS_TABLES = ("_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MOST_WARM_UPS = 16  # an edit's Phase may have a whole number that changes with every step
 
 
@@ -68,7 +69,8 @@ def switches_restored(engine: BaseEngine) -> Iterator[None]:
     # Each table of attributes, with those that stay: what running out of memory has changed, and the harness's own.
     tables = [(vars(engine), engine.own_attributes), (vars(engine.cfg), set())]
     for module in model.modules():
-        tables += [(vars(module), {"recompute", "spares_on_host"}), (module._buffers, set())]
+        tables.append((vars(module), {"recompute", "spares_on_host"}))
+        tables += [(getattr(module, name), set()) for name in TORCHS_TABLES]
     copies = [dict(table) for table, _ in tables]
     trainable = {p: p.requires_grad for p in model.parameters()}
     yield

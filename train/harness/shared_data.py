@@ -10,17 +10,15 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from harness.data import Data
-
 Result = TypeVar("Result")
 
 
-def results_of(data: Data) -> dict[Hashable, Any]:
+def results_of(data: Any) -> dict[Hashable, Any]:
     """They are attached from outside, as the Data of an older release has no place for them."""
     return vars(data).setdefault("shared_results", {})
 
 
-def copy_for_a_run(data: Data) -> Data:
+def copy_for_a_run(data: Any) -> Any:
     """It has the same files and results. What is noted on it, such as its faults, stays its own."""
     own = copy.copy(data)
     own.facts = dict(data.facts)
@@ -32,7 +30,7 @@ def shared(search: Callable[..., Result]) -> Callable[..., Result]:
     """Make a search of a Data run once for each choice of its other arguments. It must depend on nothing else."""
 
     @functools.wraps(search)
-    def once(data: Data, *arguments: Hashable) -> Result:
+    def once(data: Any, *arguments: Hashable) -> Result:
         results = results_of(data)
         key = (search, *arguments)
         if key not in results:

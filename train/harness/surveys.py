@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
+from harness.shared_data import shared
 
 SAMPLE_TOKENS = 4096
 SAMPLES_ON_DISK = 256
@@ -41,6 +42,12 @@ def survey_of(corpus: Corpus) -> dict[str, Any]:
     return survey_with(corpus, SAMPLES_ON_DISK if corpus.length > SCAN_LIMIT else 0)
 
 
+@shared
+def survey_again(data: Any, split: str, samples: int) -> dict[str, Any]:
+    """Of its whole files, whatever the run holds out of them."""
+    return survey_with(Corpus(getattr(data, split).shards), samples)
+
+
 def has_tokens(data: Any, split: str, recorded: Mapping[str, Any] | None) -> bool:
     """Whether a split of the data is what an earlier survey saw. If neither has that split, it is."""
     ours = data.facts["surveys"].get(split)
@@ -52,10 +59,9 @@ def has_tokens(data: Any, split: str, recorded: Mapping[str, Any] | None) -> boo
         return ours["sha256"] == recorded["sha256"]
 
     # They may have moved between a disk and S3. Their length proves nothing, as preparations are cut to round numbers.
-    corpus = Corpus(getattr(data, split).shards)  # with whatever the run holds out of it
     if "sha256" in recorded:
-        return survey_with(corpus, 0)["sha256"] == recorded["sha256"]
-    surveys = (survey_with(corpus, samples) for samples in (SAMPLES_ON_S3, SAMPLES_ON_DISK))
+        return survey_again(data, split, 0)["sha256"] == recorded["sha256"]
+    surveys = (survey_again(data, split, samples) for samples in (SAMPLES_ON_S3, SAMPLES_ON_DISK))
     return any(survey["sample_sha256"] == recorded["sample_sha256"] for survey in surveys)
 
 
