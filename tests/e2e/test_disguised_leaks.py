@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import textwrap
 
@@ -180,9 +181,12 @@ def test_a_source_of_many_bare_tokens_lends_its_tokenizer_and_is_said_to_be_samp
     assert manifest_of(tmp_path / "new")["tokenizer"] == "bytes"
     box("train", "--", *QUICK, INIT_FROM="base", DATA_DIR=tmp_path / "new", RUN_NAME="tuned")
     assert "the training text of base was only sampled" in box("verify", "tuned").stdout
-    scored = evaluate_here(box.runs / "base", tmp_path / "eval", f"--input-bin={tmp_path}/new")
+    new = f"--input-bin={tmp_path}/new"
+    assert evaluate_here(box.runs / "tuned", tmp_path / "own", new)["data"]["training_text"] == "unknown"
+    job = box("eval", MODEL="base", DATA_DIR=tmp_path / "new", DRY_RUN=1).stdout
+    big.unlink()  # as on another host
+    scored = evaluate_here(box.runs / "base", tmp_path / "eval", new, re.search(r"--unseen=[\w:]+", job)[0])
     assert scored["data"]["training_text"] == "unknown"
-    big.unlink()
 
 
 # Text that many documents share

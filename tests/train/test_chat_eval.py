@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, Box, metrics, refusal, run
+from support import BRIEF, ROOT, Box, metrics, refusal, run
 from support.chat_models import BYTES, CODE, CONVERSATIONS, chat_model
 from support.evaluated import evaluate_here
 from support.preparing import as_table
@@ -217,3 +217,22 @@ def test_the_launcher_fetches_the_questions_scores_them_and_chats(tmp_path, mode
     assert labels[2] == f"chat mine.jsonl ({digest}) accuracy"
     assert "put --prompt before it" in refusal(box("chat", "What is 37 times 21?", ok=False))
     assert box("chat", model.folder, "--prompt", "37*21?").stdout == "<<37*21=777>>#### 777\n"
+
+
+@pytest.mark.slow
+def test_the_questions_that_a_model_was_fine_tuned_on_are_refused(box, data, tmp_path):
+    def sums(numbers):
+        return [{"question": f"What is {n} and {7 * n}?", "answer": f"#### {8 * n}"} for n in numbers]
+
+    seen = write_lines(tmp_path / "seen.jsonl", sums(range(200)))
+    unseen = write_lines(tmp_path / "unseen.jsonl", sums(range(200, 204)))
+    (tmp_path / "mix.toml").write_text('[[dataset]]\nsource = "seen.jsonl"\nlayout = "gsm8k"')
+    brief = ["--max-train-steps=1", "--mg-every=0"]
+    box("train_tiny", "--", *BRIEF, *brief, "--seq-len=64", DATA_DIR=data, RUN_NAME="base")
+    box.env["DATA_DIR"] = tmp_path / "talks"
+    box("prepare_data", DATA_SOURCE=tmp_path / "mix.toml", TOKENIZER="base")
+    box("train", "--", *brief, INIT_FROM="base", RUN_NAME="tuned")
+
+    said = box.refuses("eval", "--", f"--questions={seen}", MODEL="tuned")
+    assert re.search(r"was trained on 9\d% of the questions in seen.jsonl", said)
+    box("eval", "--", f"--questions={unseen}", MODEL="tuned", DRY_RUN=1)

@@ -245,6 +245,10 @@ def test_core_takes_every_item_of_all_22_tasks_and_a_stop_keeps_what_is_done(sav
     evaluate = functools.partial(evaluate_here, saved("nanochat").folder)
     assert "core" not in evaluate(tmp_path / "a", "--bundle", bundle, "--tasks=core", "--limit=2")
     assert "core" not in evaluate(tmp_path / "b", "--bundle", write_bundle(tmp_path / "few"), "--tasks=core")
+    trimmed = shutil.copytree(bundle, tmp_path / "trimmed")
+    rows = "".join(f"{label},25,{100 if label == 'copa' else 3}\n" for label in core_tasks.CORE)
+    (trimmed / "eval_meta_data.csv").write_text(f"Eval Task,Random baseline,#datapoints\n{rows}")
+    assert "core" not in evaluate(tmp_path / "cut", "--bundle", trimmed, "--tasks=core")
 
     scored = []
     score_task = Evaluation.score_task

@@ -149,6 +149,11 @@ class Task:
     shots: int
     delimiter: str
     baseline: float  # the accuracy of guessing
+    listed_items: int = 0  # as the bundle's table has it
+
+    def is_cut_short(self, count: int) -> bool:
+        """The table is only a rough guide: it gives arc_challenge twice as many items as that has."""
+        return 3 * count < self.listed_items
 
     def items(self, limit: int = 0) -> list[Item]:
         items = []
@@ -218,14 +223,15 @@ class Task:
         return (accuracy - self.baseline) / (1 - self.baseline)
 
 
-def read_baselines(path: Path) -> dict[str, str]:
+def read_table(path: Path) -> dict[str, dict[str, str]]:
+    """Each task's row, by the lower-case headings."""
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
             heading, *rows = ([cell.strip() for cell in row] for row in csv.reader(file, skipinitialspace=True))
         names = [name.lower() for name in heading]
         label = names.index("eval task")
         baseline = names.index("random baseline")
-        return {row[label]: row[baseline] for row in rows if len(row) > max(label, baseline)}
+        return {row[label]: dict(zip(names, row, strict=False)) for row in rows if len(row) > max(label, baseline)}
     except (OSError, ValueError, csv.Error):
         raise UserError(
             f"{path} is missing, or is no comma-separated UTF-8 with `Eval Task` and `Random baseline`: restore it"
@@ -234,18 +240,21 @@ def read_baselines(path: Path) -> dict[str, str]:
 
 def read_index(bundle: Path) -> dict[str, Task]:
     """A task without a usable baseline gets NaN, and is refused only if it is asked for."""
-    baselines = read_baselines(bundle / "eval_meta_data.csv")
+    table = read_table(bundle / "eval_meta_data.csv")
     tasks = {}
     try:
         for entry in yaml.safe_load((bundle / "core.yaml").read_bytes())["icl_tasks"]:
             label = str(entry["label"])
+            row = table.get(label, {})
+            listed = row.get("#datapoints", "")
             tasks[label] = Task(
                 label=label,
                 kind=entry["icl_task_type"],
                 path=bundle / "eval_data" / entry["dataset_uri"],
                 shots=int(entry["num_fewshot"][0]),
                 delimiter=str(entry.get("continuation_delimiter", " ")),
-                baseline=percent(baselines.get(label)),
+                baseline=percent(row.get("random baseline")),
+                listed_items=int(listed) if listed.isdecimal() else 0,
             )
     except (yaml.YAMLError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise UserError(

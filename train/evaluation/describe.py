@@ -37,6 +37,7 @@ from evaluation.request import (
     has_tasks,
     loss_data_from_text,
     parse,
+    refuse_trained_questions,
 )
 from harness.errors import MissingData, UserError
 from harness.token_files import find_files
@@ -108,8 +109,11 @@ def describe_loss(args: argparse.Namespace, subject: Subject) -> Json:
         assert loss_data.rows
         tokens = len(loss_data.rows) * subject.cfg.seq_len
     answer: Json = {"loss_tokens": tokens, "is_own_data": loss_data.about["own"]}
-    if check_unseen(args, subject, loss_data) == "absent":
+    verdict = check_unseen(args, subject, loss_data)
+    if verdict == "absent":
         answer["unseen"] = loss_data.about["sha256"]
+    elif verdict == "unknown" and subject.saved:  # as when they were only sampled
+        answer["unseen"] = f"{loss_data.about['sha256']}:unknown"
     if data := loss_data.data:
         answer["input_val_bin"] = loss_data.input_val_bin
         answer["data_files"] = {split: [file.name for file in files] for split, files in data.files.items()}
@@ -157,6 +161,8 @@ def describe_chat_tasks(args: argparse.Namespace, subject: Subject | None, reque
     if request["has_chat_data"]:
         benchmarks = choose_benchmarks(args, Path(request["cache"]), request["fetch"])
     own = choose_own_questions(args) if request["has_questions"] else []
+    if subject:
+        refuse_trained_questions(args, subject, own)
 
     # What cannot be read from here is taken to have its published size.
     labels = chat_labels(args)

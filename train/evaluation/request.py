@@ -13,7 +13,7 @@ from typing import Any
 
 from evaluation import chat_files, chat_tasks, core_tasks, hub_model
 from evaluation.loss import Mixture, choose_mixture, codec_of, is_own_validation, read_text, validation_text
-from evaluation.training_text import find_training_text
+from evaluation.training_text import find_training_text, share_asked_in_training
 from harness.batches import ValidationRows
 from harness.codec import Codec
 from harness.config import PACKINGS
@@ -23,6 +23,7 @@ from harness.files import read_json
 from harness.filler import filler_fault
 from harness.flags import Parser
 from harness.kernels import DTYPES
+from harness.letters import MOST_SHARED
 from harness.packed_faults import packing_fault
 from harness.padding import padded_text_fault
 from harness.samples import sample_of_text
@@ -154,7 +155,7 @@ def make_parser() -> Parser:
     # Set by the launcher
     for name in ("--model-name", "--text-name", "--questions-name"):  # what to record, where the job is given a copy
         add(name, default="", help=argparse.SUPPRESS)
-    add("--unseen", default="", help=argparse.SUPPRESS)  # the digest of what was checked at submission
+    add("--unseen", default="", help=argparse.SUPPRESS)  # what was checked at submission: DIGEST[:VERDICT]
     return parser
 
 
@@ -413,8 +414,11 @@ def check_unseen(args: argparse.Namespace, subject: Subject, loss_data: LossData
     if was_admitted and "assumed_unseen" in recorded:
         subject.notes.append(f"this text was not checked against that of {', '.join(recorded['assumed_unseen'])}")
         return "unknown"
-    if was_admitted or args.unseen == loss_data.about["sha256"]:
-        return "absent"
+    if was_admitted:
+        return "unknown" if "sampled_sources" in recorded else "absent"
+    digest, _, verdict = args.unseen.partition(":")
+    if digest == loss_data.about["sha256"]:
+        return verdict or "absent"
     places = [*places_in(args.training_data), args.input_bin]
     verdict, why = find_training_text(subject.saved, loss_data.data, loss_data.documents, places)
     if verdict == "found" and not args.allow_training_text:
@@ -460,6 +464,20 @@ def choose_benchmarks(args: argparse.Namespace, cache: Path, fetch: bool = True)
     labels = chat_labels(args)
     paths = {label: chat_files.find_file(label, args.chat_data, cache, fetch) for label in labels}
     return [chat_tasks.benchmark_task(label, path, args.limit) for label, path in paths.items() if path]
+
+
+def refuse_trained_questions(args: argparse.Namespace, subject: Subject, tasks: list[chat_tasks.ChatTask]) -> None:
+    """prepare_data takes a file of questions as conversations, so the same file is easily given to both."""
+    if not subject.saved or args.allow_training_text:
+        return
+    for task in tasks:
+        messages = [question.message for question in task.questions]
+        share = share_asked_in_training(subject.saved, messages, [*places_in(args.training_data), args.input_bin])
+        if share >= MOST_SHARED:
+            raise UserError(
+                f"{subject.name} was trained on {share:.0%} of the questions in {task.label}, so its score would be "
+                "too high: ask other questions, or add --allow-training-text"
+            )
 
 
 def choose_own_questions(args: argparse.Namespace) -> list[chat_tasks.ChatTask]:

@@ -46,6 +46,7 @@ from evaluation.request import (
     choose_own_questions,
     choose_tasks,
     parse,
+    refuse_trained_questions,
 )
 from harness.checkpoints import lock
 from harness.cpu_products import fast_products
@@ -103,7 +104,9 @@ class Evaluation:
             assert bundle
             self.tasks = choose_tasks(args, bundle)
 
-        self.chat_tasks = [*choose_benchmarks(args, cache_folder()), *choose_own_questions(args)]
+        own_questions = choose_own_questions(args)
+        refuse_trained_questions(args, self.subject, own_questions)
+        self.chat_tasks = [*choose_benchmarks(args, cache_folder()), *own_questions]
 
         self.result: dict[str, Any] = {"val_loss": None, "bits_per_byte": None, "tasks": {}, "chat_tasks": {}}
         self.answers: list[Answer] = []  # to the first questions of the chat task at hand
@@ -406,7 +409,8 @@ class Evaluation:
         """CORE and ChatCORE, each only if all of it was scored."""
         means = {}
         tasks = self.result["tasks"]
-        if tasks.keys() >= core_tasks.CORE and not self.args.limit:
+        is_cut_short = any(task.is_cut_short(len(items)) for task, items in self.tasks.items())
+        if tasks.keys() >= core_tasks.CORE and not self.args.limit and not is_cut_short:
             means["core"] = statistics.fmean(tasks[label]["centered"] for label in sorted(core_tasks.CORE))
             cropped = sum(tasks[label]["cropped"] for label in core_tasks.CORE)
             self.world.say(f"CORE {means['core']:.4f}{cropped_in_words(cropped)}")

@@ -6,7 +6,7 @@ was fine-tuned from. So it is found whatever tokenizer it came in.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from harness.corpus import Corpus
 from harness.data import Data
 from harness.leaks import find_leak
 from harness.overlap import is_read_through, spelling_for
-from harness.trained_on import may_reach_into_training, trained_sets
+from harness.trained_on import TrainedSet, may_reach_into_training, trained_sets
 from inference.saved_model import SavedModel
 from train_gpt import Config
 
@@ -38,19 +38,45 @@ def as_corpus(documents: Sequence[str], encode: Callable[[str], list[int]], bos:
     return corpus_of([encoded(text, encode) for text in documents if text], bos)
 
 
+def sets_behind(saved: SavedModel, places: Sequence[str]) -> Iterator[tuple[str, TrainedSet]]:
+    """All that the model was trained on, each with the name of the run that was."""
+    for source in [{"run": saved.folder.name, "folder": saved.folder}, *saved.about.get("lineage", [])]:
+        for trained in trained_sets(source, Config(), saved.about, places):
+            yield str(source["run"]), trained
+
+
+def user_turns(corpus: Corpus, special_tokens: Mapping[str, int]) -> Iterator[tuple[int, ...]]:
+    """Less the few that lie across two blocks."""
+    for _, block in corpus.blocks():
+        starts = np.flatnonzero(block == special_tokens["<|user_start|>"])
+        stops = np.flatnonzero(block == special_tokens["<|user_end|>"])
+        for start, index in zip(starts, np.searchsorted(stops, starts), strict=True):
+            if index < len(stops):
+                yield tuple(block[start + 1 : stops[index]].tolist())
+
+
+def share_asked_in_training(saved: SavedModel, messages: Sequence[str], places: Sequence[str]) -> float:
+    """The share of the messages that a training conversation has word for word, as far as those are at hand."""
+    encode = saved.codec().encode
+    asked = [tuple(encode(message)) for message in messages]
+    unseen = set(asked)
+    for _, trained in sets_behind(saved, places):
+        if trained.tokens and is_read_through(trained.tokens):
+            unseen.difference_update(user_turns(trained.tokens, saved.about["special_tokens"]))
+    return sum(message not in unseen for message in asked) / len(asked)
+
+
 def find_training_text(
     saved: SavedModel, data: Data | None, documents: Sequence[str], places: Sequence[str]
 ) -> Finding:
     """Among the documents, or without any in the data's validation tokens. The training tokens may be at `places`."""
-    sources = [{"run": saved.folder.name, "folder": saved.folder}, *saved.about.get("lineage", [])]
     bos = saved.about["bos"]
     manifest = data.manifest_of("val" if data.files["val"] else "train") if data else None
     finding = Finding("absent")
     searches: list[tuple[str, Corpus]] = []  # whose training tokens, and those
-    sets = ((source["run"], each) for source in sources for each in trained_sets(source, Config(), saved.about, places))
-    for run, (recorded, trained) in sets:
+    for run, (recorded, trained) in sets_behind(saved, places):
         if trained:
-            searches.append((str(run), trained))
+            searches.append((run, trained))
         elif data and may_reach_into_training(data, manifest, recorded):
             why = f"{run} was trained on another cut of the same source, which is no longer there to compare"
             return Finding("found", why)
