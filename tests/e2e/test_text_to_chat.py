@@ -109,6 +109,6 @@ def test_speedrun_outlives_a_preemption_on_two_nodes_and_ends_in_a_chat(cluster_
 
     report = (box.runs / "speedrun.report/report.md").read_text()
     our_core = json.loads((box.runs / "speedrun.base_scores/eval.json").read_text())["core"]
-    assert re.search(rf"\| CORE +\| {our_core:.4f} +\| 0.2626 ", report)
+    assert re.search(rf"\| CORE +\| {our_core:.4f}[^|]*\| 0.2626 ", report)
     assert re.search(r"\| mmlu +\| [\d.]+ \(\d of 3\).*not the whole task", report) and "October 2025" in report
     assert box("chat", "--prompt", QUESTION, "--temperature=0").stdout.startswith("<<")  # it calls the calculator

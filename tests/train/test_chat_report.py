@@ -6,6 +6,8 @@ import pytest
 
 from programs.chat_report import CLIMBMIX, Unfinished, page
 
+FINAL = {"weights": "model.safetensors"}
+
 
 def write_run(folder, status="completed", **files):
     folder.mkdir()
@@ -23,9 +25,9 @@ def runs(tmp_path):
     tasks = {"<b>|.jsonl": whole, "mmlu": whole | {"whole": False}, "gsm8k": whole | {"cropped": 1}}
     return [
         write_run(tmp_path / "base"),
-        write_run(tmp_path / "a", eval={"model": "runs/base", "tasks": {"copa": {}}}),
+        write_run(tmp_path / "a", eval={"model": "runs/base", **FINAL, "tasks": {"copa": {}}}),
         write_run(tmp_path / "chat"),
-        write_run(tmp_path / "b", eval={"model": "runs/chat", "tasks": {}, "chat_tasks": tasks}),
+        write_run(tmp_path / "b", eval={"model": "runs/chat", **FINAL, "tasks": {}, "chat_tasks": tasks}),
     ]
 
 
@@ -47,9 +49,16 @@ def test_nanochats_figures_stand_only_beside_what_was_measured_alike(runs):
     assert "| mmlu | 0.5000 (1 of 2), not the whole task | |" in rows
     assert "| gsm8k | 0.5000 (1 of 2), 1 cropped to fit the context | 0.0455 |" in rows
 
-    for source, seq_len, is_alike in [(CLIMBMIX, 2048, True), (CLIMBMIX, 512, False), ("sums-text", 2048, False)]:
+    for source, seq_len, tokens, is_alike in [
+        (CLIMBMIX, 2048, 10**8, True),
+        (CLIMBMIX, 2048, 10**5, False),
+        (CLIMBMIX, 512, 10**8, False),
+        ("sums-text", 2048, 10**8, False),
+    ]:
         manifest = {"source": {"name": source}, "tokenizer": "bytes", "vocab_size": 257}
-        recorded = {"config": {"packing": "best_fit", "seq_len": seq_len}, "data": {"manifest": manifest}}
+        manifest["splits"] = {"val": {"tokens": tokens}}
+        config = {"packing": "best_fit", "seq_len": seq_len, "eval_tokens": 10**8}
+        recorded = {"config": config, "data": {"manifest": manifest}}
         (runs[0] / "config.json").write_text(json.dumps(recorded))
         assert ("| Validation bits per byte | not measured | 0.7180 |" in lines_of(*runs)) == is_alike
 
@@ -65,7 +74,19 @@ def test_another_models_scores_and_an_unfinished_run_are_refused(runs, tmp_path)
 
 
 def test_scores_of_a_model_that_has_been_trained_further_are_refused(runs):
-    scores = {"model": "runs/base", "tasks": {}, "model_metrics": {"steps_completed": 1, "val_loss": 1.5}}
+    scores = {"model": "runs/base", **FINAL, "tasks": {}, "model_metrics": {"steps_completed": 1, "val_loss": 1.5}}
     (runs[1] / "eval.json").write_text(json.dumps(scores))
     with pytest.raises(Unfinished, match="base has been trained since a scored it"):
+        lines_of(*runs)
+
+
+def test_scores_of_a_checkpoint_and_a_fine_tuning_of_other_weights_are_refused(runs):
+    tuned = json.loads((runs[2] / "metrics.json").read_text())
+    tuned["lineage"][0]["checksum"] = "of an earlier run of that name"
+    (runs[2] / "metrics.json").write_text(json.dumps(tuned))
+    with pytest.raises(Unfinished, match="chat was not fine-tuned from base"):
+        lines_of(*runs)
+
+    (runs[1] / "eval.json").write_text(json.dumps({"model": "runs/base", "weights": "snapshots/a.safetensors"}))
+    with pytest.raises(Unfinished, match="a has scored snapshots/a.safetensors, not the final weights"):
         lines_of(*runs)

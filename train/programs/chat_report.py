@@ -33,12 +33,13 @@ NANOCHAT_OCTOBER_2025 = {
 GPT2_CORE = 0.256525
 CLIMBMIX = "karpathy/climbmix-400b-shuffle"
 RECORD_ROWS = {"packing": "best_fit", "seq_len": 2048}  # other rows give another loss on the same text
+FEWEST_VALIDATION_TOKENS = 10**7  # it had 42M
 
 ON_THE_RECORD = f"""\
 nanochat's figures are those of its record of 14 March 2026: depth 24 on ClimbMix, the mean of five runs. That model
 predates two changes to Muon that train_nanochat.py has. Its clock leaves out steps 0 to 10. Its bits per byte are
-shown only beside a run that was validated as it was: on ClimbMix, in best-fit rows of 2,048 tokens. GPT-2's CORE, the
-score to exceed, is {GPT2_CORE}."""
+shown only beside a run that was validated as it was: on 10M or more tokens of ClimbMix, in best-fit rows of 2,048.
+GPT-2's CORE, the score to exceed, is {GPT2_CORE}."""
 ON_THE_CHAT_SCORES = """\
 nanochat's figures are those of another model: its depth 20 of October 2025, after fine-tuning and before reinforcement
 learning. It has published none for today's model."""
@@ -71,6 +72,8 @@ def read_scores(folder: Path, model: Path) -> Json:
     scores = read_result(folder, "eval.json")
     if Path(scores["model"]).name != model.name:
         raise Unfinished(f"{folder.name} has scored {scores['model']}, and not {model}: give that model's own eval")
+    if (scored := scores.get("mixture") or scores["weights"]) != "model.safetensors":
+        raise Unfinished(f"{folder.name} has scored {scored}, not the final weights: run eval with MODEL={model.name}")
     metrics = read_result(model, "metrics.json")
     then = scores.get("model_metrics") or {}
     if any(metrics.get(key) != value for key, value in then.items()):
@@ -94,6 +97,8 @@ def is_validated_as_the_record(recorded: Json) -> bool:
     manifest = recorded["data"].get("manifest")
     if not manifest or manifest["source"]["name"] != CLIMBMIX or config.get("input_val_bin"):
         return False
+    if min(config["eval_tokens"], manifest["splits"]["val"]["tokens"]) < FEWEST_VALIDATION_TOKENS:
+        return False
     return all(config.get(name) == value for name, value in RECORD_ROWS.items())
 
 
@@ -104,7 +109,8 @@ def training_rows(folder: Path, with_nanochats_clock: bool = False) -> list[Row]
     hardware = ", then ".join(f"{count} x {name}" for name, count in metrics["hardware"])
     rows = [Row("Run", folder.name)]
     if manifest:
-        rows.append(Row("Data", manifest["source"]["name"]))
+        others = [about["name"] for about in recorded["data"].get("extra", [])]
+        rows.append(Row("Data", ", ".join([manifest["source"]["name"], *others])))
         rows.append(Row("Tokenizer", f"{manifest['tokenizer']}, {manifest['vocab_size']:,} tokens"))
     rows += [
         Row("Parameters", f"{metrics['parameter_count']:,}"),
@@ -123,14 +129,20 @@ def training_rows(folder: Path, with_nanochats_clock: bool = False) -> list[Row]
 
 def require_fine_tuning_of(base: Path, chat: Path) -> None:
     lineage = read_result(chat, "metrics.json").get("lineage", [])
-    if base.name not in [Path(source["folder"]).name for source in lineage]:
+    checksum = read_result(base, "metrics.json").get("weights_checksum")
+    # A source that was unfinished, or of an older release, has no checksum.
+    alike = [source for source in lineage if source.get("checksum") in (None, checksum)]
+    if base.name not in [Path(source["folder"]).name for source in alike]:
         raise Unfinished(f"{chat.name} was not fine-tuned from {base.name}: give --base the run that it started from")
 
 
 def core_row(scores: Json) -> Row:
     if scores.get("core") is None and scores["tasks"]:
         return Row("CORE", f"{NOT_MEASURED}: only a part of it was run", "CORE")
-    return Row("CORE", decimals(scores.get("core")), "CORE")
+    value = decimals(scores.get("core"))
+    if cropped := sum(task["cropped"] for task in scores["tasks"].values()):
+        value += f", with {cropped:,} items cropped"
+    return Row("CORE", value, "CORE")
 
 
 def chat_task_row(label: str, task: Json) -> Row:
