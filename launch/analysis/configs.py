@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 from collections.abc import Iterable
 
 from ..files import Json, read_json
@@ -157,6 +159,15 @@ def validation_of(point: PointState) -> str:
     return other_programs_config(point)["validation"] if point.metrics else ""
 
 
+def data_dir_of(point: PointState) -> str:
+    """Another program records no digest of its tokens, but a manifest that is newer than its result shows new ones."""
+    folder = point.run.record.settings.get("DATA_DIR", "")
+    with contextlib.suppress(OSError):
+        if os.path.getmtime(f"{folder}/manifest.json") > os.path.getmtime(point.folder / "metrics.json"):
+            return f"what {folder} held before it was prepared again"
+    return folder
+
+
 def other_programs_config(point: PointState) -> Json:
     """All that is known of it is how it was started."""
     record = point.run.record
@@ -167,7 +178,7 @@ def other_programs_config(point: PointState) -> Json:
         "program": script.name if script else record.settings.get("TRAINER", ""),
         "flags": given.flags,
         "ranks": point.metrics.get("world_size"),  # its batch may grow with them
-        "validation": str(point.metrics.get("dataset_source") or record.settings.get("DATA_DIR", "")),
+        "validation": str(point.metrics.get("dataset_source") or data_dir_of(point)),
     }
 
 

@@ -17,8 +17,16 @@ SEED_IN_A_RECIPE = r"(?m)^seed = (.+)$"
 SEED_IN_A_NAME = r"(?:^|_)seed=([^_]+)"
 
 
+def seed_in(leaf: str) -> re.Match[str] | None:
+    """Underscores join a grid's axes, but also stand within names, as in seed=1_data_seed=2, and within values."""
+    found = list(re.finditer(SEED_IN_A_NAME, leaf))
+    after_a_value = [each for each in found if not each.start() or "=" in leaf[: each.start()].rpartition("_")[2]]
+    return next(iter(after_a_value or found), None)
+
+
 def without_seed(leaf: str) -> str:
-    return re.sub(SEED_IN_A_NAME, "", leaf).lstrip("_")
+    seed = seed_in(leaf)
+    return (leaf[: seed.start()] + leaf[seed.end() :]).lstrip("_") if seed else leaf
 
 
 class Given(NamedTuple):
@@ -66,7 +74,9 @@ def given_to(point: PointState) -> Given:
     grid = "" if swept else point.leaf  # a grid's flags are known only from its folders' names
     # The recipe, then the flags, then the grid: as in the trainer, the last one counts.
     seeds = re.findall(SEED_IN_A_RECIPE, recipe_of(point))
-    seeds += re.findall(seed_flag, flags) + re.findall(SEED_IN_A_NAME, grid)
+    seeds += re.findall(seed_flag, flags)
+    if seed := seed_in(grid):
+        seeds.append(seed[1])
     other_flags = f"{re.sub(seed_flag, '', flags)} {without_seed(grid)}".strip()
     if seeds:
         return Given(seeds[-1], other_flags)

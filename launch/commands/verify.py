@@ -324,6 +324,9 @@ def main(argv: list[str]) -> int:
     backend(run.backend).fetch(run, weights=True)
     points = state.chosen_points(run, leaf)
     points = [point for point in points if point.stage.trains] or points
+    asks_for_a_score = args.max_val_loss is not None or args.track is not None
+    if asks_for_a_score and all(point.stage.name == "chains" for point in points):
+        raise UserError(f"--max-val-loss and --track judge the ensemble, not a chain: give them with {run.name}")
     warnings = data_warnings(points)
     older = pages.older_data_faults(settings, points)
     evaluations = pages.evaluations_of(settings, points) if args.track is not None else {}  # it reads every run

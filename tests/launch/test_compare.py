@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -245,6 +246,13 @@ def test_another_program_is_known_by_its_project_and_its_flags(command, real, bo
         edit(folder / "run.json", flags=flags, stages=[stage])
     assert arms_of(command) == [["1", "2"], [None], [None]]
 
+    (box.folder / "manifest.json").write_text("{}")  # the data is prepared again between the first two runs
+    for index in range(2):
+        edit(box.runs / f"run{index}/run.json", settings={"DATA_DIR": str(box.folder)})
+        edit(box.runs / f"run{index}/metrics.json", dataset_source=None)
+    os.utime(box.runs / "run0/metrics.json", (0, 0))
+    assert ["1", "2"] not in arms_of(command)
+
 
 def test_an_ensemble_stands_for_its_chains(command, real, box):
     for name, seed, noise in (("a", 1, 0.1), ("b", 2, 0.1), ("c", 1, 0.2)):
@@ -258,6 +266,8 @@ def test_an_ensemble_stands_for_its_chains(command, real, box):
     assert [arm["difference"] for arm in answer["arms"]] == pytest.approx([0.1]) and "share chains" in answer["notes"][
         0
     ]
+    with pytest.raises(UserError, match="judge the ensemble, not a chain"):
+        command("verify", "a/chain_0", "--max-val-loss=0.1")
     with pytest.raises(UserError, match="is an ensemble"):
         command("export", "a", "--slowrun", box.folder / "entry")
 

@@ -10,6 +10,7 @@ from support import BRIEF, PROGRAMS, ROOT, TRAINER, Box, prepare
 import train_gpt as gpt
 from harness.flags import parse_config
 from harness.saved_files import trainer_of
+from launch.analysis.submissions import without_seed
 from launch.errors import UserError
 from launch.planning.sweeps import repeats, sweep_file
 
@@ -142,6 +143,34 @@ def test_submitting_again_runs_only_what_is_new(tmp_path):
     assert "has nothing new" in said and "one has not finished a (failed)" in said and "resume one" in said
     assert not (box.runs / "three").exists()
     assert "2 new points" in box("train", DRY_RUN=1, SLOWRUN_DROPOUT=0).stderr
+
+
+@pytest.mark.slow
+def test_another_programs_points_are_new_on_other_tokens_or_with_another_repeated_flag(tmp_path):
+    shutil.copy(PROGRAMS / "plain.py", tmp_path)
+    box = Box(tmp_path, TRAINER="plain.py", TORCHRUN=0, SWEEP="ideas.toml", DATA_DIR=tmp_path / "tokens")
+    (tmp_path / "ideas.toml").write_text("[arms.a]\nx = 1")
+    manifest = tmp_path / "tokens/manifest.json"
+    manifest.parent.mkdir()
+    manifest.write_text('{"splits": {"val": {"sha256": "first"}}}')
+    flags = ["--", "--set", "lr=1", "--set", "wd=2"]
+    box("train", *flags)
+    assert "has nothing new" in box("train", *flags).stdout
+    assert "1 new point" in box("train", "--", "--set", "lr=3", "--set", "wd=2", DRY_RUN=1).stderr
+    manifest.write_text('{"splits": {"val": {"sha256": "second"}}}')
+    assert "1 new point" in box("train", *flags, DRY_RUN=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("leaf", "arm"),
+    [
+        ("seed=1_data_seed=2", "data_seed=2"),
+        ("data_seed=2_seed=1", "data_seed=2"),
+        ("init=zero_out_seed=1", "init=zero_out"),
+    ],
+)
+def test_only_the_seed_is_left_out_of_an_arms_name(leaf, arm):
+    assert without_seed(leaf) == arm
 
 
 def test_the_summary_says_which_point_it_describes(box):

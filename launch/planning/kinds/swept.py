@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from ...config.trainers import is_copy, origin_of
 from ...errors import UserError
+from ...files import read_json
 from ...paths import ROOT
 from ...plan import Bundle, Point, Resources, Stage
 from ...record import BUNDLE, SweptPoint
@@ -77,6 +79,9 @@ def foreign_stage(draft: Draft, hardware: Resources, points: list[SweptPoint]) -
     program += [draft.cwd, draft.settings["RECIPE"]]
     if draft.bundles and not draft.is_resume:
         program.append(code_in(draft, draft.bundles[BUNDLE])[0])
+    names = [word.partition("=")[0] for word in draft.flags if word.startswith("--")]
+    if len(set(names)) < len(names):  # it may take every one, as with --set a=1 --set b=2
+        program += draft.flags
     programs = [program]
     project = draft.project
     if project:
@@ -90,7 +95,9 @@ def foreign_stage(draft: Draft, hardware: Resources, points: list[SweptPoint]) -
     places = [draft.settings["DATA_DIR"]]
     for flag in repeats.BY_CONTENT:
         places.append(trainer.last_value(draft.flags, flag) or "")
-    known = [repeats.identified(draft, point, programs, places) for point in points]
+    prepared = read_json(Path(draft.settings["DATA_DIR"], "manifest.json")).get("splits")
+    fingerprint = json.dumps(prepared) if prepared else ""
+    known = [repeats.identified(draft, point, programs, places, fingerprint) for point in points]
     planned = keep_new(draft, known)
     return replace(stage, points=planned, resources=own_trainer.with_time(draft, hardware, planned))
 
