@@ -23,6 +23,10 @@ class NothingToDo(Exception):
     """What was asked for is already there. The command says so, and succeeds."""
 
 
+class AlreadySubmitted(NothingToDo):
+    """Earlier runs are to give what was asked for, but not all of them have completed."""
+
+
 def choices(given: str, valid: Iterable[str]) -> str:
     """The end of a refusal: the nearest valid name, if one is near, and all of them."""
     import difflib

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..backends import backend
 from ..config import consent, jobs
-from ..errors import NothingToDo, UserError
+from ..errors import AlreadySubmitted, NothingToDo, UserError
 from ..paths import COMMAND
 from ..plan import Plan
 from ..planning.pipeline import Request, Whole
@@ -73,6 +73,9 @@ class Layout:
                 self.take_up(step, run)
             else:
                 self.start(step)
+        except AlreadySubmitted as elsewhere:
+            found = str(elsewhere).replace("\n", "; ")
+            raise UserError(f"step {request.step}: {found}. Submit the pipeline when those have completed") from None
         except NothingToDo:  # such as data that is prepared already
             step.claim.close()
         except UserError as error:

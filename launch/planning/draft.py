@@ -91,6 +91,7 @@ class FoundParent:
     first_weights: Path | None  # if it is fine-tuned
     is_only_on_a_volume: bool
     is_completed: bool
+    created: float  # it tells the run from an earlier one of the same name
     unrecorded_trainer: Path | None  # of format 1, which keeps no copy beside its checkpoints
 
 
@@ -173,6 +174,9 @@ class Surroundings(Protocol):
         """The shipped trainer of that path, in the version that `text` was edited from if that can be found."""
 
     def earlier_points(self, sweep_file: str) -> list[EarlierPoint]: ...
+
+    def helpers_of(self, script: Path, project: Path) -> list[Path]:
+        """The modules that it imports, and the kernels and files of settings that it names."""
 
     def code_digests(self, script: Path, project: Path) -> list[str]:
         """Of a trainer and all the code that it uses: today's, then those that an older release may have stored."""

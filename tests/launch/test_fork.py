@@ -94,6 +94,19 @@ def test_decays_are_swept_from_one_trunk_and_compared_with_their_lineage(box):
     assert "fork one of its points" in box.refuses("fork", "decays")
 
 
+def test_a_sweep_file_of_forks_runs_again_once_a_helper_is_fixed(box):
+    mine = box.folder / "mine"
+    mine.mkdir()
+    trainer = write_copy(mine / "gpt.py", ("\nimport torch\n", "\nimport torch\nimport layers\n"))
+    (mine / "layers.py").write_text("SCALE = 1")
+    (mine / "decays.toml").write_text("[arms.a]\ndecay-power = 2")
+    settings = {"TRAINER": trainer, "SWEEP": mine / "decays.toml", "SELF_CHECK": 0}
+    box("fork", "trunk", **settings)
+    assert "has nothing new" in box("fork", "trunk", **settings).stdout
+    (mine / "layers.py").write_text("SCALE = 2")
+    assert "1 new point" in box("fork", "trunk", DRY_RUN=1, **settings).stderr
+
+
 def test_what_cannot_be_forked_is_refused_with_nothing_queued(box, text):
     other = prepare(text, box.folder / "other", "--train-tokens=20000", "--val-tokens=4000")
     assert "no independent seeds" in box.refuses("fork", "trunk", SWEEP="seed=1,2")

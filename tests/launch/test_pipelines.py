@@ -147,6 +147,30 @@ def test_a_step_whose_sweep_file_was_edited_is_named_with_that_file(box):
 
 
 @pytest.mark.slow
+def test_a_result_is_not_kept_once_a_file_of_settings_has_changed(box):
+    write_pipeline(box, step("a", "--config=project/given.toml"))
+    with open(box.folder / "project/step.py", "a") as program:
+        program.write("KERNEL = 'named.cu'\n")
+    files = [box.folder / "project" / name for name in ("given.toml", "named.cu", "any.yaml")]
+    for path in files:
+        path.touch()
+    box("p.toml")
+    for path in files:
+        path.write_text("edited")
+        assert f"{path.name} has been edited" in box.refuses("p.toml")
+        path.write_text("")
+
+
+@pytest.mark.slow
+def test_a_step_whose_points_have_failed_in_another_run_is_not_taken_for_completed(box):
+    write_pipeline(box, step("a", SWEEP="{here}/seeds.toml"))
+    (box.folder / "seeds.toml").write_text("seeds = [1]\n")
+    box("p.toml", RUN_NAME="first")
+    (box.runs / "first.a/seed=1/attempts.jsonl").unlink()
+    assert "first.a has not finished seed=1" in box.refuses("p.toml", RUN_NAME="second")
+
+
+@pytest.mark.slow
 def test_a_result_is_not_kept_once_anything_that_it_was_made_from_has_changed(box):
     files = {
         "p.toml": INPUTS,

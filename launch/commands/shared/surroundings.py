@@ -144,6 +144,7 @@ class Surroundings:
             first_weights=forks.first_weights(point),
             is_only_on_a_volume=bool(volume),
             is_completed=point.state == "completed",
+            created=run.record.created,
             unrecorded_trainer=forks.unrecorded_trainer(point),
         )
 
@@ -166,6 +167,9 @@ class Surroundings:
         has_older_runs = any(older_runs.is_older_snapshot(run.code) for run in runs)
         earlier = sources.earlier_digests(files) if has_older_runs else []  # they take long to compute
         return [sources.digest_of(files), *earlier]
+
+    def helpers_of(self, script: Path, project: Path) -> list[Path]:
+        return list(sources.helpers_of(script, [script.parent, project]).values())
 
     def code_digests(self, script: Path, project: Path) -> list[str]:
         return self.digests_of(sources.files_to_submit(script, project))

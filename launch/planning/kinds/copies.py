@@ -44,7 +44,7 @@ def excuse_missing_packages(draft: Draft) -> None:
 
 def take_project(draft: Draft, root: Path, scripts: list[Path]) -> None:
     bundling.take_project(draft, root, scripts)
-    own_trainer.start_in_project(draft)
+    own_trainer.start_in_project(draft, scripts)
 
 
 def say_how_it_stands(draft: Draft, bundle: Bundle) -> None:

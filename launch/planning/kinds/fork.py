@@ -161,7 +161,9 @@ def only_new(
     """The points of a sweep file that have not been submitted from this parent and step before."""
     runs = {point.folder: run for point, run in zip(of_a_file, described, strict=True)}
     if not draft.is_resume:
-        start = [draft.bundles[BUNDLE].digests[-1], draft.settings["FORK_FROM"]]
+        bundle = draft.bundles[BUNDLE]
+        code = bundle.digests[-1] if bundle.path else swept.code_in(draft, bundle)[0]
+        start = [code, draft.settings["FORK_FROM"], find_parent(draft).created]
         codes = {folder: [[*start, run.fork["step"]]] for folder, run in runs.items()}
         of_a_file = [swept.identified(draft, point, codes[point.folder], runs[point.folder]) for point in of_a_file]
     points = swept.keep_new(draft, of_a_file)

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ... import older_runs
 from ...errors import UserError
 from ...formatting import HOUR, shortlist
-from ...plan import Point, Resources, Stage
+from ...plan import Point, Project, Resources, Stage
 from .. import data, resources, trainer
 from ..code import snapshot
+from ..code.bundling import script_at
 from ..draft import Draft
 from . import shell_script
 
 DEFAULT_SECONDS = 4 * HOUR  # the time limit, as nothing can be estimated
 SLOWRUN_DATA = "fineweb_data"
-MOST_WATCHED = 200  # Python files of the project whose later edits a resume points out
+MOST_WATCHED = 200  # files of the project whose later edits are noticed, beside those that the program is seen to use
 
 
 def require_module(draft: Draft, module: str) -> None:
@@ -69,7 +70,19 @@ def script_program(draft: Draft, given: str) -> list[str]:
     return [copy]
 
 
-def start_in_project(draft: Draft) -> None:
+def watch_project(draft: Draft, project: Project, scripts: Sequence[Path]) -> None:
+    """A resume points out a later edit of these files, and a pipeline does not keep a result from before it."""
+    values = {word.rpartition("=")[2] for word in draft.flags}  # as in --config=conf/small.yaml
+    used = {Path(os.path.abspath(value)) for value in values}
+    for script in scripts:
+        used.update(draft.surroundings.helpers_of(script, project.root))
+    copied = [project.root / name for name in project.copied]
+    likely = [path for path in copied if path.suffix in (".py", ".yaml", ".yml")]
+    for path in [*likely[:MOST_WATCHED], *filter(used.__contains__, copied)]:
+        draft.note_original(path)
+
+
+def start_in_project(draft: Draft, scripts: Sequence[Path]) -> None:
     """At the place in the snapshot where the user stands."""
     if not draft.project:
         return
@@ -77,16 +90,15 @@ def start_in_project(draft: Draft) -> None:
     root = draft.project.root
     within = here.relative_to(root) if here.is_relative_to(root) else ""
     draft.cwd = str(Path("project", within))
-    modules = [name for name in draft.project.copied if name.endswith(".py")]
-    for name in modules[:MOST_WATCHED]:
-        draft.note_original(root / name)
+    watch_project(draft, draft.project, scripts)
 
 
 def program(draft: Draft) -> list[str]:
     """The words that name the program, having chosen what to take a snapshot of."""
     given = draft.settings["TRAINER"]
-    words = module_program(draft, given) if given.startswith("-m") else script_program(draft, given)
-    start_in_project(draft)
+    is_module = given.startswith("-m")
+    words = module_program(draft, given) if is_module else script_program(draft, given)
+    start_in_project(draft, [] if is_module else [script_at(given)])
     return words
 
 

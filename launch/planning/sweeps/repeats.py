@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ...errors import NothingToDo
+from ...errors import AlreadySubmitted, NothingToDo
 from ...formatting import plural, shortlist
 from ...paths import COMMAND
 from ...record import SweptPoint
@@ -125,7 +125,8 @@ def new_points(draft: Draft, points: list[SweptPoint]) -> list[SweptPoint]:
     runs = shortlist(list(dict.fromkeys(earlier.run for earlier in skipped)))
     if not new:
         nothing_new = f"{file} has nothing new: its {plural(len(skipped), 'point')} can be found in {runs}"
-        raise NothingToDo("\n".join([nothing_new, *advice_on(skipped)]))
+        kind = NothingToDo if all(earlier.state == "completed" for earlier in skipped) else AlreadySubmitted
+        raise kind("\n".join([nothing_new, *advice_on(skipped)]))
     line = f"{file}: {plural(len(new), 'new point')}"
     if skipped:
         line += f"; {len(skipped):,} skipped, as already submitted in {runs}"
