@@ -108,7 +108,7 @@ def make(
     if resumed:
         before = resumed.record  # new flags follow the saved ones, and so override them
         draft.flags = before.flags + flags
-        draft.run_id = before.run_id or f"{round(before.created):012x}"  # format version 1 has none
+        draft.run_id = before.run_id or draft.run_id
         draft.submission = before.submission + 1
         draft.cwd = before.cwd
         draft.done = set(done)

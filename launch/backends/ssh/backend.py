@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import time
@@ -36,11 +37,9 @@ digest=$(sha256sum <"$1" 2>/dev/null | cut -c1-64)
 case "$2" in *"$digest"*) ;; *) cp "$1" "$1.edited" && echo edited ;; esac
 """
 
-# Given a run's folder, its id, and whether the run has been on this host: format version 1 wrote no id there.
-# It lists the records of another run. A folder in which no job has started is nobody's.
-OTHER_RUN = """
-grep -qs "^$2-" "$1/submission.id" && exit
-[ ! -e "$1/submission.id" ] && [ "$3" = known ] && exit
+# Given a run's folder, it prints when that run was created, and the records of the jobs that have started there.
+WHOSE_FOLDER = """
+grep -os '"created": *[0-9.]*' "$1/run.json"
 find "$1" -maxdepth 3 -name attempts.jsonl 2>/dev/null || true
 """
 
@@ -63,9 +62,10 @@ def hosts_of(run: Run) -> list[Host]:
 
 
 def refuse_another_run(host: Host, run: Run) -> None:
-    """A run may be deleted on one side, and its name used again."""
-    familiarity = "known" if host in hosts_of(run) else "new"
-    if "attempts.jsonl" in host.shell(OTHER_RUN, host.folder, run.record.run_id, familiarity):
+    """A run may be deleted on one side, and its name used again. Format version 1 has no id to tell them apart."""
+    said = host.shell(WHOSE_FOLDER, host.folder)
+    is_ours = run.record.created in map(float, re.findall(r'"created": *([0-9.]+)', said))
+    if "attempts.jsonl" in said and not is_ours:
         raise UserError(
             f"host {host.name} already has another run named {run.name}: "
             f"remove {host.folder} there, or choose another RUN_NAME"
