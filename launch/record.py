@@ -6,6 +6,8 @@ Each version adds keys, with defaults that are right for an older run. From vers
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import sys
 from dataclasses import asdict, dataclass, field
@@ -81,6 +83,12 @@ class Remote:
     volume: str = ""
 
 
+def prepared_sha256(data_dir: str) -> str:
+    """Of the tokens that its manifest lists; empty if it has none."""
+    splits = read_json(Path(data_dir, "manifest.json")).get("splits")
+    return hashlib.sha256(json.dumps(splits).encode()).hexdigest() if splits else ""
+
+
 @dataclass
 class RunRecord:
     job: str
@@ -97,6 +105,7 @@ class RunRecord:
     gpu_type: str | None = None
     log_dir: str = ""
     data_sha256: dict[str, str] = field(default_factory=dict)  # for each point, of its data's fingerprint
+    prepared_sha256: str = ""  # for another program: of what DATA_DIR held, if it was prepared by then
     swept: list[SweptPoint] = field(default_factory=list)  # the points, if they come from a sweep file
     # By arm of that file: the keys of the points that were skipped, as an earlier run has them in another arm.
     borrowed: dict[str, list[str]] = field(default_factory=dict)

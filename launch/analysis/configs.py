@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 from collections.abc import Iterable
 
 from ..files import Json, read_json
+from ..record import prepared_sha256
 from ..runs import kernels, lineage
 from ..runs.code import self_checks, sources
 from ..runs.state import PointState
@@ -160,12 +159,12 @@ def validation_of(point: PointState) -> str:
 
 
 def data_dir_of(point: PointState) -> str:
-    """Another program records no digest of its tokens, but a manifest that is newer than its result shows new ones."""
-    folder = point.run.record.settings.get("DATA_DIR", "")
-    with contextlib.suppress(OSError):
-        if os.path.getmtime(f"{folder}/manifest.json") > os.path.getmtime(point.folder / "metrics.json"):
-            return f"what {folder} held before it was prepared again"
-    return folder
+    """Today's tokens go by the folder's name alone, as a run that has waited for them knows no more."""
+    record = point.run.record
+    folder = record.settings.get("DATA_DIR", "")
+    if not record.prepared_sha256 or record.prepared_sha256 == prepared_sha256(folder):
+        return folder
+    return f"the earlier tokens {record.prepared_sha256[:8]} in {folder}"
 
 
 def other_programs_config(point: PointState) -> Json:

@@ -17,7 +17,7 @@ from ..errors import UserError
 from ..files import write_bytes
 from ..paths import COMMAND
 from ..plan import Plan, Stage
-from ..record import RECORD_FILES, SUBMIT_LOCK, BundleRecord, Run, RunRecord, StageRecord
+from ..record import RECORD_FILES, SUBMIT_LOCK, BundleRecord, Run, RunRecord, StageRecord, prepared_sha256
 from . import claims
 from .code import edits, provenance, snapshot
 
@@ -100,6 +100,8 @@ def record_of(plan: Plan, before: RunRecord | None) -> RunRecord:
         originals=plan.originals,
         unused=before.unused if before else edits.unused_trainers(plan),
     )
+    if any(stage.foreign and stage.trains for stage in plan.stages):
+        record.prepared_sha256 = prepared_sha256(plan.settings["DATA_DIR"])
     if before:
         record.created = before.created
         record.jobs = list(before.jobs)

@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import json
-import os
 import shutil
 from types import SimpleNamespace
 
@@ -27,6 +26,7 @@ from harness.config import is_free
 from launch.analysis.configs import NOT_COMPARED
 from launch.errors import UserError
 from launch.plan import Project
+from launch.record import prepared_sha256
 from launch.runs.code import provenance
 
 BASE = {1: 3.300, 2: 3.310, 3: 3.290}
@@ -246,11 +246,11 @@ def test_another_program_is_known_by_its_project_and_its_flags(command, real, bo
         edit(folder / "run.json", flags=flags, stages=[stage])
     assert arms_of(command) == [["1", "2"], [None], [None]]
 
-    (box.folder / "manifest.json").write_text("{}")  # the data is prepared again between the first two runs
-    for index in range(2):
-        edit(box.runs / f"run{index}/run.json", settings={"DATA_DIR": str(box.folder)})
+    for index in range(2):  # the data is prepared again between the first two runs
+        (box.folder / "manifest.json").write_text(json.dumps({"splits": {"val": {"sha256": index}}}))
+        digest = prepared_sha256(box.folder)
+        edit(box.runs / f"run{index}/run.json", settings={"DATA_DIR": str(box.folder)}, prepared_sha256=digest)
         edit(box.runs / f"run{index}/metrics.json", dataset_source=None)
-    os.utime(box.runs / "run0/metrics.json", (0, 0))
     assert ["1", "2"] not in arms_of(command)
 
 

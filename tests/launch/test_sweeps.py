@@ -154,8 +154,10 @@ def test_another_programs_points_are_new_on_other_tokens_or_with_another_repeate
     manifest.parent.mkdir()
     manifest.write_text('{"splits": {"val": {"sha256": "first"}}}')
     flags = ["--", "--set", "lr=1", "--set", "wd=2"]
-    box("train", *flags)
+    box("train", *flags, RUN_NAME="first")
+    assert json.loads((box.runs / "first/run.json").read_text())["prepared_sha256"]
     assert "has nothing new" in box("train", *flags).stdout
+    assert "1 new point" in box("train", *flags, "--input-bin=elsewhere", DRY_RUN=1).stderr
     assert "1 new point" in box("train", "--", "--set", "lr=3", "--set", "wd=2", DRY_RUN=1).stderr
     manifest.write_text('{"splits": {"val": {"sha256": "second"}}}')
     assert "1 new point" in box("train", *flags, DRY_RUN=1).stderr

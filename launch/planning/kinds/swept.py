@@ -12,10 +12,9 @@ from pathlib import Path
 
 from ...config.trainers import is_copy, origin_of
 from ...errors import UserError
-from ...files import read_json
 from ...paths import ROOT
 from ...plan import Bundle, Point, Resources, Stage
-from ...record import BUNDLE, SweptPoint
+from ...record import BUNDLE, SweptPoint, prepared_sha256
 from .. import arrays, data, trainer
 from ..code import bundling, snapshot
 from ..description import Description
@@ -95,8 +94,8 @@ def foreign_stage(draft: Draft, hardware: Resources, points: list[SweptPoint]) -
     places = [draft.settings["DATA_DIR"]]
     for flag in repeats.BY_CONTENT:
         places.append(trainer.last_value(draft.flags, flag) or "")
-    prepared = read_json(Path(draft.settings["DATA_DIR"], "manifest.json")).get("splits")
-    fingerprint = json.dumps(prepared) if prepared else ""
+    prepared = prepared_sha256(places[0])
+    fingerprint = json.dumps([prepared, *places[1:]]) if prepared else ""
     known = [repeats.identified(draft, point, programs, places, fingerprint) for point in points]
     planned = keep_new(draft, known)
     return replace(stage, points=planned, resources=own_trainer.with_time(draft, hardware, planned))
