@@ -1,6 +1,7 @@
 """Ordinary edits to a copy of the trainer."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from harness.fused_loss import has_fused_loss, loss_in_chunks
 from harness.kernels import Kernels
 from harness.loading import import_trainer
 from harness.parameters import copy_weights, weight_flops
+from harness.self_check.updating import check_registered
 from harness.source import is_never_read, names_in
 
 IN_BLOCK = "        self.mlp = MLP(cfg, kernels)"
@@ -227,7 +229,6 @@ def test_warming_up_leaves_a_cache_with_its_key_and_the_config_as_they_were(tmp_
         "if self.cached_for != phase.step:",
         "    self.cached_for, self.cached, self.made_late = phase.step, torch.tensor(phase.step), True",
         "    self.cfg.stoch_depth = 0.0",
-        "    self.blocks[0].register_forward_hook(lambda *_: None)",
     ]
     module = edited(tmp_path / "my.py", after(IN_THE_STACK, *lines))
     engine = engine_for("--max-train-steps=4", "--stoch-depth=0.1", module=module)
@@ -235,7 +236,16 @@ def test_warming_up_leaves_a_cache_with_its_key_and_the_config_as_they_were(tmp_
     model.cached_for, model.cached = 0, torch.tensor(0)
     engine.warm_up(module.Schedule(engine.cfg, 32, 10**6), range(4))
     assert (model.cached_for, model.cached, engine.cfg.stoch_depth) == (0, 0, 0.1) and not hasattr(model, "made_late")
-    assert not model.blocks[0]._forward_hooks, "or it would be there twice once the pass has added it again"
+
+
+def test_a_hook_that_a_pass_leaves_behind_is_refused_in_the_self_check_and_in_warming_up(tmp_path):
+    module = edited(tmp_path / "my.py", after(IN_THE_STACK, "self.blocks[0].register_forward_hook(lambda *_: None)"))
+    engine = engine_for("--max-train-steps=4", module=module)
+    schedule = module.Schedule(engine.cfg, 32, 10**6)
+    with pytest.raises(UserError, match="register it in an __init__"):
+        check_registered(SimpleNamespace(cfg=engine.cfg, schedule=schedule, engine=engine, model=engine.model))
+    with pytest.raises(UserError, match="register it in an __init__"):
+        engine.warm_up(schedule, range(4))
 
 
 @pytest.mark.slow

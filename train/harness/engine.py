@@ -15,6 +15,7 @@ from torch import Tensor
 from harness.config import RunConfig, flag, model_settings
 from harness.errors import DoesNotFit, UserError, is_out_of_memory
 from harness.fused_loss import has_fused_loss
+from harness.hooks import without_new_hooks
 from harness.kernels import Kernels
 from harness.ledger import LEDGER
 from harness.memory import cpu_memory, fit_memory, free_memory, plastic_parameters
@@ -30,7 +31,6 @@ from harness.timing import PASSES
 from harness.weight_copies import WeightCopies
 
 LARGEST_LOSS_SCALE = 2.0**24
-TORCHS_TABLES = ("_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MOST_WARM_UPS = 16  # an edit's Phase may have a whole number that changes with every step
 
 
@@ -69,8 +69,7 @@ def switches_restored(engine: BaseEngine) -> Iterator[None]:
     # Each table of attributes, with those that stay: what running out of memory has changed, and the harness's own.
     tables = [(vars(engine), engine.own_attributes), (vars(engine.cfg), set())]
     for module in model.modules():
-        tables.append((vars(module), {"recompute", "spares_on_host"}))
-        tables += [(getattr(module, name), set()) for name in TORCHS_TABLES]
+        tables += [(vars(module), {"recompute", "spares_on_host"}), (module._buffers, set())]
     copies = [dict(table) for table, _ in tables]
     trainable = {p: p.requires_grad for p in model.parameters()}
     yield
@@ -413,7 +412,7 @@ class BaseEngine:
             if not self.count_groups(total, phase):  # one micro-batch will do
                 count = self.micro_size(total, phase)
             rows = torch.zeros(count, self.cfg.seq_len + 1, dtype=torch.int64)
-            with switches_restored(self):
+            with switches_restored(self), without_new_hooks(self.model):
                 self.gradients(rows, total, phase, step)
         self.optimizer.zero_gradients()
         self.optimizer.check_compiled_rules(self.model.trial_phase(whole_step=True))

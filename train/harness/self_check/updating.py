@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from harness.hooks import without_new_hooks
 from harness.self_check.children import CheckFailed
 from harness.self_check.small_runs import in_any_layer, made_up_rows, set_up_alone
 
@@ -35,7 +36,7 @@ def check_registered(trainer: Any) -> None:
     rows = made_up_rows(cfg.batch_rows, cfg.seq_len + 1, seed=0)
     passes = []
     for _ in range(2):
-        with TensorsWithGradients() as used:
+        with TensorsWithGradients() as used, without_new_hooks(trainer.model):
             trainer.engine.gradients(rows, len(rows), trainer.schedule.at(step), step)
         passes.append(used.by_id)
     registered = set(map(id, trainer.model.parameters()))
