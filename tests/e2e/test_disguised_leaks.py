@@ -182,11 +182,11 @@ def test_a_source_of_many_bare_tokens_lends_its_tokenizer_and_is_said_to_be_samp
     box("train", "--", *QUICK, INIT_FROM="base", DATA_DIR=tmp_path / "new", RUN_NAME="tuned")
     assert "the training text of base was only sampled" in box("verify", "tuned").stdout
     new = f"--input-bin={tmp_path}/new"
-    assert evaluate_here(box.runs / "tuned", tmp_path / "own", new)["data"]["training_text"] == "unknown"
+    assert evaluate_here(box.runs / "tuned", tmp_path / "own", new)["data"]["training_text"] == "sampled"
     job = box("eval", MODEL="base", DATA_DIR=tmp_path / "new", DRY_RUN=1).stdout
     big.unlink()  # as on another host
     scored = evaluate_here(box.runs / "base", tmp_path / "eval", new, re.search(r"--unseen=[\w:]+", job)[0])
-    assert scored["data"]["training_text"] == "unknown"
+    assert scored["data"]["training_text"] == "sampled"
 
 
 # Text that many documents share

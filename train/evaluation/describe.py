@@ -112,8 +112,8 @@ def describe_loss(args: argparse.Namespace, subject: Subject) -> Json:
     verdict = check_unseen(args, subject, loss_data)
     if verdict == "absent":
         answer["unseen"] = loss_data.about["sha256"]
-    elif verdict == "unknown" and subject.saved:  # as when they were only sampled
-        answer["unseen"] = f"{loss_data.about['sha256']}:unknown"
+    elif verdict == "sampled":
+        answer["unseen"] = f"{loss_data.about['sha256']}:sampled"
     if data := loss_data.data:
         answer["input_val_bin"] = loss_data.input_val_bin
         answer["data_files"] = {split: [file.name for file in files] for split, files in data.files.items()}

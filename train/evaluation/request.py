@@ -405,7 +405,15 @@ def loss_data_from_tokens(args: argparse.Namespace, subject: Subject) -> LossDat
 
 
 def check_unseen(args: argparse.Namespace, subject: Subject, loss_data: LossData) -> str:
-    """Refuse what the model was trained on. Returns "training_text" for eval.json: absent, found or unknown."""
+    """Refuse what the model was trained on. Returns "training_text" for eval.json."""
+    verdict = training_text_verdict(args, subject, loss_data)
+    if verdict == "sampled":
+        subject.notes.append("the model's training tokens are so many that only samples were searched for this text")
+    return verdict
+
+
+def training_text_verdict(args: argparse.Namespace, subject: Subject, loss_data: LossData) -> str:
+    """absent, sampled, found or unknown."""
     if not subject.saved:
         return "unknown"
     recorded = read_json(subject.saved.folder / "config.json").get("data", {})
@@ -415,7 +423,7 @@ def check_unseen(args: argparse.Namespace, subject: Subject, loss_data: LossData
         subject.notes.append(f"this text was not checked against that of {', '.join(recorded['assumed_unseen'])}")
         return "unknown"
     if was_admitted:
-        return "unknown" if "sampled_sources" in recorded else "absent"
+        return "sampled" if "sampled_sources" in recorded else "absent"
     digest, _, verdict = args.unseen.partition(":")
     if digest == loss_data.about["sha256"]:
         return verdict or "absent"
@@ -433,7 +441,7 @@ def check_unseen(args: argparse.Namespace, subject: Subject, loss_data: LossData
         )
     if verdict == "found":
         subject.notes.append(f"this is training text: {why}")
-    elif verdict != "absent":
+    elif verdict in ("gone", "unknown"):
         subject.notes.append(f"whether the model was trained on this text is unknown, as {why}")
     return "unknown" if verdict == "gone" else verdict
 

@@ -105,7 +105,8 @@ class Evaluation:
             self.tasks = choose_tasks(args, bundle)
 
         own_questions = choose_own_questions(args)
-        refuse_trained_questions(args, self.subject, own_questions)
+        if world.rank == 0:
+            refuse_trained_questions(args, self.subject, own_questions)
         self.chat_tasks = [*choose_benchmarks(args, cache_folder()), *own_questions]
 
         self.result: dict[str, Any] = {"val_loss": None, "bits_per_byte": None, "tasks": {}, "chat_tasks": {}}

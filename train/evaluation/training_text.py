@@ -24,7 +24,8 @@ ENCODED_AT_ONCE = 2**20  # characters
 
 
 class Finding(NamedTuple):
-    # absent or found; gone if a run's training tokens are not at hand, and unknown if they could not all be searched
+    # absent or found; sampled if the training tokens are too many to read through, and it is not in samples of them;
+    # gone if they are not at hand; and unknown if there is no record of them
     verdict: str
     why: str = ""
 
@@ -50,6 +51,8 @@ def user_turns(corpus: Corpus, special_tokens: Mapping[str, int]) -> Iterator[tu
     for _, block in corpus.blocks():
         starts = np.flatnonzero(block == special_tokens["<|user_start|>"])
         stops = np.flatnonzero(block == special_tokens["<|user_end|>"])
+        if not len(starts):  # it is plain text
+            return
         for start, index in zip(starts, np.searchsorted(stops, starts), strict=True):
             if index < len(stops):
                 yield tuple(block[start + 1 : stops[index]].tolist())
@@ -95,7 +98,6 @@ def find_training_text(
         overlap = find_leak(scored, trained, spelling, manifest)
         if overlap.is_leak:
             return Finding("found", f"{run} was trained on {overlap.share:.0%} of it, in {overlap.file}")
-    sampled = [run for run, trained in searches if not is_read_through(trained)]
-    if sampled and finding.verdict == "absent":
-        return Finding("unknown", f"the training tokens of {sampled[0]} are so many that they were only sampled")
+    if finding.verdict == "absent" and not all(is_read_through(trained) for _, trained in searches):
+        return Finding("sampled")
     return finding
