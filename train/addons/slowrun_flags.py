@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -120,8 +121,8 @@ def translate_all(cfg: Any, given: dict[str, Any]) -> None:
         cfg.xsa_layers = 6 if given["xsa_mode"] == "first6" else 0
 
 
-def refuse_idle_flags(cfg: Any, given: list[str]) -> None:
-    """Refuse a flag that would do nothing, unless what it tunes was turned off on purpose beside it."""
+def refuse_idle_flags(cfg: Any, given: list[str], beside: Collection[str]) -> None:
+    """Refuse a flag that would do nothing, unless what it tunes was turned off on purpose, there or `beside` it."""
     has = vars(cfg).get  # an edit may have removed any field
     recurs = has("reuse") == "recurrence"
     averages = has("average") == "probabilities" or cfg.eval_logit_avg
@@ -137,7 +138,7 @@ def refuse_idle_flags(cfg: Any, given: list[str]) -> None:
         ("mg_(?!every).*", has("mg_every"), "mg_every", "--mg-every 1"),
     ]
     for pattern, acts, switches, instead in needs:
-        is_off_on_purpose = any(switch in given for switch in switches.split("|"))
+        is_off_on_purpose = any(switch in given or switch in beside for switch in switches.split("|"))
         for name in given:
             if re.fullmatch(pattern, name) and not acts and not is_off_on_purpose:
                 raise UserError(f"{flag(name)} would do nothing with this recipe: use {instead}")
@@ -186,5 +187,5 @@ class SlowrunFlags:
             raise UserError(f"{names} stands for a setting that this trainer no longer has: leave it out")
 
     @staticmethod
-    def refuse_idle(cfg: Any, given: list[str]) -> None:
-        refuse_idle_flags(cfg, given)
+    def refuse_idle(cfg: Any, given: list[str], beside: Collection[str] = ()) -> None:
+        refuse_idle_flags(cfg, given, beside)

@@ -256,7 +256,7 @@ def refuse_idle_in_program(kind: type[RunConfig], names: list[str]) -> None:
                 raise UserError(f"{flag(name)} would do nothing in this program: use {instead}")
 
 
-def refuse_idle_recipe(cfg: RunConfig, recipe_name: str, flags: list[str]) -> None:
+def refuse_idle_recipe(cfg: RunConfig, recipe_name: str, overrides: list[str]) -> None:
     """What a user's recipe changes in the one that it extends must act, as a flag must. It may repeat anything."""
     kind = type(cfg)
     *extended, own = recipe_files(recipe_name)
@@ -267,7 +267,7 @@ def refuse_idle_recipe(cfg: RunConfig, recipe_name: str, flags: list[str]) -> No
     try:
         refuse_idle_in_program(kind, changed)
         if kind.other_flags:
-            kind.other_flags.refuse_idle(cfg, [*changed, *flags])
+            kind.other_flags.refuse_idle(cfg, changed, beside=overrides)
     except UserError as error:
         raise UserError(f"{own.name}: {error}") from None
 
@@ -308,6 +308,6 @@ def parse_config(argv: Sequence[str], kind: type[AnyConfig], old: bool | None = 
     if kind.other_flags:
         kind.other_flags.refuse_idle(cfg, list(flags))
     if recipe_name and not Path(cfg.run_dir, "config.json").exists():  # a run that has begun keeps its settings
-        refuse_idle_recipe(cfg, recipe_name, list(flags))
+        refuse_idle_recipe(cfg, recipe_name, [*flags, *chosen])
     vars(cfg)["given"] = frozenset(chosen)
     return cfg, recipe
