@@ -16,6 +16,8 @@ def near_entry(folder: Path, name: str) -> str | None:
         return None
     stems = {os.path.splitext(entry)[0]: real for entry, real in entries.items()}
     close = difflib.get_close_matches(name.lower(), entries, n=1, cutoff=LIKENESS)
+    if not close:  # in a short name, two swapped letters fall below that ratio
+        close = [entry for entry in entries if sorted(entry) == sorted(name.lower())]
     return entries[close[0]] if close else stems.get(name.lower())
 
 

@@ -62,7 +62,8 @@ def same_text_advice(baseline: Arm, arm: Arm) -> str:
     flags += ["--eval-tokens", str(config["eval_tokens"])]
     if on_text:
         flags += flags_for_text(results)
-    commands = [f"    MODEL={shlex.quote(result.name)} {COMMAND} eval -- {shlex.join(flags)}" for result in results]
+    names = [result.name for side in (baseline, arm) for result in side.counted]
+    commands = [f"    MODEL={shlex.quote(name)} {COMMAND} eval -- {shlex.join(flags)}" for name in names]
     opening = f"To compare {arm.name} with the baseline, score each of their runs on one text, and compare again:"
     return "\n".join([opening, *commands])
 
@@ -140,7 +141,7 @@ class Comparison:
     @property
     def measured_in_words(self) -> str:
         if self.measured == "incomparable":
-            return "not comparable: it was scored on other validation tokens. Score both on the same with `eval`"
+            return "not comparable: it was scored on other validation tokens. Only `eval` on one text compares them"
         if self.measured == "diverged":
             runs = len(self.arm.results + self.arm.strays + self.arm.lost_earlier)
             words = f"diverged in {len(self.arm.diverged)} of {plural(runs, 'run')}"

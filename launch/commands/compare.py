@@ -235,12 +235,25 @@ def evaluation_table(every: list[Arm], found: Evaluations) -> Rows:
     return [["evaluation", "arm", "seeds", "mean"], *rows]
 
 
-def notes_on(results: list[Result], every: list[Arm], comparisons: list[Comparison]) -> list[str]:
+def notes_on_one_text(each: Comparison, found: Evaluations) -> list[str]:
+    """For arms that `eval` has scored alike in every seed, in place of the advice to do that."""
+    ours = measures(each.arm, found)
+    notes = []
+    for label, theirs in measures(each.baseline, found).items():
+        is_whole = len(theirs) == len(each.baseline.losses)
+        if label.startswith(("bits_per_byte on", "val_loss on")) and label in ours and is_whole:
+            difference = statistics.fmean(ours[label].values()) - statistics.fmean(theirs.values())
+            notes.append(f"By `eval`, the mean of {each.arm.name} is {difference:+.4f} from the baseline's in {label}.")
+    return notes
+
+
+def notes_on(results: list[Result], every: list[Arm], comparisons: list[Comparison], found: Evaluations) -> list[str]:
     notes = [f"{result.name} is left out: {result.why_left_out}." for result in results if result.why_left_out]
     for arm in every:
         notes += arms.caveats(arm)
     for each in comparisons:
-        notes += each.notes
+        scored_alike = notes_on_one_text(each, found) if each.measured == "incomparable" else []
+        notes += scored_alike or each.notes
     notes += diffs.notes(every)
     notes += lineage.notes([result.point for result in results])
     described = [circumstances(arm) for arm in every]
@@ -341,7 +354,7 @@ def main(argv: list[str]) -> int:
     every = [baseline, *others]
     comparisons = comparison.compare(baseline, others)
     found = pages.evaluations_of(settings, points)
-    notes += notes_on(results, every, comparisons)
+    notes += notes_on(results, every, comparisons, found)
     tables = {
         "Arms": arms_table(baseline, comparisons),
         "Verdicts": verdicts_table(comparisons),

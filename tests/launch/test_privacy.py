@@ -10,6 +10,7 @@ from support import PLAIN, ROOT, refusal, run
 from support.users import give_away, without_roots_rights
 from support.written_runs import write_run
 
+from launch import near_names
 from launch.errors import UserError
 from launch.planning.code.project import sort_files
 
@@ -83,6 +84,7 @@ def test_what_is_asked_for_is_copied_and_a_missing_module_is_refused(tmp_path):
     assert sorted(project.copied) == ["data/a/t.bin", "local.py", "main.py"]
     with pytest.raises(UserError, match="did you mean .*/data/a"):
         sort_files(tmp_path, set(), tmp_path / "main.py", "daata/a")
+    assert near_names.hint(tmp_path / "tada") == f" (did you mean {tmp_path}/data?)"
 
 
 def test_a_program_in_an_ignored_folder_brings_only_its_modules_and_a_submodule_has_its_own_rules(tmp_path):

@@ -88,6 +88,8 @@ def test_the_advice_of_compare_scores_two_tokenizers_on_text_that_neither_has_se
     answer = command("compare", "bpe", "bytes", "--json")
     of_bpe, of_bytes = answer["baseline"]["evaluations"], answer["arms"][0]["evaluations"]
     (label,) = of_bpe.keys() & of_bytes.keys()
+    difference = f"bytes is {of_bytes[label] - of_bpe[label]:+.4f} from the baseline's in {label}"
+    assert difference in str(answer["notes"]) and advice not in answer["notes"]
     assert label.startswith("bits_per_byte")
     assert of_bytes[label] == pytest.approx(metrics(box.runs / "bytes")["bits_per_byte"], abs=0.02)
 

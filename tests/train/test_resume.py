@@ -202,6 +202,7 @@ def test_changes_are_refused_and_a_finished_run_is_left_alone(data, little, tmp_
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
     message = refusal(train(little, folder, *BRIEF, "--n-embd=64", ok=False))
     assert "--n-embd was 32, now 64" in message and "the train data differs (40,000 tokens then, 2,112 now)" in message
+    assert f"Give DATA_DIR={data} in place of" in message
     assert "already completed" in train(data, folder, *BRIEF, "--device-batch-size=2").stdout
     assert before == {path: path.stat().st_mtime_ns for path in before}
     (folder / "config.json").write_text(json.dumps({"schema_version": 99}))

@@ -63,7 +63,7 @@ def test_tokens_are_known_again_there_but_not_by_their_length(s3, text, data, tm
 
     fork = [f"--fork-from={tmp_path}/trunk", "--fork-step=2", "--max-train-steps=3"]
     refused = refusal(train(other, tmp_path / "fork", *fork, ok=False))
-    assert "data differs (40,000 tokens then, 40,000 now)" in refused
+    assert "data differs (in its tokens, not their number)" in refused
     train(same, tmp_path / "fork", *fork)
 
     on_s3 = loader(same).data.facts["surveys"]

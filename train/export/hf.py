@@ -106,6 +106,9 @@ class Reference:
         except Exception as error:  # edited code may fail in any way
             if is_disk_full(error):  # transformers copies the code
                 raise
+            if isinstance(error, FileNotFoundError) and error.filename:
+                name = Path(error.filename).name
+                raise CannotExport(f"it reads the file {name}, where an export needs the values in the code") from None
             raise CannotExport(f"transformers cannot run it ({type(error).__name__}: {first_line(error)})") from None
 
 

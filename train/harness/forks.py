@@ -179,7 +179,8 @@ def changes_in_set(before: dict[str, Any], data: Any, whose: str) -> list[str]:
         is_same = has_tokens(data, split, before.get(split)) if data else split not in before
         if not is_same:
             old, new = (surveys.get(split, {"tokens": 0})["tokens"] for surveys in (before, now))
-            changes.append(f"the {split} data{whose} differs ({old:,} tokens then, {new:,} now)")
+            sizes = "in its tokens, not their number" if old == new else f"{old:,} tokens then, {new:,} now"
+            changes.append(f"the {split} data{whose} differs ({sizes})")
     return changes
 
 

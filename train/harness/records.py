@@ -183,7 +183,11 @@ def refuse_changes(cfg: RunConfig, data: Data) -> None:
     fix = f"branch off it: bash submit.sh fork {shlex.quote(str(folder))} -- FLAGS"
     if {*FIXED, *cfg.fixed_in_a_fork()}.intersection(changed):
         fix = "start a new run"
+    undo = "Undo that"
     if data_changes := changes_in_data(saved, data):
         fix = "train on from its weights in a new run, with INIT_FROM"
+        place = saved.get("data_places", saved["config"])["input_bin"]
+        if place != absolute(cfg.input_bin):
+            undo = f"Give DATA_DIR={place} in place of {cfg.input_bin}"
     if changes or data_changes:
-        raise UserError(f"{folder} holds another run: {'; '.join(changes + data_changes)}. Undo that, or {fix}")
+        raise UserError(f"{folder} holds another run: {'; '.join(changes + data_changes)}. {undo}, or {fix}")
