@@ -47,6 +47,8 @@ DISGUISES = {  # the validation documents, and their copies in training
     "rows in another order": (SENTENCES, SENTENCES[::-1]),
     "lines in other documents": (in_order(SENTENCES, "\n"), grouped(SENTENCES, "\n")),
     "wrapped": (PAGES, [textwrap.fill(page, 30) for page in PAGES]),
+    "with other punctuation": (PAGES, [page.replace(" ", ", ") for page in PAGES]),
+    "quoted": (PAGES, [textwrap.indent(textwrap.fill(page, 30), "> ") for page in PAGES]),
     "with other spaces and case": (PAGES, [page.replace(" ", " \t").title() for page in PAGES]),
 }
 

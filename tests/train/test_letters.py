@@ -23,7 +23,7 @@ def spelt(text, spans):
 
 
 def letters_in(string):
-    return b"".join(string.encode().lower().split())
+    return b"".join(string.encode().lower().split()).translate(None, b",.?")
 
 
 def test_prepare_data_has_the_same_file():
@@ -80,8 +80,8 @@ def test_a_row_is_found_in_either_direction_and_at_any_offset(seed, words, befor
 
     assert found([other, row], [around]) == {letters_in(row)}
     assert found([around], [other, row]) == {letters_in(row)}
-    assert not found([row + "!"], [around])
-    assert not found([row], [row[:9], row[9:-1] + "!"])
+    assert not found([row + "9"], [around])
+    assert not found([row], [row[:9], row[9:-1] + "9"])
 
 
 def test_rows_of_one_template_are_all_found_and_only_those():

@@ -248,7 +248,7 @@ def test_the_points_of_a_sweep_share_their_searches_and_not_their_faults(sets, t
 
 
 def test_small_leaks_of_several_sets_add_up(tmp_path):
-    val = np.random.default_rng(5).integers(33, 65, size=(100, 600)).tolist()
+    val = np.random.default_rng(5).integers(128, 160, size=(100, 600)).tolist()
     write_set(tmp_path / "web", documents_of("web", 300), val)
     for number in range(3):
         write_set(tmp_path / f"s{number}", documents_of("code", 99) + val[number::25], documents_of("math", 40))

@@ -1,7 +1,7 @@
-"""Compare texts by their letters, so that whitespace, case and the cuts between tokens and documents hide no copy.
+"""Compare texts by their letters, so that layout, case and the cuts between tokens and documents hide no copy.
 
-A letter is a byte of UTF-8 that is not whitespace. prepare_data and the trainers must agree on what a copy is, so
-data_prep/letters.py is a link to this file. It may therefore import nothing but numpy and the standard library.
+A letter is a byte of UTF-8 that is neither whitespace nor punctuation. prepare_data and the trainers must agree on
+what a copy is, so data_prep/letters.py is a link to this file. It may import nothing but numpy and Python's own.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ LINE_BREAK = 0xFE
 DOCUMENT_BREAK = 0xFF
 REPLACEMENTS = bytes.maketrans(b"\n\x00\xfe\xff", bytes([LINE_BREAK, 0xFB, 0xFC, 0xFD]))
 SPACES = b" \t\r\f\v"
+PUNCTUATION = b".,;:!?'\"-()[]_`#>|"  # cleaning takes these out of a copy, and quoting or markup puts them in
 FEWEST_SIGNS = 9  # different letters; a text with fewer, such as a maze, may be drawn with its spaces
 LONGEST_TOKEN = 16  # letters; the rest of a longer one, such as a rule of dashes, is not compared
 
@@ -46,7 +47,7 @@ MOST_IN_LINES = 1 / 3  # may be there as single lines, many of which recur in an
 class Spelling:
     """The letters of each token."""
 
-    def __init__(self, pieces: list[bytes], bos: int, ignored: bytes = SPACES) -> None:
+    def __init__(self, pieces: list[bytes], bos: int, ignored: bytes = SPACES + PUNCTUATION) -> None:
         """`pieces` are the tokens' bytes, by id. An id beyond them, such as an appended chat token, has no letters."""
         letters = [piece.lower().translate(REPLACEMENTS, ignored)[:LONGEST_TOKEN] for piece in pieces]
         letters += [b""] * (max(len(letters), bos + 1) + 1 - len(letters))
@@ -91,7 +92,7 @@ class Spelling:
         return cls([pieces.get(number, b"") for number in range(max(pieces) + 1)], bos)
 
     def suited_to(self, tokens: np.ndarray) -> Spelling:
-        """This spelling, or one that keeps the spaces if a sample of the tokens has few other signs."""
+        """This spelling, or one that keeps all signs if a sample of the tokens has few other signs."""
         signs = np.unique(self.text(tokens[: 2**16]).letters)
         if np.count_nonzero(signs) >= FEWEST_SIGNS:
             return self

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.data import Data
-from harness.letters import Spelling, Text, count_up
+from harness.letters import SPACES, Spelling, Text, count_up
 from harness.manifests import spelling_of
 from harness.reply_leaks import replies_in
 
@@ -25,7 +25,8 @@ class Sample:
 
     @functools.cached_property
     def text(self) -> Text:
-        return self.spelling.text(self.tokens)
+        """With its punctuation, which padding may be written in."""
+        return Spelling(self.spelling.pieces, self.spelling.bos, ignored=SPACES).text(self.tokens)
 
     def spelt_documents(self) -> list[bytes]:
         """With their whitespace, which `text` lacks."""
