@@ -133,7 +133,7 @@ def extra_set_losses(result: Result) -> dict[str, float]:
         return {}
     data = result.saved["data"]
     return {
-        f"last val_loss on {about['name']} ({scored_tokens(surveys, result.saved)})": losses[about["name"]]
+        f"last val_loss on {about['name']} ({scored_tokens(surveys, about, result.saved)})": losses[about["name"]]
         for about, surveys in zip(data["extra"], data["surveys"]["extra"], strict=True)
         if about["name"] in losses
     }

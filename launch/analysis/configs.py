@@ -69,11 +69,13 @@ def sampled_rows(tokens: int, config: Json) -> str:
     return f", as {count:,} rows of {length}"
 
 
-def scored_tokens(surveys: Json, saved: Json) -> str:
-    """Of one of a run's sets of data. Losses can be compared only if this is the same."""
+def scored_tokens(surveys: Json, about: Json, saved: Json) -> str:
+    """Of one of a run's sets of data, which `about` describes. Losses can be compared only if this is the same."""
     config = saved["config"]
     most = config.get("eval_tokens", 0)
     at_hand = tokens_at_hand(surveys, config)
+    if about.get("held_out_tokens", at_hand) < NEARLY_ALL * at_hand:  # the cut has moved far, to a document's start
+        at_hand = about["held_out_tokens"]
     count = min(most, at_hand)
     if "val" in surveys:
         validation = f"{count:,} of {digest_of(surveys['val'])}"
@@ -100,7 +102,7 @@ def data_of(saved: Json) -> Json:
     data = " + ".join(digest_of(each.get("train", {})) for each in sets)
     if saved["config"].get("bos_id", -1) >= 0:  # it decides how documents are shuffled
         data += f" with BOS {saved['config']['bos_id']}"
-    return {"data": data, "validation": scored_tokens(surveys, saved)}
+    return {"data": data, "validation": scored_tokens(surveys, saved.get("data", {}), saved)}
 
 
 def values_over_time(values: Iterable[object]) -> object:
@@ -136,7 +138,7 @@ def our_trainers_config(point: PointState, saved: Json) -> Json:
     if earlier := lineage.earlier_settings(metrics):
         config["before the fork"] = earlier
     for name, digest in metrics.get("outside_helpers", {}).items():  # the run's folder has no copy of these
-        config[f"module {name}"] = digest[:8]
+        config[name if name.startswith("/") else f"module {name}"] = digest[:8]
     if metrics.get("replaced_at"):  # its earlier validations do not count
         config["edited at step"] = metrics["replaced_at"]
     if given.get("init_optimizer"):  # it starts fresh if the source's checkpoint has gone

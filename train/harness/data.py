@@ -102,7 +102,8 @@ class Data:
         self.notes += map(other.named, other.notes)
         # The surveys are the data's fingerprint, by which a run, a fork and `compare` know it.
         self.facts["surveys"].setdefault("extra", []).append(other.facts["surveys"])
-        self.facts.setdefault("extra", []).append({"name": other.name, "manifest": other.manifest})
+        about = {key: value for key, value in other.facts.items() if key in ("manifest", "held_out_tokens")}
+        self.facts.setdefault("extra", []).append({"name": other.name, **about})
 
     @property
     def holds_conversations(self) -> bool:
@@ -163,6 +164,7 @@ class Data:
         cut = whole.next_document(whole.length - size, self.bos, size // 2)
         self.train = whole.part(0, cut)
         self.val = whole.part(cut, whole.length)
+        self.facts["held_out_tokens"] = self.val.length  # it depends on the BOS, which the surveys do not
         self.notes.append(f"no validation files: the last {self.val.length:,} tokens are held out")
 
     def hold_out_rows(self, cfg: RunConfig) -> None:

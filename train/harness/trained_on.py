@@ -77,19 +77,20 @@ def training_record(run: Path) -> list[dict[str, Any]]:
     if not facts.get("surveys"):
         return []
 
-    def entry(places: list[str], val: str, surveys: dict[str, Any], manifest: dict[str, Any] | None) -> dict[str, Any]:
+    def entry(places: list[str], val: str, surveys: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
         return {
             "places": places,
             "input_val_bin": val,
             "eval_tokens": saved["config"]["eval_tokens"],
             "surveys": {split: survey for split, survey in surveys.items() if split != "extra"},
-            "cut": cut_of(manifest),
+            "cut": cut_of(about.get("manifest")),
+            "held_out_tokens": about.get("held_out_tokens"),
         }
 
     own = saved["config"] | saved.get("data_places", {})
-    record = [entry(places_of_data(run, saved), own["input_val_bin"], facts["surveys"], facts.get("manifest"))]
+    record = [entry(places_of_data(run, saved), own["input_val_bin"], facts["surveys"], facts)]
     for extra, surveys in zip(facts.get("extra", []), facts["surveys"].get("extra", []), strict=True):
-        record.append(entry(places_of_extra_set(run, saved, extra["name"]), "", surveys, extra["manifest"]))
+        record.append(entry(places_of_extra_set(run, saved, extra["name"]), "", surveys, extra))
     trained = sets_trained_on(saved)
     return [recorded for number, recorded in enumerate(record) if number in trained]
 
@@ -117,13 +118,17 @@ def candidates(run: Path, recorded: dict[str, Any], cfg: Any, also: Sequence[str
                 yield Data(overridden(cfg, WITHOUT_A_MIXTURE | as_the_run))
 
 
-def training_tokens(surveys: dict[str, Any], found: Iterator[Data]) -> Corpus | None:
+def training_tokens(recorded: dict[str, Any], found: Iterator[Data]) -> Corpus | None:
     """The run's training tokens, from the first candidate whose digest matches the run's survey."""
+    surveys = recorded["surveys"]
     for data in found:
         if not has_tokens(data, "train", surveys["train"]):
             continue
+        whole = Corpus(data.train.shards)
         if "val" in surveys:  # the run had validation files of its own, so it cut none from its training files
-            return Corpus(data.train.shards)
+            return whole
+        if held := recorded.get("held_out_tokens"):  # an older release has not recorded them
+            return whole.part(0, whole.length - held)
         return data.train
     return None
 
@@ -142,7 +147,7 @@ def trained_sets(source: dict[str, Any], cfg: Any, about: dict[str, Any], also: 
     its_tokenizer = overridden(cfg, {"vocab_size": about["vocab"], "tokenizer": about["tokenizer"], "bos_id": -1})
     for recorded in record:
         found = candidates(run, recorded, its_tokenizer, also)
-        yield TrainedSet(recorded, training_tokens(recorded["surveys"], found))
+        yield TrainedSet(recorded, training_tokens(recorded, found))
 
 
 def may_reach_into_training(data: Data, ours: dict[str, Any] | None, recorded: dict[str, Any]) -> bool:
