@@ -231,18 +231,20 @@ class Loader:
         self.sets = [SetRows(cfg, its_data, first_shuffle, seed) for its_data in (data, *data.extra)]
         self.per_epoch = self.sets[0].per_epoch
         self.mix = Mix(cfg)
+        self.reading = threading.Lock()  # an edit may ask for rows while the thread that prefetches them does
         self.notes: list[str] = []
         for each in self.sets:
             self.notes += [each.data.named(note) for note in each.notes]
 
     def rows(self, positions: Iterable[int]) -> Tensor:
         """Training rows, [len(positions), T + 1]."""
-        located = [self.mix.locate(position) for position in positions]  # each row's set, and its position there
-        rows = torch.empty(len(located), self.width, dtype=torch.int64)
-        for index, each in enumerate(self.sets):
-            its_rows = [row for row, (its_set, _) in enumerate(located) if its_set == index]
-            its_positions = [located[row][1] for row in its_rows]
-            rows[its_rows] = each.rows(its_positions)
+        with self.reading:
+            located = [self.mix.locate(position) for position in positions]  # each row's set, and its position there
+            rows = torch.empty(len(located), self.width, dtype=torch.int64)
+            for index, each in enumerate(self.sets):
+                its_rows = [row for row, (its_set, _) in enumerate(located) if its_set == index]
+                its_positions = [located[row][1] for row in its_rows]
+                rows[its_rows] = each.rows(its_positions)
         return rows
 
     def plain_rows(self, corpus: Corpus, indices: Iterable[int]) -> Tensor:
