@@ -6,6 +6,7 @@ import itertools
 from typing import TypedDict
 
 from ..formatting import HOUR, duration
+from ..runs.code import self_checks
 from ..runs.history import finite
 from ..runs.state import PointState
 from ..runtime.restarts import step_times
@@ -22,10 +23,10 @@ def gpu_hours(point: PointState) -> float:
 
 
 def training_flops(point: PointState) -> tuple[float | None, bool]:
-    """As the trainer counted them; or else 6 x parameters x tokens, and then True."""
+    """With whether they are an estimate: 6 x parameters x tokens, or by a formula that an edit may have outdated."""
     metrics = point.metrics
     if finite(metrics.get("flops")):
-        return metrics["flops"], False
+        return metrics["flops"], self_checks.standing(point).outcome not in ("shipped", None)
     if finite(metrics.get("parameter_count")) and finite(metrics.get("tokens_seen")):
         return 6.0 * metrics["parameter_count"] * metrics["tokens_seen"], True
     return None, False

@@ -27,7 +27,7 @@ from .shared.parser import Parser
 
 OUTSIDE_THE_RULES = "* The run is outside its track's rules on hardware or time, so it could not be the record."
 OTHER_VALIDATION = "These runs were scored on different validation tokens. Compare only losses with the same."
-ESTIMATED = "~ The run did not count its FLOPs. This is 6 x parameters x tokens."
+ESTIMATED = "~ An estimate: by an edited trainer's formula, or 6 x parameters x tokens if the run counted no FLOPs."
 MOST_COLUMNS = 8
 SIZES = {"parameters": "parameters", "tokens": "tokens", "flops": "FLOPs"}
 

@@ -400,7 +400,8 @@ def test_scaling_plots_loss_against_three_sizes(command, real, box):
         sizes = {"parameter_count": 1000 * width, "flops": 1e9 * width}
         write_run(real, box.runs / f"w{width}", loss, n_embd=width, metrics=sizes)
     rows = [line.split() for line in command("report", "--all", "--scaling").splitlines()]
-    assert ["w64", "64,000", "6,144", "6.400e+10", "3.2000"] in rows
+    assert ["w64", "64,000", "6,144", "~6.400e+10", "3.2000"] in rows  # its trainer counts as edited
+    assert not command("report", real, "--json")["runs"][0]["flops_estimated"]
     page = (box.runs / "report.html").read_text()
     assert all(f"Loss against {size}</h2><svg" in page for size in ("parameters", "tokens", "FLOPs"))
 

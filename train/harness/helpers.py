@@ -10,12 +10,16 @@ import ast
 import contextlib
 import functools
 import hashlib
+import os
+import re
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from harness.errors import UserError
+from harness.files import sha256_of
 from harness.origins import IS_BUNDLE
 
 OUR_PACKAGES = ("harness", "addons", "bundler", "programs", "evaluation", "inference", "export")
@@ -80,13 +84,35 @@ def code_digest(path: Path) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def outside_helpers(code: bytes, run: Path) -> dict[str, str]:
-    """The digests of those that a launched run has no copy of, as they lie on PYTHONPATH. `run` may be a point."""
+def settings_by_full_path(strings: Collection[str]) -> list[Path]:
+    """The files of settings that these strings name from the root, alone or as a folder and a name."""
+    names = [string for string in strings if re.fullmatch(r"[\w ./~-]{1,200}\.(json|toml|ya?ml)", string)]
+    places = [os.path.expanduser(string) for string in strings if re.fullmatch(r"~?/[\w ./-]{1,200}", string)]
+    paths = [*map(os.path.expanduser, names), *(f"{place}/{name}" for place in places for name in names)]
+    return [Path(path) for path in sorted(paths) if os.path.isabs(path) and os.path.isfile(path)]
+
+
+def refuse_changed_settings(recorded: dict[str, str]) -> None:
+    """`recorded` is what `outside_helpers` gave."""
+    for path in filter(os.path.isabs, recorded):
+        if os.path.isfile(path) and sha256_of(path) != recorded[path]:
+            raise UserError(
+                f"{path} has changed since this run read it, and the run has no copy: put the earlier version back. "
+                "A trainer that names the file from its own folder takes a copy along"
+            )
+
+
+def outside_helpers(code: bytes, strings: Collection[str], run: Path) -> dict[str, str]:
+    """The digests of what a launched run has no copy of: modules on PYTHONPATH, and settings named by a full path.
+
+    `strings` are the trainer's own, and `run` may be a point.
+    """
     root = next((folder for folder in (run, run.parent) if (folder / "run.json").exists()), None)
     if not root:
         return {}
-    helpers = helpers_of(code, sys.path)
-    return {name: code_digest(path) for name, path in helpers.items() if root.resolve() not in path.resolve().parents}
+    helpers = helpers_of(code, sys.path).items()
+    modules = {name: code_digest(path) for name, path in helpers if root.resolve() not in path.resolve().parents}
+    return modules | {str(path): sha256_of(path) for path in settings_by_full_path(strings)}
 
 
 def imported_helpers(trainer: Path) -> dict[str, Path]:

@@ -24,6 +24,8 @@ from harness.files import atomic, read_json, sha256_of
 from harness.helpers import imported_helpers
 from harness.origins import IS_BUNDLE, bundle_bytes, bundle_parts, bundle_path, cache_folder
 
+ANY_VARIABLE = "*"  # for an environment variable whose name the code works out
+
 
 def files_of(*classes: type) -> tuple[Path, ...]:
     """The trainer's file, then those of any programs."""
@@ -90,6 +92,12 @@ def keep_source(folder: Path, content: bytes) -> None:
         handle.write(content)
 
 
+def reads_environment(source: ast.AST) -> bool:
+    if isinstance(source, ast.Attribute) and source.attr == "get":
+        source = source.value
+    return getattr(source, "attr", getattr(source, "id", "")) in ("environ", "getenv")
+
+
 def variable_read_by(node: ast.AST) -> str:
     """The name in os.environ["NAME"], os.environ.get("NAME"), os.getenv("NAME") or "NAME" in os.environ; or empty."""
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
@@ -100,9 +108,9 @@ def variable_read_by(node: ast.AST) -> str:
         source, name = node.comparators[0], node.left
     else:
         return ""
-    if not (isinstance(name, ast.Constant) and isinstance(name.value, str)):
+    if not reads_environment(source):
         return ""
-    return name.value if ast.unparse(source).endswith(("environ", "environ.get", "getenv")) else ""
+    return str(name.value) if isinstance(name, ast.Constant) else ANY_VARIABLE
 
 
 def nodes_in_constructors(tree: ast.AST) -> set[ast.AST]:
@@ -155,6 +163,10 @@ def names_in_own_code(kind: type) -> frozenset[str]:
     else:
         texts.append(trainer.read_bytes())
     return frozenset().union(*map(names_in, texts))
+
+
+def strings_in_own_code(kind: type) -> list[str]:
+    return [name[1:-1] for name in names_in_own_code(kind) if name.startswith('"')]
 
 
 def is_never_read(field: str, model_class: type, config_class: type) -> bool:

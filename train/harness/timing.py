@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -68,6 +69,15 @@ class Passes:
 
     def __init__(self) -> None:
         self.spans: list[list[float]] = []  # each from the start of the gradients to their end, or to the optimizer's
+        self.first_use = math.inf  # of the model between two steps, as to choose the next one's rows
+
+    def note_use(self) -> None:
+        if not self.spans:
+            self.first_use = min(self.first_use, time.perf_counter())
+
+    def forget_use(self) -> None:
+        """What an edit does with the model after a step, up to its row of history, is a diagnostic."""
+        self.first_use = math.inf
 
     def begin(self) -> None:
         self.spans.append([time.perf_counter()] * 2)
@@ -80,16 +90,25 @@ class Passes:
         """Their seconds. They are then forgotten."""
         seconds = sum(end - start for start, end in self.spans)
         self.spans = []
+        self.forget_use()
         return seconds
 
     def take_outside(self, step_seconds: float) -> float:
         """Likewise, but less those of the step that has just been timed. The last is the step's own in any case."""
         step_began = time.perf_counter() - step_seconds
+        first_pass = self.spans[0][0] if self.spans else step_began
+        preparing = max(0.0, min(first_pass, step_began) - self.first_use)
         self.spans = [[start, end] for start, end in self.spans[:-1] if end <= step_began]
-        return self.take_all()
+        return preparing + self.take_all()
 
 
 PASSES = Passes()  # of all the process's engines, as an edit may train a teacher with a second one
+
+
+def note_use_of_model(*_: Any) -> None:
+    """A forward hook."""
+    if not torch.compiler.is_compiling():
+        PASSES.note_use()
 
 
 def slowest_rank(seconds: Tensor) -> tuple[int, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import gc
 import math
@@ -28,7 +29,7 @@ from harness.fork_code import has_changed_since, helper_digests
 from harness.fork_start import begin_fork, skip_missed_members
 from harness.forks import is_still_finished, last_change
 from harness.fused_loss import has_fused_loss
-from harness.helpers import outside_helpers
+from harness.helpers import outside_helpers, refuse_changed_settings
 from harness.kept_checkpoints import steps_to_keep
 from harness.kernels import Kernels
 from harness.ledger import LEDGER
@@ -52,7 +53,8 @@ from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.self_check.watching import ValidationWatch
-from harness.timing import PASSES, StepTimes, make_profiler
+from harness.source import strings_in_own_code
+from harness.timing import PASSES, StepTimes, make_profiler, note_use_of_model
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
 from harness.validation import (
@@ -85,7 +87,10 @@ class BaseTrainer(Resumable):
         self.staging = Staging()
         self.forked_from: list[dict[str, Any]] = []  # its parent, then that one's, and so on
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
-        self.outside_helpers = outside_helpers(self.source, self.folder.absolute()) if self.helper_digests else {}
+        self.outside_helpers: dict[str, str] = {}
+        if world.writes and not is_unedited(self.source):
+            self.outside_helpers = outside_helpers(self.source, strings_in_own_code(type(self)), self.folder.absolute())
+        self.untouched_data = copy.copy(self.data)  # an edit may give the trainer's own other validation tokens
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
         self.mixtures: list[float] = []  # what mixture_loss has given
@@ -140,6 +145,8 @@ class BaseTrainer(Resumable):
             self.checks_validations = True
             self.check_model()
         self.set_up()
+        if not is_unedited(self.source):
+            self.model.register_forward_pre_hook(note_use_of_model)
         if self.checks_validations:
             refuse_other_rows(self)
         if is_checked:
@@ -192,7 +199,7 @@ class BaseTrainer(Resumable):
     @functools.cached_property
     def untouched_val_rows(self) -> ValidationRows:
         """A copy that no edit has changed."""
-        return ValidationRows(self.cfg, self.data)
+        return ValidationRows(self.cfg, self.untouched_data)
 
     def check_model(self, trained: Any = None) -> None:
         some = self.untouched_val_rows.first_few()
@@ -299,6 +306,10 @@ class BaseTrainer(Resumable):
         progress = self.progress
         steps = self.schedule.steps
         seconds += PASSES.take_outside(seconds)
+        if self.engine.last_step:  # an edit may have shortened the rows, as in a warm-up of their length
+            rows, total, *_ = self.engine.last_step
+            if tokens == total * self.cfg.seq_len:
+                tokens = total * (rows.size(1) - 1)
         now = time.monotonic()
         add_once(progress.micro_batches, micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0])
         add_once(progress.paths, self.kernels_in_use().choices() | {"fused_loss": has_fused_loss(self.model)})
@@ -355,6 +366,7 @@ class BaseTrainer(Resumable):
                 refuse_unmeasured(row["val/loss"], self.measured)
             row = row | validate_extra_sets(self)
         self.measured = []
+        PASSES.forget_use()
         if taken := row.keys() & logged.keys():
             raise UserError(f"log({min(taken)!r}, ...) would replace a figure of the trainer's: choose another name")
         self.record.log(row | logged)
@@ -458,6 +470,7 @@ class BaseTrainer(Resumable):
         about = world.tell(about)
         if not about:
             return
+        refuse_changed_settings(about.get("outside_helpers", {}))
         problem = ""
         if tensors:
             tensors = present_checkpoint(tensors, about, self.optimizer.banks)

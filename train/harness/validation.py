@@ -73,11 +73,11 @@ def refuse_other_rows(trainer: Any) -> None:
     if trainer.val_rows.spans != trainer.untouched_val_rows.spans:
         raise UserError(
             "self.val_rows are not the rows that the run's flags choose, so its loss could not be compared with "
-            "another run's: leave them as they are, and choose fewer with --eval-tokens"
+            "another run's: leave them and self.data.val as they are, and choose fewer with --eval-tokens"
         )
     rows = trainer.val_rows
     for index, spans in enumerate(rows.spans[:COMPARED_ROWS]):
-        in_the_file = np.concatenate([trainer.data.val.read(*span) for span in spans])
+        in_the_file = np.concatenate([trainer.untouched_data.val.read(*span) for span in spans])
         if not np.array_equal(rows.take([index])[0, : len(in_the_file)], in_the_file):  # padding may follow
             raise UserError(
                 "the validation rows have other tokens than their file, so the loss could not be compared with "

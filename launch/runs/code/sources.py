@@ -100,8 +100,10 @@ def parse_python(path: Path) -> Parsed:
     file_names = set()
     for node in ast.walk(tree):
         imports.update(imported_by(node))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and FILE_NAME.fullmatch(node.value):
-            file_names.add(node.value)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = node.value.removeprefix("/")  # as in f"{HERE}/settings.json"
+            if FILE_NAME.fullmatch(name):
+                file_names.add(name)
     return Parsed(
         digest=syntax.digest_of_tree(tree),
         imports=frozenset(imports),

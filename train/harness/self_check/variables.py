@@ -6,21 +6,38 @@ import os
 import re
 from typing import Any
 
-from harness.source import names_in_own_code
+from harness.source import ANY_VARIABLE, names_in_own_code
 
-# Ours, which are recorded; those that launchers, libraries and shells set; and credentials.
+# Ours, which are recorded; those that launchers, libraries and shells set; and secrets.
 NO_SWITCH = re.compile(
-    r"(SLOWRUN|SLURMD?|CUDA|NCCL|GLOO|G?OMP|MKL|TRITON|WANDB|HF|TIKTOKEN|AWS|RAY|XDG|MASTER|LOCAL|GROUP|ROLE)_.*"
-    r"|(PY)?TORCH.*|PYTHON.*|RANK|WORLD_SIZE|USER|LOGNAME|HOSTNAME|PATH|LANG|TERM|CC|NETRC"
-    r"|.*_(TOKEN|KEY|SECRET|PASSWORD|URL|WEBHOOK)"
+    r"(SLOWRUN|SLURMD?|CUDA|NCCL|GLOO|G?OMP|MKL|TRITON|WANDB|HF|TIKTOKEN|AWS|RAY|XDG)_.*"
+    r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|(PY)?TORCH.*|PYTHON.*|USER|LOGNAME|HOSTNAME|PATH|LANG|TERM|CC|NETRC|.*_(SECRET|PASSWORD|URL|WEBHOOK)"
 )
+SHORTEST_CREDENTIAL = 16  # characters. A shorter value is a setting, as in MASK_TOKEN=3
+
+
+def variables_named_by(names: frozenset[str]) -> list[str]:
+    """Those that are set. If the trainer works a name out, as in a helper, any of its strings may be or begin one."""
+    named = {name[1:] for name in names if name.startswith("$")}
+    prefixes: tuple[str, ...] = ()
+    if ANY_VARIABLE in named:
+        strings = {name.strip('"') for name in names if re.fullmatch(r'"[A-Z][A-Z0-9_]+"', name)}
+        named |= strings
+        prefixes = tuple(string for string in strings if string.endswith("_"))
+    return sorted(name for name in os.environ if name in named or name.startswith(prefixes))
+
+
+def is_a_switch(name: str) -> bool:
+    """One that names a folder is a place."""
+    value = os.environ[name]
+    is_a_credential = name.endswith(("_TOKEN", "_KEY")) and len(value) >= SHORTEST_CREDENTIAL
+    return not (NO_SWITCH.fullmatch(name) or is_a_credential or os.path.isdir(value))
 
 
 def problem_with_variables(trainer_class: Any) -> str:
-    """One that is not set changes nothing, and one that names a folder is a place."""
-    read = sorted(name[1:] for name in names_in_own_code(trainer_class) if name.startswith("$"))
-    for name in read:
-        if name in os.environ and not NO_SWITCH.fullmatch(name) and not os.path.isdir(os.environ[name]):
+    for name in variables_named_by(names_in_own_code(trainer_class)):
+        if is_a_switch(name):
             return (
                 f"it reads the environment variable {name}, which is set. No run records that, so a resume, `eval` and "
                 f"`compare` would miss it. Make it a field of Config, and set that with a flag; or unset {name}"

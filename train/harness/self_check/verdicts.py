@@ -86,7 +86,7 @@ def settings_files(trainer_class: Any) -> dict[str, Path]:
     found = {}
     for string in names_in_own_code(trainer_class):
         if name := re.fullmatch(SETTINGS_FILE, string):
-            places = (folder / name[1] for folder in folders)
+            places = [Path(name[1]), *(folder / name[1].removeprefix("/") for folder in folders)]
             if path := next(filter(os.path.isfile, places), None):
                 found[name[1]] = path
     return found

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.batches import Loader
 from harness.errors import WrongLoss
+from harness.self_check.held_out_tail import MOST_SEARCHED, HeldOutTail
 from harness.source import names_in_own_code
 from harness.validation import sums_of_state
-
-MOST_SEARCHED = 2**24  # validation tokens
 
 
 def row_hashes(rows: Tensor) -> set[int]:
@@ -35,6 +35,7 @@ class ValidationWatch:
         self.state_before: dict[str, float] | None = None  # the last steps, if they were on validation rows
         self.direction_before = torch.zeros(0)  # of the gradient that was there then
         self.has_learned = False
+        self.tail = None if trainer.data.files["val"] else HeldOutTail(trainer.untouched_data)
         trainer.engine.before_gradients = self.before_gradients
         trainer.optimizer.before_step = self.before_step
 
@@ -71,9 +72,17 @@ class ValidationWatch:
         others = row_hashes(rows) - row_hashes(self.batch)
         return bool(others) and (bool(others & self.validation_hashes) or self.are_cut_from_validation(rows))
 
+    @functools.cached_property
+    def has_own_sampler(self) -> bool:
+        trainer = self.trainer
+        definers = [kind for kind in type(trainer).__mro__ if "my_batch" in vars(kind)]
+        return len(definers) > 1 or type(trainer.loader) is not Loader
+
     def before_gradients(self, rows: Tensor) -> None:
         if not self.has_validation_rows(rows):
             self.compare_state()
+            if self.tail and (rows is not self.batch or self.has_own_sampler):
+                self.tail.note(rows)
         elif not self.state_before:
             self.state_before = sums_of_state(self.trainer.model)
             self.direction_before = gradient_direction(self.trainer.model)
@@ -90,6 +99,8 @@ class ValidationWatch:
 
     def refuse_learning(self) -> None:
         """Every rank calls this before anything is scored or saved."""
+        if self.tail:
+            self.tail.refuse_training_on_it(self.trainer.world)
         self.compare_state()
         (has_learned,) = self.trainer.world.agree(self.has_learned)
         if has_learned:
