@@ -21,6 +21,7 @@ from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
 from harness.data_faults import leak_between, leak_fault
 from harness.filler import filler_fault
+from harness.leaks import find_leak
 from harness.letters import Spelling
 from harness.window_leaks import find_chunks, find_rows
 
@@ -70,6 +71,14 @@ def test_whatever_the_tokenizer(tokenizer, box, tmp_path):
     manifest = manifest_of(tmp_path / "out")
     assert manifest["overlap_check"]["documents_left_out"] == len(copies)
     assert manifest["splits"]["train"]["documents"] == len(CLEAN)
+
+
+def test_problems_that_differ_in_a_sign_are_no_copies(tmp_path):
+    train, val = ([f"{sign * a}*{b}={sign * a * b}" for a in range(10, 20) for b in range(10, 20)] for sign in (1, -1))
+    corpus = put(tmp_path / "corpus", {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
+    assert texts_in(made(corpus, tmp_path / "out", *EVERYTHING), "train") == train
+    tokens = [corpus_of([np.array(list(row.encode())) for row in rows], 256) for rows in (val, train)]
+    assert not find_leak(*tokens, Spelling.of_bytes(256), None).is_leak
 
 
 def test_a_stray_row_and_a_row_that_is_a_template_cost_no_training_text(tmp_path):

@@ -22,6 +22,7 @@ REPLACEMENTS = bytes.maketrans(b"\n\x00\xfe\xff", bytes([LINE_BREAK, 0xFB, 0xFC,
 SPACES = b" \t\r\f\v"
 PUNCTUATION = b".,;:!?'\"-()[]_`#>|"  # cleaning takes these out of a copy, and quoting or markup puts them in
 FEWEST_SIGNS = 9  # different letters; a text with fewer, such as a maze, may be drawn with its spaces
+MOST_DIGITS = 0.1  # of the letters of prose; in arithmetic, a minus or a point makes another problem
 LONGEST_TOKEN = 16  # letters; the rest of a longer one, such as a rule of dashes, is not compared
 
 WORD = 8  # letters, which are read as one 64-bit number
@@ -92,11 +93,13 @@ class Spelling:
         return cls([pieces.get(number, b"") for number in range(max(pieces) + 1)], bos)
 
     def suited_to(self, tokens: np.ndarray) -> Spelling:
-        """This spelling, or one that keeps all signs if a sample of the tokens has few other signs."""
-        signs = np.unique(self.text(tokens[: 2**16]).letters)
-        if np.count_nonzero(signs) >= FEWEST_SIGNS:
-            return self
-        return Spelling(self.pieces, self.bos, ignored=b"\r")
+        """This spelling, or one that ignores less, if a sample of the tokens is no prose."""
+        letters = self.text(tokens[: 2**16]).letters
+        if np.count_nonzero(np.unique(letters)) < FEWEST_SIGNS:
+            return Spelling(self.pieces, self.bos, ignored=b"\r")
+        if np.isin(letters, list(b"0123456789")).mean() > MOST_DIGITS:
+            return Spelling(self.pieces, self.bos, ignored=SPACES)
+        return self
 
     def padded(self, tokens: np.ndarray) -> np.ndarray:
         """(tokens, width) bytes."""
