@@ -104,6 +104,7 @@ def record_of(plan: Plan, before: RunRecord | None) -> RunRecord:
         record.prepared_sha256 = prepared_sha256(plan.settings["DATA_DIR"])
     if before:
         record.created = before.created
+        record.prepared_sha256 = before.prepared_sha256 or record.prepared_sha256
         record.jobs = list(before.jobs)
         record.remote = before.remote  # where the checkpoints are, until the backend says otherwise
         record.data_sha256 = before.data_sha256 | record.data_sha256

@@ -45,7 +45,8 @@ def one_file(folder, seed=1):
         ("os.getenv('BOT_TOKEN')", "BOT_TOKEN", "a" * 30, False),
         ("def env(name): return os.environ[name]\nenv('ROPE_BASE')", "ROPE_BASE", "2", True),
         ("os.getenv(f'IDEA_{name}')", "IDEA_WIDTH", "2", True),
-        ("print('ROPE_BASE')", "ROPE_BASE", "2", False),
+        ("for name in ['ROPE_BASE']: os.getenv(name)", "ROPE_BASE", "2", True),
+        ("os.getenv(name)\nprint('ROPE_BASE')", "ROPE_BASE", "2", False),
     ],
 )
 def test_a_variable_that_may_switch_an_edit_is_found(code, variable, value, is_refused, monkeypatch):
@@ -59,7 +60,9 @@ def test_a_file_of_settings_counts_however_it_is_named(box, command, data):
     mine.mkdir()
     beside = mine / "beside.json"
     outside = box.folder / "outside.json"
-    reading = f'HERE = os.path.dirname(__file__)\nopen(f"{{HERE}}/beside.json"), open("{outside}")\n'
+    reading = (
+        f'import json\nHERE = os.path.dirname(__file__)\nopen(f"{{HERE}}/beside.json"), json.load(open("{outside}"))\n'
+    )
     trainer = write_copy(mine / "my.py", ("\n@dataclass\nclass Config", f"\n{reading}@dataclass\nclass Config"))
     for name, contents in {"first": "11", "second": "21", "third": "22"}.items():
         beside.write_text(contents[0])

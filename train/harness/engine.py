@@ -15,7 +15,7 @@ from torch import Tensor
 from harness.config import RunConfig, flag, model_settings
 from harness.errors import DoesNotFit, UserError, is_out_of_memory
 from harness.fused_loss import has_fused_loss
-from harness.hooks import without_new_hooks
+from harness.hooks import HOOK_TABLES, without_new_hooks
 from harness.kernels import Kernels
 from harness.ledger import LEDGER
 from harness.memory import cpu_memory, fit_memory, free_memory, plastic_parameters
@@ -69,7 +69,8 @@ def switches_restored(engine: BaseEngine) -> Iterator[None]:
     # Each table of attributes, with those that stay: what running out of memory has changed, and the harness's own.
     tables = [(vars(engine), engine.own_attributes), (vars(engine.cfg), set())]
     for module in model.modules():
-        tables += [(vars(module), {"recompute", "spares_on_host"}), (module._buffers, set())]
+        tables.append((vars(module), {"recompute", "spares_on_host"}))
+        tables += [(getattr(module, name), set()) for name in ("_buffers", *HOOK_TABLES)]
     copies = [dict(table) for table, _ in tables]
     trainable = {p: p.requires_grad for p in model.parameters()}
     yield

@@ -102,17 +102,14 @@ def refuse_changed_settings(recorded: dict[str, str]) -> None:
             )
 
 
-def outside_helpers(code: bytes, strings: Collection[str], run: Path) -> dict[str, str]:
-    """The digests of what a launched run has no copy of: modules on PYTHONPATH, and settings named by a full path.
-
-    `strings` are the trainer's own, and `run` may be a point.
-    """
+def outside_helpers(code: bytes, settings: list[Path], run: Path) -> dict[str, str]:
+    """Digests of what a launched run has no copy of: modules on PYTHONPATH, and `settings`. `run` may be a point."""
     root = next((folder for folder in (run, run.parent) if (folder / "run.json").exists()), None)
     if not root:
         return {}
     helpers = helpers_of(code, sys.path).items()
     modules = {name: code_digest(path) for name, path in helpers if root.resolve() not in path.resolve().parents}
-    return modules | {str(path): sha256_of(path) for path in settings_by_full_path(strings)}
+    return modules | {str(path): sha256_of(path) for path in settings}
 
 
 def imported_helpers(trainer: Path) -> dict[str, Path]:

@@ -21,7 +21,7 @@ from bundler.files import BundleError
 from bundler.making import make_bundle, program_among
 from harness.errors import UserError
 from harness.files import atomic, read_json, sha256_of
-from harness.helpers import imported_helpers
+from harness.helpers import imported_helpers, settings_by_full_path
 from harness.origins import IS_BUNDLE, bundle_bytes, bundle_parts, bundle_path, cache_folder
 
 ANY_VARIABLE = "*"  # for an environment variable whose name the code works out
@@ -92,10 +92,15 @@ def keep_source(folder: Path, content: bytes) -> None:
         handle.write(content)
 
 
+def last_name_in(node: ast.AST) -> str:
+    """As b in a.b."""
+    return getattr(node, "attr", getattr(node, "id", ""))
+
+
 def reads_environment(source: ast.AST) -> bool:
     if isinstance(source, ast.Attribute) and source.attr == "get":
         source = source.value
-    return getattr(source, "attr", getattr(source, "id", "")) in ("environ", "getenv")
+    return last_name_in(source) in ("environ", "getenv")
 
 
 def variable_read_by(node: ast.AST) -> str:
@@ -111,6 +116,21 @@ def variable_read_by(node: ast.AST) -> str:
     if not reads_environment(source):
         return ""
     return str(name.value) if isinstance(name, ast.Constant) else ANY_VARIABLE
+
+
+def capitals_in(node: ast.AST) -> set[str]:
+    strings = [each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+    return {string for string in strings if re.fullmatch("[A-Z][A-Z0-9_]+", string)}
+
+
+def variables_worked_out(tree: ast.Module) -> set[str]:
+    """Where a name is not spelt out, any string in that function, or in a call of it, may be it or begin it."""
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    statements = [node for node in tree.body if not isinstance(node, ast.ClassDef | ast.FunctionDef)]
+    readers = [node for node in (*functions, *statements) if ANY_VARIABLE in map(variable_read_by, ast.walk(node))]
+    helpers = {node.name for node in readers if isinstance(node, ast.FunctionDef)}
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and last_name_in(node.func) in helpers]
+    return set().union(*map(capitals_in, [*readers, *calls]))
 
 
 def nodes_in_constructors(tree: ast.AST) -> set[ast.AST]:
@@ -146,6 +166,8 @@ def names_in(code: bytes) -> frozenset[str]:
             names.add(".grad")
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             names.add(f'"{node.value}"')
+    if f"${ANY_VARIABLE}" in names:
+        names |= {f"${variable}" for variable in variables_worked_out(tree)}
     return frozenset(names)
 
 
@@ -165,8 +187,12 @@ def names_in_own_code(kind: type) -> frozenset[str]:
     return frozenset().union(*map(names_in, texts))
 
 
-def strings_in_own_code(kind: type) -> list[str]:
-    return [name[1:-1] for name in names_in_own_code(kind) if name.startswith('"')]
+def outside_settings(kind: type) -> list[Path]:
+    """The files of settings that an edit names by a full path. If it loads none, they are what it writes."""
+    names = names_in_own_code(kind)
+    if not any(re.fullmatch(r"\.?(\w+_)?loads?", name) for name in names):
+        return []
+    return settings_by_full_path([name[1:-1] for name in names if name.startswith('"')])
 
 
 def is_never_read(field: str, model_class: type, config_class: type) -> bool:

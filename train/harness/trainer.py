@@ -53,7 +53,7 @@ from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.self_check.watching import ValidationWatch
-from harness.source import strings_in_own_code
+from harness.source import outside_settings
 from harness.timing import PASSES, StepTimes, make_profiler, note_use_of_model
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
@@ -89,7 +89,7 @@ class BaseTrainer(Resumable):
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
         self.outside_helpers: dict[str, str] = {}
         if world.writes and not is_unedited(self.source):
-            self.outside_helpers = outside_helpers(self.source, strings_in_own_code(type(self)), self.folder.absolute())
+            self.outside_helpers = outside_helpers(self.source, outside_settings(type(self)), self.folder.absolute())
         self.untouched_data = copy.copy(self.data)  # an edit may give the trainer's own other validation tokens
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from harness.source import ANY_VARIABLE, names_in_own_code
+from harness.source import names_in_own_code
 
 # Ours, which are recorded; those that launchers, libraries and shells set; and secrets.
 NO_SWITCH = re.compile(
@@ -18,13 +18,9 @@ SHORTEST_CREDENTIAL = 16  # characters. A shorter value is a setting, as in MASK
 
 
 def variables_named_by(names: frozenset[str]) -> list[str]:
-    """Those that are set. If the trainer works a name out, as in a helper, any of its strings may be or begin one."""
+    """Those that are set. A name that ends in an underscore stands for all that it begins."""
     named = {name[1:] for name in names if name.startswith("$")}
-    prefixes: tuple[str, ...] = ()
-    if ANY_VARIABLE in named:
-        strings = {name.strip('"') for name in names if re.fullmatch(r'"[A-Z][A-Z0-9_]+"', name)}
-        named |= strings
-        prefixes = tuple(string for string in strings if string.endswith("_"))
+    prefixes = tuple(name for name in named if name.endswith("_"))
     return sorted(name for name in os.environ if name in named or name.startswith(prefixes))
 
 

@@ -37,7 +37,7 @@ from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
 from harness.self_check.variables import problem_with_variables
-from harness.source import files_of, names_in_own_code, runnable_file, source_digest, source_of
+from harness.source import files_of, names_in_own_code, outside_settings, runnable_file, source_digest, source_of
 
 SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
 SETTINGS_FILE = r'"([\w./-]+\.(json|toml|ya?ml))"'
@@ -83,10 +83,10 @@ def settings_files(trainer_class: Any) -> dict[str, Path]:
     """The files of settings that the trainer names, by those names. Its run's own records are none."""
     run = bundle_path().parent if IS_BUNDLE else None
     folders = [folder for folder in map(Path, (os.getcwd(), *sys.path)) if folder != run]
-    found = {}
+    found = {str(path): path for path in outside_settings(trainer_class)}
     for string in names_in_own_code(trainer_class):
         if name := re.fullmatch(SETTINGS_FILE, string):
-            places = [Path(name[1]), *(folder / name[1].removeprefix("/") for folder in folders)]
+            places = (folder / name[1].removeprefix("/") for folder in folders)
             if path := next(filter(os.path.isfile, places), None):
                 found[name[1]] = path
     return found

@@ -35,7 +35,8 @@ class ValidationWatch:
         self.state_before: dict[str, float] | None = None  # the last steps, if they were on validation rows
         self.direction_before = torch.zeros(0)  # of the gradient that was there then
         self.has_learned = False
-        self.tail = None if trainer.data.files["val"] else HeldOutTail(trainer.untouched_data)
+        is_watched = not trainer.data.files["val"] and not trainer.data.warnings  # bad data may repeat its end
+        self.tail = HeldOutTail(trainer.untouched_data) if is_watched else None
         trainer.engine.before_gradients = self.before_gradients
         trainer.optimizer.before_step = self.before_step
 
