@@ -49,6 +49,7 @@ DISGUISES = {  # the validation documents, and their copies in training
     "lines in other documents": (in_order(SENTENCES, "\n"), grouped(SENTENCES, "\n")),
     "wrapped": (PAGES, [textwrap.fill(page, 30) for page in PAGES]),
     "with other punctuation": (PAGES, [page.replace(" ", ", ") for page in PAGES]),
+    "with wide punctuation": (PAGES, [page.replace(" ", "，") for page in PAGES]),
     "quoted": (PAGES, [textwrap.indent(textwrap.fill(page, 30), "> ") for page in PAGES]),
     "with other spaces and case": (PAGES, [page.replace(" ", " \t").title() for page in PAGES]),
 }

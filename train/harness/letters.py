@@ -21,6 +21,8 @@ DOCUMENT_BREAK = 0xFF
 REPLACEMENTS = bytes.maketrans(b"\n\x00\xfe\xff", bytes([LINE_BREAK, 0xFB, 0xFC, 0xFD]))
 SPACES = b" \t\r\f\v"
 PUNCTUATION = b".,;:!?'\"-()[]_`#>|"  # cleaning takes these out of a copy, and quoting or markup puts them in
+WIDE_SIGNS = "‘’“”–—…、。「」『』《》，．：；！？（）"  # their typographic, Chinese and Japanese forms
+WIDE_PUNCTUATION = [int.from_bytes(sign.encode(), "big") for sign in WIDE_SIGNS]
 FEWEST_SIGNS = 9  # different letters; a text with fewer, such as a maze, may be drawn with its spaces
 MOST_DIGITS = 0.1  # of the letters of prose; in arithmetic, a minus or a point makes another problem
 LONGEST_TOKEN = 16  # letters; the rest of a longer one, such as a rule of dashes, is not compared
@@ -45,6 +47,14 @@ MOST_IN_LINES = 1 / 3  # may be there as single lines, many of which recur in an
 # From tokens to letters
 
 
+def without_wide_punctuation(spelt: np.ndarray) -> np.ndarray:
+    """Each such sign takes three bytes, which may lie in different tokens."""
+    starts = np.flatnonzero(spelt[:-2] >= 0xE2)
+    signs = spelt[starts[:, None] + np.arange(3)].astype(np.int64) @ np.array([2**16, 2**8, 1])
+    starts = starts[np.isin(signs, WIDE_PUNCTUATION)]
+    return np.delete(spelt, starts[:, None] + np.arange(3)) if len(starts) else spelt
+
+
 class Spelling:
     """The letters of each token."""
 
@@ -55,6 +65,7 @@ class Spelling:
         letters[bos] = bytes([DOCUMENT_BREAK])
         self.pieces = pieces
         self.bos = bos
+        self.ignores_punctuation = PUNCTUATION in ignored
         self.table = np.array(letters, np.bytes_)  # (ids + 1,) padded with zeros to one width
 
     @classmethod
@@ -108,10 +119,11 @@ class Spelling:
 
     def text(self, tokens: np.ndarray) -> Text:
         pieces = [self.padded(tokens[at : at + 2**15]).ravel() for at in range(0, len(tokens), 2**15)]
-        return Text(np.concatenate([np.zeros(0, np.uint8), *(piece.compress(piece != 0) for piece in pieces)]))
+        spelt = np.concatenate([np.zeros(0, np.uint8), *(piece.compress(piece != 0) for piece in pieces)])
+        return Text(without_wide_punctuation(spelt) if self.ignores_punctuation else spelt)
 
     def token_at(self, tokens: np.ndarray, place: int) -> int:
-        """The index of the token that holds a letter of their text."""
+        """The index of the token that holds a letter of their text, or of one a little before it."""
         letters = self.padded(tokens)
         counts = np.count_nonzero((letters != 0) & (letters < LINE_BREAK), axis=1)
         return int(np.searchsorted(np.cumsum(counts), place, side="right"))
