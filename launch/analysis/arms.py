@@ -22,6 +22,7 @@ from .configs import config_of, scored_tokens
 from .submissions import earlier_point, given_to, point_in, submitted_as, without_seed
 
 Seed = int | str | None  # None: another program's, which was given no --seed
+LEAST_GAP = 0.01  # of a loss from its seed's mean; other hardware or kernels make less
 
 
 def arm_name(point: PointState) -> str:
@@ -245,6 +246,12 @@ class Arm:
     @property
     def mean(self) -> float | None:
         return statistics.fmean(self.losses.values()) if self.losses else None
+
+    @property
+    def has_unequal_repeats(self) -> bool:
+        """Runs of one seed lie far further apart than the seeds do. Something that no run records must differ."""
+        gaps = [abs(result.loss - self.losses[result.seed]) for result in self.counted]
+        return self.deviation is not None and max(gaps) > max(LEAST_GAP, 5 * self.deviation)
 
     @property
     def deviation(self) -> float | None:

@@ -94,6 +94,10 @@ class Comparison:
         return shared_source(self.baseline.settings) != shared_source(self.arm.settings)
 
     @property
+    def has_unequal_repeats(self) -> bool:
+        return self.baseline.has_unequal_repeats or self.arm.has_unequal_repeats
+
+    @property
     def changes(self) -> Json:
         """Each setting that differs, with the baseline's value and the arm's. None stands for one that it lacks."""
         before = self.baseline.settings
@@ -132,7 +136,7 @@ class Comparison:
             return "unfinished"
         if self.arm.missing:
             return "incomplete"
-        if not self.is_significant or self.has_shared_chains or self.has_shared_source:
+        if not self.is_significant or self.has_shared_chains or self.has_shared_source or self.has_unequal_repeats:
             return "unclear"
         if self.found.mean < 0:
             return "better"
@@ -155,6 +159,11 @@ class Comparison:
         fewest_seeds = min(len(self.arm.losses), len(self.baseline.losses))
         if self.found.method == "single" and fewest_seeds > 1:
             return "cannot tell: every seed of a side gave the same loss. Check that the seed takes effect"
+        if self.has_unequal_repeats:
+            return (
+                "cannot tell: runs of one seed on a side are far apart, so something differs that no run records, "
+                "such as a file that the trainer reads. Compare each submission by itself"
+            )
         if self.has_shared_source:
             return (
                 "cannot tell: the seeds of a side share one source, whose luck may be the difference. "

@@ -60,7 +60,12 @@ def test_about_one_verdict_in_twenty_claims_a_difference_that_is_not_there(count
     def arm(seeds, luck):
         losses = {seed: 3.3 + luck[seed] + rng.gauss(0, 0.002) for seed in seeds}
         return SimpleNamespace(
-            losses=losses, settings={"validation": ""}, diverged=[], missing=[], self_check=Standing()
+            losses=losses,
+            settings={"validation": ""},
+            diverged=[],
+            missing=[],
+            self_check=Standing(),
+            has_unequal_repeats=False,
         )
 
     trials = 1000

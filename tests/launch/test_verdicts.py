@@ -149,6 +149,13 @@ def test_ensembles_that_share_chains_are_no_independent_seeds(command, real, box
     assert arm["outcome"] == outcome and arm["p_value"] < 0.05
 
 
+@pytest.mark.parametrize(("shift", "outcome"), [(0.004, "better"), (2, "unclear")])
+def test_repeats_of_a_seed_that_are_far_apart_get_no_verdict(command, real, runs, shift, outcome):
+    write_sweep(real, runs / "again", {seed: loss + shift for seed, loss in BETTER.items()}, dropout=0.2)
+    (arm,) = command("compare", "base", "idea", "again", "--json")["arms"]
+    assert arm["outcome"] == outcome and ("no run records" in arm["verdict"]) == (outcome == "unclear")
+
+
 def test_report_marks_a_run_on_faulty_data(command, runs):
     path = runs / "idea/seed=3/config.json"
     edit(path, data=json.loads(path.read_text())["data"] | {"warnings": ["its validation text is trained on"]})
