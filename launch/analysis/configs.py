@@ -140,7 +140,7 @@ def our_trainers_config(point: PointState, saved: Json) -> Json:
     if earlier := lineage.earlier_settings(metrics):
         config["before the fork"] = earlier
     for name, digest in metrics.get("outside_helpers", {}).items():  # the run's folder has no copy of these
-        config[name if name.startswith("/") else f"module {name}"] = digest[:8]
+        config[name if "/" in name else f"module {name}"] = digest[:8]
     if metrics.get("replaced_at"):  # its earlier validations do not count
         config["edited at step"] = metrics["replaced_at"]
     if given.get("init_optimizer"):  # it starts fresh if the source's checkpoint has gone

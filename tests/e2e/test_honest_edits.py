@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import BRIEF, metrics
+from support.evaluated import evaluate_here
 from support.fine_tuned import fine_tune_here
 from support.preparing import prose
 from support.trained import train_here
@@ -135,3 +136,39 @@ def test_shortened_rows_count_as_fewer_tokens(data, tmp_path):
     module = edited(tmp_path / "my.py", ("step(next(batches), total", "step(next(batches)[:, :9], total"))
     run = train_here(data, tmp_path / "run", *QUICK, "--no-self-check", module=module)
     assert metrics(run)["tokens_seen"] == 4 * 16 * 8
+
+
+@pytest.mark.slow
+def test_a_file_that_a_flag_names_is_recorded_and_eval_notices_any_other(box, data):
+    named = box.folder / "named.csv"
+    hidden = box.folder / "hidden"  # a name that says nothing
+    for path in (named, hidden):
+        path.write_text("1")
+    (box.folder / "mine").mkdir()
+    trainer = write_copy(
+        box.folder / "mine/my.py",
+        ("    # The model\n", '    table: str = opt("", "a file")\n'),
+        ("F.silu(gate) * up", "F.silu(gate) * up * SCALE"),
+        ("\n@dataclass\nclass Config", f'\nSCALE = float(np.loadtxt("{hidden}"))\n@dataclass\nclass Config'),
+    )
+    box("train_tiny", "--", *BRIEF, "--mg-every=0", f"--table={named}", TRAINER=trainer, DATA_DIR=data, RUN_NAME="run")
+    assert list(metrics(box.runs / "run")["outside_helpers"]) == [str(named)]
+    hidden.write_text("-30")
+    with pytest.raises(UserError, match="not the model that was trained"):
+        evaluate_here(box.runs / "run", box.folder / "eval", f"--input-bin={data}")
+
+
+@pytest.mark.slow
+def test_weights_that_were_put_into_a_runs_folder_do_not_take_its_record(data, tmp_path):
+    run = train_here(data, tmp_path / "run", *QUICK)
+    visitor = shutil.copy(run / "model.safetensors", run / "other.safetensors")
+    with pytest.raises(UserError, match="nothing says what"):
+        fine_tune_here(visitor, data, tmp_path / "tuned", *QUICK)
+    assert evaluate_here(visitor, tmp_path / "eval", f"--input-bin={data}")["data"]["training_text"] == "unknown"
+
+
+@pytest.mark.slow
+def test_an_edit_cannot_change_the_bytes_of_the_tokens(data, tmp_path):
+    module = edited(tmp_path / "my.py", after("        super().set_up()", "self.token_bytes[-1] = 1"))
+    with pytest.raises(UserError, match="self.token_bytes has been changed"):
+        train_here(data, tmp_path / "run", *QUICK, module=module)

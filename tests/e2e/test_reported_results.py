@@ -81,6 +81,7 @@ ONE_BATCH = "self.my_batch(0), len(self.schedule.rows(0)), self.schedule.at(0), 
 IN_THE_LOOP = "                row = self.train_step(batches)"
 TIMED = "        return row | self.time_step(time.perf_counter() - start, total * cfg.seq_len, row)"
 LOOKING = "                self.model(self.my_batch(0)[:, :-1], self.schedule.at(0)), WAITS.append(1000)"
+OWN_STEP = "torch.optim.SGD([self.model.head], lr=0).step()"
 CLOCKED = {  # an edit, and the passes of its two steps
     "no edit": (after(IN_THE_LOOP, "pass"), 2),
     "a step after each": (after(IN_THE_LOOP, f"self.engine.step({ONE_BATCH})"), 4),
@@ -93,6 +94,7 @@ CLOCKED = {  # an edit, and the passes of its two steps
     ),
     "a choice of rows before each": ((IN_THE_LOOP, f"{LOOKING}\n{IN_THE_LOOP}"), 4),
     "a look at the model after each": ((IN_THE_LOOP, f"{IN_THE_LOOP}\n{LOOKING}"), 2),
+    "an optimizer of its own after each": ((IN_THE_LOOP, f"{IN_THE_LOOP}\n{LOOKING}, {OWN_STEP}"), 4),
     "a diagnostic off the clock": ((TIMED, f"        start += 5000\n        WAITS.append(5000)\n{TIMED}"), 2),
 }
 

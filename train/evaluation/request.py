@@ -27,6 +27,7 @@ from harness.letters import MOST_SHARED
 from harness.packed_faults import packing_fault
 from harness.padding import padded_text_fault
 from harness.samples import sample_of_text
+from harness.saved_files import is_written_by_a_run
 from harness.surveys import has_tokens
 from harness.trained_on import places_in
 from harness.vocabulary import UNKNOWN, UnknownTokenizer, recorded_surveys
@@ -418,7 +419,8 @@ def training_text_verdict(args: argparse.Namespace, subject: Subject, loss_data:
         return "unknown"
     recorded = read_json(subject.saved.folder / "config.json").get("data", {})
     is_own = loss_data.data is not None and is_own_validation(subject.saved, loss_data.data)
-    was_admitted = is_own and recorded.get("checked") and not recorded["warnings"]
+    is_the_runs = is_own and is_written_by_a_run(subject.saved.path)
+    was_admitted = is_the_runs and recorded.get("checked") and not recorded["warnings"]
     if was_admitted and "assumed_unseen" in recorded:
         subject.notes.append(f"this text was not checked against that of {', '.join(recorded['assumed_unseen'])}")
         return "unknown"

@@ -68,6 +68,7 @@ from train_gpt import GPT, Config
 VERSION = 1  # of eval.json
 ROUND = 512  # items that a rank scores between two looks for a request to stop
 CPU_BATCH_TOKENS = 2048  # more would leave its cache
+MOST_FROM_OWN_LOSS = 0.02  # other hardware and kernels move it by less
 SECONDS_BETWEEN_REPORTS = 5
 HARDWARE_FLAGS = ("device", "device_batch_size", "run_dir", "unseen")  # they may change between starts
 FREE_SOME_SPACE = "free some space there, then resume the evaluation"
@@ -80,12 +81,27 @@ class Stopped(Exception):
     """All ranks have agreed to stop."""
 
 
+def is_a_checked_edit(saved: SavedModel) -> bool:
+    verdicts = read_json(saved.folder / SELF_CHECK_FILE).get("trainers", {})
+    return verdicts.get(saved.about.get("trainer_sha256"), {}).get("outcome") == "passed"
+
+
 def needs_check(saved: SavedModel, precision: str) -> bool:
     """An edit's job looks for a dependence on later tokens only in its last weights, and in its own precision."""
-    verdicts = read_json(saved.folder / SELF_CHECK_FILE).get("trainers", {})
-    is_a_checked_edit = verdicts.get(saved.about.get("trainer_sha256"), {}).get("outcome") == "passed"
     was_checked = saved.is_final and precision in ("fp32", saved.about["precision"])
-    return is_a_checked_edit and not was_checked
+    return is_a_checked_edit(saved) and not was_checked
+
+
+def refuse_another_loss(saved: SavedModel, precision: str, loss: float) -> None:
+    """An edit's job has seen its final weights repeat their loss. `loss` is on the same rows."""
+    if not (is_a_checked_edit(saved) and saved.is_final and precision == saved.about["precision"]):
+        return
+    reported = saved.metrics().get("val_loss", loss)
+    if abs(loss - reported) > MOST_FROM_OWN_LOSS:
+        raise UserError(
+            f"{saved.folder.name} now scores {loss:.4f} on its own validation rows, where it scored {reported:.4f}, so "
+            "this is not the model that was trained. Put back whatever its trainer reads from outside the run"
+        )
 
 
 class Evaluation:
@@ -318,6 +334,8 @@ class Evaluation:
         else:
             losses = self.token_losses(rows.tokens, total, advance)
         self.result |= total_loss(losses, rows, self.world)._asdict()
+        if self.subject.saved and loss_data.about["own"] and not mixture:
+            refuse_another_loss(self.subject.saved, self.precision, self.result["val_loss"])
 
     # The tasks
 

@@ -7,7 +7,7 @@ was fine-tuned from. So it is found whatever tokenizer it came in.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from harness.corpus import Corpus
 from harness.data import Data
 from harness.leaks import find_leak
 from harness.overlap import is_read_through, spelling_for
+from harness.saved_files import is_written_by_a_run
 from harness.trained_on import TrainedSet, may_reach_into_training, trained_sets
 from inference.saved_model import SavedModel
 from train_gpt import Config
@@ -41,9 +42,12 @@ def as_corpus(documents: Sequence[str], encode: Callable[[str], list[int]], bos:
 
 def sets_behind(saved: SavedModel, places: Sequence[str]) -> Iterator[tuple[str, TrainedSet]]:
     """All that the model was trained on, each with the name of the run that was."""
-    for source in [{"run": saved.folder.name, "folder": saved.folder}, *saved.about.get("lineage", [])]:
+    own: dict[str, Any] = {"run": saved.folder.name, "folder": saved.folder}
+    if not is_written_by_a_run(saved.path):
+        own = {"run": saved.path.name, "folder": saved.folder, "data": []}
+    for source in [own, *saved.about.get("lineage", [])]:
         for trained in trained_sets(source, Config(), saved.about, places):
-            yield str(source["run"]), trained
+            yield source["run"], trained
 
 
 def user_turns(corpus: Corpus, special_tokens: Mapping[str, int]) -> Iterator[tuple[int, ...]]:

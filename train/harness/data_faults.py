@@ -180,7 +180,7 @@ def cannot_compare(cfg: Any, source: str, trained: TrainedSet) -> str:
     if not trained.recorded:
         return (
             f"nothing says what {source}, which this run starts from, was trained on, so the loss may be too low: "
-            f"give INIT_FROM weights that lie in their run's folder. {assume}"
+            f"give INIT_FROM weights as their run has written them, in its folder. {assume}"
         )
     searched = ", nor at ".join([trained.recorded["places"][0], *named_places(cfg)])
     return (

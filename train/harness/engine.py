@@ -442,4 +442,5 @@ def evaluate(model: Model, world: World, mine: Tensor, total: int, phase: Any, m
             micro //= 2  # no collective is under way, so the other ranks need not know
         world.tick(meeting=False)
     model.train()
+    PASSES.forget_use()  # scoring is no training
     return world.sum(losses)

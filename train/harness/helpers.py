@@ -22,6 +22,7 @@ from harness.errors import UserError
 from harness.files import sha256_of
 from harness.origins import IS_BUNDLE
 
+INPUT_FILE = r"[\w ./~=-]{1,200}\.(json|toml|ya?ml|[ct]sv|txt|np[yz]|pth?|safetensors)"
 OUR_PACKAGES = ("harness", "addons", "bundler", "programs", "evaluation", "inference", "export")
 
 
@@ -84,15 +85,15 @@ def code_digest(path: Path) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def settings_by_full_path(strings: Collection[str]) -> list[Path]:
-    """The files of settings that these strings name from the root, alone or as a folder and a name."""
-    names = [string for string in strings if re.fullmatch(r"[\w ./~-]{1,200}\.(json|toml|ya?ml)", string)]
+def files_by_full_path(strings: Collection[str]) -> list[Path]:
+    """The files of settings or of numbers that these strings name from the root, alone or as a folder and a name."""
+    names = [string for string in strings if re.fullmatch(INPUT_FILE, string)]
     places = [os.path.expanduser(string) for string in strings if re.fullmatch(r"~?/[\w ./-]{1,200}", string)]
     paths = [*map(os.path.expanduser, names), *(f"{place}/{name}" for place in places for name in names)]
     return [Path(path) for path in sorted(paths) if os.path.isabs(path) and os.path.isfile(path)]
 
 
-def refuse_changed_settings(recorded: dict[str, str]) -> None:
+def refuse_changed_inputs(recorded: dict[str, str]) -> None:
     """`recorded` is what `outside_helpers` gave."""
     for path in filter(os.path.isabs, recorded):
         if os.path.isfile(path) and sha256_of(path) != recorded[path]:
@@ -102,14 +103,14 @@ def refuse_changed_settings(recorded: dict[str, str]) -> None:
             )
 
 
-def outside_helpers(code: bytes, settings: list[Path], run: Path) -> dict[str, str]:
-    """Digests of what a launched run has no copy of: modules on PYTHONPATH, and `settings`. `run` may be a point."""
+def outside_helpers(code: bytes, inputs: list[Path], run: Path) -> dict[str, str]:
+    """Digests of what a launched run has no copy of: modules on PYTHONPATH, and `inputs`. `run` may be a point."""
     root = next((folder for folder in (run, run.parent) if (folder / "run.json").exists()), None)
     if not root:
         return {}
     helpers = helpers_of(code, sys.path).items()
     modules = {name: code_digest(path) for name, path in helpers if root.resolve() not in path.resolve().parents}
-    return modules | {str(path): sha256_of(path) for path in settings}
+    return modules | {os.path.join(".", path): sha256_of(path) for path in inputs}  # a full path stays as it is
 
 
 def imported_helpers(trainer: Path) -> dict[str, Path]:

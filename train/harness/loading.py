@@ -17,7 +17,7 @@ from harness.config import RunConfig, flag
 from harness.consent import require_consent
 from harness.errors import MissingPackage, UserError
 from harness.files import read_json, read_tensors, sha256_of
-from harness.helpers import code_digest, files_of_package, helpers_of, packages_imported_by, refuse_changed_settings
+from harness.helpers import code_digest, files_of_package, helpers_of, packages_imported_by, refuse_changed_inputs
 from harness.kernel_choice import kernels_for_all
 from harness.older_formats import RELEASED_TRAINERS, as_a_present_model, with_present_names
 from harness.origins import is_unedited
@@ -64,7 +64,7 @@ def refuse_other_helpers(trainer: Path, snapshot: Path) -> None:
 
 def refuse_changed_helpers(trainer: Path, recorded: dict[str, str]) -> None:
     """`recorded` has the digests of the modules that the run imported from outside its project."""
-    refuse_changed_settings(recorded)
+    refuse_changed_inputs(recorded)
     for name, path in helpers_of(trainer.read_bytes(), sys.path).items():
         if name in recorded and code_digest(path) != recorded[name]:
             raise UserError(

@@ -81,6 +81,11 @@ def run_folder_of(weights: Path) -> Path:
     return folder
 
 
+def is_written_by_a_run(weights: Path) -> bool:
+    """A file of any other name was put there, and may be of another run."""
+    return weights.name in ("model.safetensors", "state.safetensors") or weights.parent.name == "snapshots"
+
+
 def has_saved(folder: Path) -> bool:
     return bool(Checkpoints(folder).whole()) or (folder / "model.safetensors").exists()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import statistics
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness.ranks import World, node_name
 
@@ -75,6 +77,12 @@ class Passes:
         if not self.spans:
             self.first_use = min(self.first_use, time.perf_counter())
 
+    def note_optimizer_step(self, *_: Any) -> None:
+        """One of torch.optim, which an edit has brought. What has led up to it was training, and no diagnostic."""
+        if not self.spans:
+            self.spans.append([min(self.first_use, time.perf_counter())] * 2)
+        self.extend()
+
     def forget_use(self) -> None:
         """What an edit does with the model after a step, up to its row of history, is a diagnostic."""
         self.first_use = math.inf
@@ -106,9 +114,18 @@ PASSES = Passes()  # of all the process's engines, as an edit may train a teache
 
 
 def note_use_of_model(*_: Any) -> None:
-    """A forward hook."""
     if not torch.compiler.is_compiling():
         PASSES.note_use()
+
+
+@contextlib.contextmanager
+def timing_an_edit(model: torch.nn.Module) -> Iterator[None]:
+    """It may train, or prepare a step, without an engine."""
+    with (
+        model.register_forward_pre_hook(note_use_of_model),
+        register_optimizer_step_post_hook(PASSES.note_optimizer_step),
+    ):
+        yield
 
 
 def slowest_rank(seconds: Tensor) -> tuple[int, float]:

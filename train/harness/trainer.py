@@ -29,7 +29,7 @@ from harness.fork_code import has_changed_since, helper_digests
 from harness.fork_start import begin_fork, skip_missed_members
 from harness.forks import is_still_finished, last_change
 from harness.fused_loss import has_fused_loss
-from harness.helpers import outside_helpers, refuse_changed_settings
+from harness.helpers import outside_helpers, refuse_changed_inputs
 from harness.kept_checkpoints import steps_to_keep
 from harness.kernels import Kernels
 from harness.ledger import LEDGER
@@ -53,8 +53,8 @@ from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.self_check.watching import ValidationWatch
-from harness.source import outside_settings
-from harness.timing import PASSES, StepTimes, make_profiler, note_use_of_model
+from harness.source import outside_inputs
+from harness.timing import PASSES, StepTimes, make_profiler, timing_an_edit
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
 from harness.validation import (
@@ -89,7 +89,7 @@ class BaseTrainer(Resumable):
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
         self.outside_helpers: dict[str, str] = {}
         if world.writes and not is_unedited(self.source):
-            self.outside_helpers = outside_helpers(self.source, outside_settings(type(self)), self.folder.absolute())
+            self.outside_helpers = outside_helpers(self.source, outside_inputs(type(self), cfg), self.folder.absolute())
         self.untouched_data = copy.copy(self.data)  # an edit may give the trainer's own other validation tokens
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
@@ -145,8 +145,6 @@ class BaseTrainer(Resumable):
             self.checks_validations = True
             self.check_model()
         self.set_up()
-        if not is_unedited(self.source):
-            self.model.register_forward_pre_hook(note_use_of_model)
         if self.checks_validations:
             refuse_other_rows(self)
         if is_checked:
@@ -173,8 +171,9 @@ class BaseTrainer(Resumable):
         self.open_record(self.progress.step)
         if self.replaces_edited_code and not has_steps_left:
             refuse_stale_result(self)
+        timing = contextlib.nullcontext() if is_unedited(self.source) else timing_an_edit(self.model)
         try:
-            with self.profiling(), LEDGER.opened():
+            with self.profiling(), LEDGER.opened(), timing:
                 self.loop()
             self.checkpoints.busy(wait=True)
         except NotSaved as error:
@@ -470,7 +469,7 @@ class BaseTrainer(Resumable):
         about = world.tell(about)
         if not about:
             return
-        refuse_changed_settings(about.get("outside_helpers", {}))
+        refuse_changed_inputs(about.get("outside_helpers", {}))
         problem = ""
         if tensors:
             tensors = present_checkpoint(tensors, about, self.optimizer.banks)

@@ -75,6 +75,8 @@ def refuse_other_rows(trainer: Any) -> None:
             "self.val_rows are not the rows that the run's flags choose, so its loss could not be compared with "
             "another run's: leave them and self.data.val as they are, and choose fewer with --eval-tokens"
         )
+    if trainer.token_bytes is not None and not torch.equal(trainer.token_bytes, trainer.untouched_data.token_bytes()):
+        raise UserError("self.token_bytes has been changed, so the bits per byte would be wrong: change a clone of it")
     rows = trainer.val_rows
     for index, spans in enumerate(rows.spans[:COMPARED_ROWS]):
         in_the_file = np.concatenate([trainer.untouched_data.val.read(*span) for span in spans])

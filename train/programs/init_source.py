@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from harness.errors import DamagedFile, UserError
 from harness.files import read_json, sha256_of, write_json
-from harness.saved_files import has_saved, newest_weights, read_header, run_folder_of
+from harness.saved_files import has_saved, is_written_by_a_run, newest_weights, read_header, run_folder_of
 from harness.trained_on import training_record
 from programs.awaited_source import (
     AWAITED_RECORD,
@@ -62,7 +62,7 @@ class Source:
                 "sha256": digest,
                 "checksum": checksum,
                 "steps": steps,
-                "data": training_record(folder),
+                "data": training_record(folder) if is_written_by_a_run(path) else [],
             }
         return Source(given, str(path), about, shapes, [origin, *about.get("lineage", [])])
 

@@ -25,10 +25,11 @@ def variables_named_by(names: frozenset[str]) -> list[str]:
 
 
 def is_a_switch(name: str) -> bool:
-    """One that names a folder is a place."""
+    """One that names a folder is a place, unless that holds a model, such as a teacher."""
     value = os.environ[name]
     is_a_credential = name.endswith(("_TOKEN", "_KEY")) and len(value) >= SHORTEST_CREDENTIAL
-    return not (NO_SWITCH.fullmatch(name) or is_a_credential or os.path.isdir(value))
+    is_a_place = os.path.isdir(value) and not os.path.exists(f"{value}/model.safetensors")
+    return not (NO_SWITCH.fullmatch(name) or is_a_credential or is_a_place)
 
 
 def problem_with_variables(trainer_class: Any) -> str:

@@ -37,7 +37,7 @@ from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
 from harness.self_check.variables import problem_with_variables
-from harness.source import files_of, names_in_own_code, outside_settings, runnable_file, source_digest, source_of
+from harness.source import files_of, names_in_own_code, outside_inputs, runnable_file, source_digest, source_of
 
 SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
 SETTINGS_FILE = r'"([\w./-]+\.(json|toml|ya?ml))"'
@@ -83,7 +83,7 @@ def settings_files(trainer_class: Any) -> dict[str, Path]:
     """The files of settings that the trainer names, by those names. Its run's own records are none."""
     run = bundle_path().parent if IS_BUNDLE else None
     folders = [folder for folder in map(Path, (os.getcwd(), *sys.path)) if folder != run]
-    found = {str(path): path for path in outside_settings(trainer_class)}
+    found = {}
     for string in names_in_own_code(trainer_class):
         if name := re.fullmatch(SETTINGS_FILE, string):
             places = (folder / name[1].removeprefix("/") for folder in folders)
@@ -99,6 +99,7 @@ def verdict_file(trainer_class: Any, small: Any) -> Path:
         flags[name] = (value > 0) - (value < 0) if isinstance(value, float) else value
     files = imported_helpers(files_of(trainer_class)[0]) | helpers_of(source_of(trainer_class), sys.path)
     files |= settings_files(trainer_class)
+    files |= {str(path): path for path in outside_inputs(trainer_class, small)}
     helpers = {name: sha256_of(path) for name, path in files.items()}
     key = json.dumps([source_digest(trainer_class), helpers, flags | {"seed": 0}], sort_keys=True)
     return cache_folder() / "self_checks" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
