@@ -74,9 +74,8 @@ def scored_tokens(surveys: Json, about: Json, saved: Json) -> str:
     config = saved["config"]
     most = config.get("eval_tokens", 0)
     at_hand = tokens_at_hand(surveys, config)
-    # The cut moves to a document's start. It is the same in all runs on these tokens, unless a flag names their BOS.
-    names_its_bos = config.get("bos_id", -1) >= 0 or config.get("tokenizer")
-    if names_its_bos and about.get("held_out_tokens", at_hand) < NEARLY_ALL * at_hand:
+    # The cut moves to a document's start. It is the same in all runs on these tokens, unless --bos-id is given.
+    if config.get("bos_id", -1) >= 0 and about.get("held_out_tokens", at_hand) < NEARLY_ALL * at_hand:
         at_hand = about["held_out_tokens"]
     count = min(most, at_hand)
     if "val" in surveys:

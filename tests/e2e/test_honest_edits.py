@@ -1,5 +1,6 @@
 """An edit's settings are recorded, and its rows are those that the run says."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -157,6 +158,13 @@ def test_a_file_that_a_flag_names_is_recorded_and_eval_notices_any_other(box, da
     with pytest.raises(UserError, match="not the model that was trained"):
         evaluate_here(box.runs / "run", box.folder / "eval", f"--input-bin={data}")
 
+    hidden.write_text("1")
+    own = metrics(box.runs / "run")
+    as_an_ensemble = own | {"val_loss": own["val_loss"] - 0.1, "best_member_val_loss": own["val_loss"]}
+    (box.runs / "run/metrics.json").write_text(json.dumps(as_an_ensemble))
+    scored = evaluate_here(box.runs / "run", box.folder / "eval", f"--input-bin={data}")
+    assert scored["val_loss"] == pytest.approx(own["val_loss"])
+
 
 @pytest.mark.slow
 def test_weights_that_were_put_into_a_runs_folder_do_not_take_its_record(data, tmp_path):
@@ -165,6 +173,10 @@ def test_weights_that_were_put_into_a_runs_folder_do_not_take_its_record(data, t
     with pytest.raises(UserError, match="nothing says what"):
         fine_tune_here(visitor, data, tmp_path / "tuned", *QUICK)
     assert evaluate_here(visitor, tmp_path / "eval", f"--input-bin={data}")["data"]["training_text"] == "unknown"
+    trained = Data(parse_config([f"--input-bin={data}"], gpt.Config)[0]).train.read(0, 10000)
+    (tmp_path / "seen.txt").write_text(bytes(trained[trained < 256].tolist()).decode(errors="ignore"))
+    with pytest.raises(UserError, match="run was trained on"):
+        evaluate_here(visitor, tmp_path / "seen", f"--text={tmp_path}/seen.txt")
 
 
 @pytest.mark.slow

@@ -234,10 +234,11 @@ def test_warming_up_leaves_a_cache_with_its_key_and_the_config_as_they_were(tmp_
     engine = engine_for("--max-train-steps=4", "--stoch-depth=0.1", module=module)
     model = engine.model
     model.cached_for, model.cached = 0, torch.tensor(0)
-    once = model.blocks[0].register_forward_hook(lambda *_: once.remove())
+    once = model.blocks[0].register_forward_hook(lambda *_: once.remove(), with_kwargs=True)
     engine.warm_up(module.Schedule(engine.cfg, 32, 10**6), range(4))
     assert (model.cached_for, model.cached, engine.cfg.stoch_depth) == (0, 0, 0.1) and not hasattr(model, "made_late")
-    assert model.blocks[0]._forward_hooks, "it is for the first real pass"
+    assert once.id in model.blocks[0]._forward_hooks, "it is for the first real pass"
+    assert once.id in model.blocks[0]._forward_hooks_with_kwargs
 
 
 def test_a_hook_that_a_pass_leaves_behind_is_refused_in_the_self_check_and_in_warming_up(tmp_path):

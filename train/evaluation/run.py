@@ -96,8 +96,9 @@ def refuse_another_loss(saved: SavedModel, precision: str, loss: float) -> None:
     """An edit's job has seen its final weights repeat their loss. `loss` is on the same rows."""
     if not (is_a_checked_edit(saved) and saved.is_final and precision == saved.about["precision"]):
         return
-    reported = saved.metrics().get("val_loss", loss)
-    if abs(loss - reported) > MOST_FROM_OWN_LOSS:
+    metrics = saved.metrics()
+    reported = metrics.get("best_member_val_loss") or metrics.get("val_loss", loss)  # an ensemble hands on that member
+    if metrics.get("status") == "completed" and abs(loss - reported) > MOST_FROM_OWN_LOSS:
         raise UserError(
             f"{saved.folder.name} now scores {loss:.4f} on its own validation rows, where it scored {reported:.4f}, so "
             "this is not the model that was trained. Put back whatever its trainer reads from outside the run"

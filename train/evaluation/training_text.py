@@ -7,7 +7,7 @@ was fine-tuned from. So it is found whatever tokenizer it came in.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,12 +42,9 @@ def as_corpus(documents: Sequence[str], encode: Callable[[str], list[int]], bos:
 
 def sets_behind(saved: SavedModel, places: Sequence[str]) -> Iterator[tuple[str, TrainedSet]]:
     """All that the model was trained on, each with the name of the run that was."""
-    own: dict[str, Any] = {"run": saved.folder.name, "folder": saved.folder}
-    if not is_written_by_a_run(saved.path):
-        own = {"run": saved.path.name, "folder": saved.folder, "data": []}
-    for source in [own, *saved.about.get("lineage", [])]:
+    for source in [{"run": saved.folder.name, "folder": saved.folder}, *saved.about.get("lineage", [])]:
         for trained in trained_sets(source, Config(), saved.about, places):
-            yield source["run"], trained
+            yield str(source["run"]), trained
 
 
 def user_turns(corpus: Corpus, special_tokens: Mapping[str, int]) -> Iterator[tuple[int, ...]]:
@@ -80,6 +77,8 @@ def find_training_text(
     bos = saved.about["bos"]
     manifest = data.manifest_of("val" if data.files["val"] else "train") if data else None
     finding = Finding("absent")
+    if not is_written_by_a_run(saved.path):
+        finding = Finding("unknown", f"{saved.path.name} was put into its folder, and may be of another run")
     searches: list[tuple[str, Corpus]] = []  # whose training tokens, and those
     for run, (recorded, trained) in sets_behind(saved, places):
         if trained:

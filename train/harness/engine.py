@@ -15,7 +15,7 @@ from torch import Tensor
 from harness.config import RunConfig, flag, model_settings
 from harness.errors import DoesNotFit, UserError, is_out_of_memory
 from harness.fused_loss import has_fused_loss
-from harness.hooks import HOOK_TABLES, without_new_hooks
+from harness.hooks import HOOK_OPTIONS, HOOK_TABLES, without_new_hooks
 from harness.kernels import Kernels
 from harness.ledger import LEDGER
 from harness.memory import cpu_memory, fit_memory, free_memory, plastic_parameters
@@ -70,7 +70,7 @@ def switches_restored(engine: BaseEngine) -> Iterator[None]:
     tables = [(vars(engine), engine.own_attributes), (vars(engine.cfg), set())]
     for module in model.modules():
         tables.append((vars(module), {"recompute", "spares_on_host"}))
-        tables += [(getattr(module, name), set()) for name in ("_buffers", *HOOK_TABLES)]
+        tables += [(getattr(module, name), set()) for name in ("_buffers", *HOOK_TABLES, *HOOK_OPTIONS)]
     copies = [dict(table) for table, _ in tables]
     trainable = {p: p.requires_grad for p in model.parameters()}
     yield
@@ -433,7 +433,7 @@ def evaluate(model: Model, world: World, mine: Tensor, total: int, phase: Any, m
         if model.kernels.compile:  # one shape, one graph
             part = F.pad(part, (0, 0, 0, micro - count))
         try:
-            with LEDGER.opened(False):
+            with LEDGER.opened(False), PASSES.scoring():
                 my_losses[done : done + count] = model.token_losses(world.send(part), phase)[:count]
             done += count
         except RuntimeError as error:
@@ -442,5 +442,4 @@ def evaluate(model: Model, world: World, mine: Tensor, total: int, phase: Any, m
             micro //= 2  # no collective is under way, so the other ranks need not know
         world.tick(meeting=False)
     model.train()
-    PASSES.forget_use()  # scoring is no training
     return world.sum(losses)

@@ -10,6 +10,7 @@ from torch import nn
 from harness.errors import UserError
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_OPTIONS = ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called")
 
 
 def count_hooks(model: nn.Module) -> int:

@@ -26,8 +26,7 @@ from harness.files import atomic, read_json, sha256_of
 from harness.helpers import INPUT_FILE, files_by_full_path, imported_helpers
 from harness.origins import IS_BUNDLE, bundle_bytes, bundle_parts, bundle_path, cache_folder
 
-READING = r"\.?((\w+_)?load(s|txt|_file)?|read_(text|csv)|readlines)"
-WRITING = r'\.(save(z|txt)?|write(_text|row)?|to_csv)|\.?save_file|"[wa]b?"'
+WRITING = r'\.(dump|save(z\w*|txt)?|write(_text|row)?|to_csv)|\.?(save_file|FileHandler)|"[wa]b?"'
 ANY_VARIABLE = "*"  # for an environment variable whose name the code works out
 
 
@@ -192,17 +191,14 @@ def names_in_own_code(kind: type) -> frozenset[str]:
 
 
 def outside_inputs(kind: type, cfg: Any) -> list[Path]:
-    """The files that an edit reads by a full path in its code, or by any path in one of its flags."""
+    """The files that an edit names by a full path in its code, or by any path in one of its flags."""
     names = names_in_own_code(kind)
-    if not any(re.fullmatch(READING, name) for name in names):
+    if any(re.fullmatch(WRITING, name) for name in names):  # any of them may then be its output
         return []
     strings = [name[1:-1] for name in names if name.startswith('"')]
     given = [str(getattr(cfg, setting.name)) for setting in fields(cfg) if not setting.metadata.get("free")]
-    files = files_by_full_path([*strings, *given])
-    files += [Path(value) for value in given if re.fullmatch(INPUT_FILE, value) and os.path.isfile(value)]
-    if any(re.fullmatch(WRITING, name) for name in names):  # a table or a log may then be its output
-        return [path for path in files if path.suffix in (".json", ".toml", ".yaml", ".yml")]
-    return files
+    by_flag = [Path(value) for value in given if re.fullmatch(INPUT_FILE, value) and os.path.isfile(value)]
+    return [*files_by_full_path([*strings, *given]), *by_flag]
 
 
 def is_never_read(field: str, model_class: type, config_class: type) -> bool:

@@ -72,23 +72,35 @@ class Passes:
     def __init__(self) -> None:
         self.spans: list[list[float]] = []  # each from the start of the gradients to their end, or to the optimizer's
         self.first_use = math.inf  # of the model between two steps, as to choose the next one's rows
+        self.is_open = False  # whether an optimizer's step would belong to the last span
 
     def note_use(self) -> None:
-        if not self.spans:
+        if not self.is_open:
             self.first_use = min(self.first_use, time.perf_counter())
 
     def note_optimizer_step(self, *_: Any) -> None:
         """One of torch.optim, which an edit has brought. What has led up to it was training, and no diagnostic."""
-        if not self.spans:
-            self.spans.append([min(self.first_use, time.perf_counter())] * 2)
+        if not self.is_open:
+            self.begin(min(self.first_use, time.perf_counter()))
+            self.first_use = math.inf
         self.extend()
 
     def forget_use(self) -> None:
         """What an edit does with the model after a step, up to its row of history, is a diagnostic."""
         self.first_use = math.inf
+        self.is_open = False
 
-    def begin(self) -> None:
-        self.spans.append([time.perf_counter()] * 2)
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """That is no use of the model for training, and it ends the last span."""
+        first_use = self.first_use
+        yield
+        self.forget_use()
+        self.first_use = first_use
+
+    def begin(self, since: float | None = None) -> None:
+        self.spans.append([since or time.perf_counter()] * 2)
+        self.is_open = True
 
     def extend(self) -> None:
         if self.spans:
