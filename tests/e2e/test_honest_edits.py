@@ -16,11 +16,11 @@ from support.trainers import after, edited, write_copy
 
 import train_gpt as gpt
 from harness.batches import Loader
+from harness.code_scan import names_in
 from harness.data import Data
 from harness.errors import UserError
 from harness.flags import parse_config
 from harness.self_check.variables import is_a_switch, variables_named_by
-from harness.source import names_in
 from launch.analysis.configs import data_of
 from launch.files import read_json
 

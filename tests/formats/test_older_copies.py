@@ -83,7 +83,7 @@ def test_the_adapters_have_every_name_that_the_rest_asks_for(old, tmp_path):
     }
     others = {name for name in code if name.startswith("harness.") and not PORTABLE.fullmatch(name)}
     lenders = {"harness.config", "harness.token_files", "harness.vocabulary"}
-    assert others == {"harness.ledger", "harness.older_formats", "harness.source", *lenders}
+    assert others == {"harness.ledger", "harness.older_formats", "harness.source", "harness.code_scan", *lenders}
 
     # Those three may lend only what depends on no trainer.
     defined = {getattr(node, "name", None) for name in lenders for node in code[name].body}

@@ -11,6 +11,7 @@ from support import losses, metrics, refusal, train
 from support.trainers import CPU, after, config, edited, engine_for, enliven, some_rows, write_copy
 
 import train_gpt as gpt
+from harness.code_scan import is_never_read, names_in
 from harness.config import model_settings
 from harness.engine import model_notes
 from harness.errors import UserError
@@ -20,7 +21,6 @@ from harness.kernels import Kernels
 from harness.loading import import_trainer
 from harness.parameters import copy_weights, weight_flops
 from harness.self_check.updating import check_registered
-from harness.source import is_never_read, names_in
 
 IN_BLOCK = "        self.mlp = MLP(cfg, kernels)"
 IN_GPT = "            self.embedding = normal(1.0, stored_vocab, width)"

@@ -12,6 +12,7 @@ from support import ROOT, SMALL, history, losses, metrics, refusal, run, train
 from support.trained import train_here
 from support.trainers import CPU, EXAMPLES, after, config, edited, example, write_copy
 
+from harness.code_scan import variable_read_by
 from harness.errors import UserError
 from harness.loading import import_trainer
 from harness.self_check.causality import check_every_stage
@@ -20,7 +21,6 @@ from harness.self_check.full_size import LOOKS_AHEAD, OTHER_LOSS, problem_at_ful
 from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
-from harness.source import variable_read_by
 
 IN_MLP = "        self.w3 = output_matrix(cfg, cfg.n_embd, cfg.hidden)"
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.code_scan import is_never_read
 from harness.config import RunConfig, flag, model_settings
 from harness.errors import DoesNotFit, UserError, is_out_of_memory
 from harness.fused_loss import has_fused_loss
@@ -26,7 +27,6 @@ from harness.parameters import named_state, saved_buffers, tied_parameters
 from harness.ranks import World
 from harness.rules import assign_rules
 from harness.sizes import round_up
-from harness.source import is_never_read
 from harness.timing import PASSES
 from harness.weight_copies import WeightCopies
 

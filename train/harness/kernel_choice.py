@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from harness.attention import ATTENTION, attend, flash_has_windows, window_mask
+from harness.code_scan import probes_gradients
 from harness.config import RunConfig
 from harness.errors import UserError, first_line
 from harness.fp8 import fp8_product
@@ -21,7 +22,6 @@ from harness.fused_block import why_no_fused_norms
 from harness.kernels import DTYPES, KERNEL_SWITCHES, Kernels
 from harness.model import shapes_only
 from harness.ranks import World, capability_of, node_name
-from harness.source import probes_gradients
 
 
 def obstacle_to(kernels: Kernels, cfg: RunConfig, device: torch.device) -> str:

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.code_scan import reads_gradients
 from harness.errors import UserError, first_line
 from harness.model import Model
 from harness.parameters import EVERY_STEP, ONLY_MULTIPLIED, has_tag, is_hooked, is_table, saved_buffers
 from harness.ranks import World
 from harness.rules import CompiledRule, Rule, State, assign_rules, initial_state, state_like, update_declared
 from harness.shards import ParameterShard, assign_owners, cut_bank, form_banks
-from harness.source import reads_gradients
 from harness.timing import PASSES, Stopwatch
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from harness.announcements import announce_result, introduce
 from harness.batches import Loader, ValidationRows, prefetched
 from harness.checkpoints import NotSaved
+from harness.code_scan import outside_inputs
 from harness.config import RunConfig, model_settings
 from harness.divergence import report_of_checkpoint, report_of_step
 from harness.engine import evaluate
@@ -53,7 +54,6 @@ from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.self_check.watching import ValidationWatch
-from harness.source import outside_inputs
 from harness.timing import PASSES, StepTimes, make_profiler, timing_an_edit
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from harness.attention import ATTENTION, installed_version
+from harness.code_scan import probes_gradients
 from harness.config import RunConfig, is_free
 from harness.errors import UserError
 from harness.files import write_json
@@ -28,7 +29,7 @@ from harness.model import shapes_only
 from harness.origins import cache_folder
 from harness.ranks import World, capability_of, device_name, node_name
 from harness.records import versions
-from harness.source import probes_gradients, source_digest
+from harness.source import source_digest
 from harness.trials import (
     TRIAL_VOCAB,
     EngineClass,

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.code_scan import bypasses_autograd
 from harness.model import Model
 from harness.optimizer import Optimizer
 from harness.parameters import ONLY_MULTIPLIED, has_tag, is_hooked
-from harness.source import bypasses_autograd
 
 
 class WeightCopies:

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from harness.source import names_in_own_code
+from harness.code_scan import names_in_own_code
 
 # Ours, which are recorded; those that launchers, libraries and shells set; and secrets.
 NO_SWITCH = re.compile(

@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from harness.code_scan import names_in_own_code, outside_inputs
 from harness.errors import UserError
 from harness.files import read_json, sha256_of, write_json
 from harness.helpers import helpers_of, imported_helpers
@@ -37,7 +38,7 @@ from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
 from harness.self_check.variables import problem_with_variables
-from harness.source import files_of, names_in_own_code, outside_inputs, runnable_file, source_digest, source_of
+from harness.source import files_of, runnable_file, source_digest, source_of
 
 SELF_CHECK_FILE = "self_check.json"  # in a run's folder: the verdict on each trainer that it has had, by SHA-256
 SETTINGS_FILE = r'"([\w./-]+\.(json|toml|ya?ml))"'

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.batches import Loader
+from harness.code_scan import names_in_own_code
 from harness.errors import WrongLoss
 from harness.self_check.held_out_tail import MOST_SEARCHED, HeldOutTail
-from harness.source import names_in_own_code
 from harness.validation import sums_of_state
 
 
