@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from support import losses, metrics, refusal, train
-from support.trainers import CPU, after, config, edited, engine_for, enliven, some_rows, write_copy
+from support.trained import run_here
+from support.trainers import CPU, after, config, edited, engine_for, enliven, some_rows, world_for, write_copy
 
 import train_gpt as gpt
 from harness.code_scan import is_never_read, names_in
@@ -193,6 +194,34 @@ def test_a_frozen_parameter_is_neither_decayed_nor_moved_by_its_momentum(how):
     model.requires_grad_(True)
     engine.step(some_rows(), 16, phase, 2)
     assert not any(torch.equal(p, before[p]) for p in frozen)
+
+
+def test_a_released_parameter_is_updated_as_by_torchs_adam_also_after_a_resume(data, tmp_path):
+    """The first block's matrix shares a stack with the second's, which is never frozen."""
+    edits = [
+        ('"w1": matrices', '"w1": AdamW(0.001, betas=(0.9, 0.999))'),
+        after("        grad_norm = results[2]", "self.model.blocks[0].mlp.w1.requires_grad_(step in (1, 4))"),
+    ]
+    module = edited(tmp_path / "my.py", *edits)
+    flags = [f"--input-bin={data}", f"--run-dir={tmp_path}/run", "--max-train-steps=8", "--no-self-check"]
+    run_here(module.Trainer(config(*flags, module=module), world_for(module)), stop_at=5)
+    trainer = module.Trainer(config(*flags, module=module), world_for(module))
+    trainer.set_up()
+    trainer.resume()
+
+    saved = load_file(tmp_path / "run/checkpoints/step_000000005/state.safetensors")
+    expected = {}
+    for name, steps in {"blocks.0.mlp.w1": 2.0, "blocks.1.mlp.w1": 5.0}.items():
+        twin = expected[name] = saved[name].requires_grad_()
+        adam = torch.optim.Adam([twin], lr=0.001, eps=1e-10)
+        momentum, variance = saved[f"optimizer/momentum/{name}"], saved[f"optimizer/variance/{name}"]
+        adam.state[twin] = {"step": torch.tensor(steps), "exp_avg": momentum, "exp_avg_sq": variance}
+        twin.grad = torch.ones_like(twin)
+        adam.step()
+        trainer.model.get_parameter(name).grad.fill_(1)
+    trainer.optimizer.step(module.Phase(step=5))
+    for name, twin in expected.items():
+        torch.testing.assert_close(trainer.model.get_parameter(name), twin, atol=1e-7, rtol=0)
 
 
 IN_THE_STACK = "            x = embedded"

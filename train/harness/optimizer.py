@@ -53,7 +53,7 @@ class Optimizer:
         self.used: set[int] = set()  # the parameters that have had a gradient in this step, on this rank
         self.unused: set[ParameterShard] = set()  # the optional shards that have had none on any rank
         self.dropped: set[int] = set()  # the parameters whose gradient an edit has set to None in this step
-        self.steps_missed: dict[str, int] = {}  # by parameter: the steps of a source that its state has not seen
+        self.own_steps: dict[str, int] = {}  # how many a parameter has taken, if it has missed some of the run's
         self.ready: set[int] | None = None  # during a step's last backward pass, the parameters that it has finished
         self.transfers: list[Any] = []
         self.holds_rounded = False  # whether other ranks' weights are here only as far as bf16 has them
@@ -204,19 +204,41 @@ class Optimizer:
 
         return update
 
-    def update(self, shard: ParameterShard, phase: Any) -> None:
-        frozen = [index for index, p in enumerate(shard.params) if not p.requires_grad or id(p) in self.dropped]
-        if shard in self.unused or len(frozen) == len(shard.params):
-            return
-        if shard.names[0] in self.steps_missed:
-            phase = phase._replace(step=phase.step - self.steps_missed[shard.names[0]])
-        # A rule takes the whole stack, and would move a frozen member too, by its weight decay and its momentum.
-        kept = [(x, x[frozen]) for x in (shard.flat, *shard.state.values())] if frozen else []
-        grad = shard.grad.clone() if self.shows_gradients else shard.grad
+    def resting_parameters(self) -> set[str]:
+        """Those that this step leaves alone, as torch.optim does one without a gradient."""
+        resting = set()
+        for shard in self.shards:
+            for name, p in zip(shard.names, shard.params, strict=True):
+                if shard in self.unused or not p.requires_grad or id(p) in self.dropped:
+                    resting.add(name)
+        return resting
+
+    def update(self, shard: ParameterShard, phase: Any, resting: set[str]) -> None:
+        """Neighbours in a stack are updated together if they have taken equally many steps, as is usual."""
+        steps = [None if name in resting else self.own_steps.get(name, phase.step) for name in shard.names]
+        start = 0
+        for step, neighbours in itertools.groupby(steps):
+            members = slice(start, start + len(list(neighbours)))
+            start = members.stop
+            if step is not None:
+                self.update_members(shard, members, phase._replace(step=step))
+
+    def update_members(self, shard: ParameterShard, members: slice, phase: Any) -> None:
+        weights, grad, state = shard.weights, shard.grad, shard.state
         update = self.update_of(shard.rule)
-        update_declared(shard.rule, lambda state: update(shard.weights, grad, state, phase), shard.state)
-        for x, before in kept:
-            x[frozen] = before
+        if shard.names[members] != shard.names:
+            weights, grad = weights[members], grad[members]
+            state = {key: x[members] for key, x in state.items()}
+            update = shard.rule.update  # uncompiled, as each new shape would be compiled on the clock
+        if self.shows_gradients:
+            grad = grad.clone()
+        update_declared(shard.rule, lambda its_state: update(weights, grad, its_state, phase), state)
+
+    def count_step(self, step: int, resting: set[str]) -> None:
+        for name in self.own_steps.keys() - resting:
+            self.own_steps[name] += 1
+        for name in sorted(resting):
+            self.own_steps.setdefault(name, step)
 
     def step(self, phase: Any) -> None:
         """Apply each rule to its parameters, and give every rank the result."""
@@ -230,7 +252,9 @@ class Optimizer:
                 )
         self.take_back_assigned()
         if self.world.device.type != "cpu" or self.was_sound():
-            self.each_shard(lambda shard: self.update(shard, phase), rounded=True)
+            resting = self.resting_parameters()
+            self.each_shard(lambda shard: self.update(shard, phase, resting), rounded=True)
+            self.count_step(phase.step, resting)
         for buffer in saved_buffers(self.model).values():
             self.world.share(buffer)  # every rank takes rank 0's, as in PyTorch's DistributedDataParallel
         self.stopwatch.stop()

@@ -39,7 +39,10 @@ class Rule:
         return {}
 
     def update(self, weights: Tensor, grad: Tensor, state: State, phase: Any) -> None:
-        """Change `weights` in place. `grad` is summed over the ranks, and may be overwritten."""
+        """Change `weights` in place. `grad` is summed over the ranks, and may be overwritten.
+
+        Here `phase.step` counts the steps that these weights have taken, so not those in which they were frozen.
+        """
         raise NotImplementedError
 
 

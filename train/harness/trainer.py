@@ -447,6 +447,7 @@ class BaseTrainer(Resumable):
             about = self.about() | {"progress": asdict(self.progress), "counters": counters, "best": self.best.about()}
             about["helpers"] = self.helper_digests
             about["loader"] = loader_state
+            about["own_steps"] = dict(self.optimizer.own_steps)
             tensors = self.staging.tensors | self.best.for_a_checkpoint()
             self.checkpoints.later(self.record.sync)
             self.checkpoints.later(self.checkpoints.write, self.progress.step, tensors, about)
@@ -480,6 +481,7 @@ class BaseTrainer(Resumable):
                 f"resume it with its own trainer.py, or start a new run"
             )
         restore_state(self.optimizer, self.replicated(), tensors)
+        self.optimizer.own_steps = about.get("own_steps", {})
         self.best.restore(about.get("best"), tensors, self.model)
 
         position = self.schedule.rows(about["progress"]["step"]).start

@@ -172,7 +172,6 @@ class FineTuner(Trainer):
             self.keep_to_replies()
         if self.cfg.init_optimizer:  # in each checkpoint, as the source's may have gone by the time of a resume
             self.kept["earlier_steps"] = torch.zeros((), dtype=torch.int64, device=self.world.device)
-            self.kept["is_fresh"] = torch.zeros(len(list(self.model.parameters())), device=self.world.device)
         if self.world.writes:
             self.init.record_in(self.folder)
 
@@ -198,10 +197,6 @@ class FineTuner(Trainer):
             self.start_from_source()
         if self.cfg.init_optimizer:
             self.schedule.earlier_steps = int(self.kept["earlier_steps"])
-            is_fresh = dict(zip(dict(self.model.named_parameters()), self.kept["is_fresh"].tolist(), strict=True))
-            for bank in self.optimizer.banks:
-                if all(is_fresh[name] for name in bank):  # Adam's bias correction must count from 0 there
-                    self.optimizer.steps_missed |= dict.fromkeys(bank, self.schedule.earlier_steps)
 
     def start_from_source(self) -> None:
         weights = read_weights(self.init, self.cfg.init_sha256) if self.world.rank == 0 else {}
@@ -217,15 +212,15 @@ class FineTuner(Trainer):
 
     def warm_start(self, weights: dict[str, Tensor]) -> None:
         world = self.world
-        tensors, steps = read_optimizer_state(self.init, weights) if world.rank == 0 else ({}, 0)
-        steps = world.tell(steps)
+        tensors, about = read_optimizer_state(self.init, weights) if world.rank == 0 else ({}, {})
+        steps = world.tell(about.get("progress", {}).get("step", 0))
         if not steps:
             world.say(f"note: {self.init.name} has no checkpoint of these weights left, so the optimizer starts fresh")
             return
         fresh = take_optimizer_state(self.optimizer, tensors, growing_tables(self.init, self.model), world)
         before_the_source = world.tell(int(tensors.get("kept/earlier_steps", 0)))  # if that was a fine-tuning too
         self.kept["earlier_steps"].fill_(before_the_source + steps)
-        self.kept["is_fresh"].copy_(torch.tensor([name in fresh for name, _ in self.model.named_parameters()]))
+        self.optimizer.own_steps = world.tell(about.get("own_steps", {})) | dict.fromkeys(fresh, 0)
         world.say(f"the optimizer goes on from its state at step {steps:,} of {self.init.name}")
         if fresh:
             world.say(f"note: {self.init.name} has no state that fits these, so theirs starts fresh: {listed(fresh)}")

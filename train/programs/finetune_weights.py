@@ -107,23 +107,23 @@ def take_weights(source: Source, model: Any, weights: dict[str, Tensor], world: 
         world.share(x)
 
 
-def read_optimizer_state(source: Source, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], int]:
-    """The tensors and the step of the checkpoint that holds these very weights; step 0 if there is none.
+def read_optimizer_state(source: Source, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the header of the checkpoint that holds these very weights; empty if there is none.
 
     Final weights come without the optimizer's state, so that is looked for in the source's run folder.
     """
     origin = source.lineage[0]
     step = origin.get("steps") or 0
     if any(name.startswith("optimizer/") for name in weights):  # the source is a checkpoint itself
-        return weights, step
+        return weights, source.about
     checkpoint = Path(origin["folder"], "checkpoints", f"step_{step:09d}")
     if not Checkpoints.is_sound(checkpoint):
-        return {}, 0
-    tensors, _ = read_tensors(checkpoint / "state.safetensors", already_checked=True)
+        return {}, {}
+    tensors, about = read_tensors(checkpoint / "state.safetensors", already_checked=True)
     # The folder may hold another run by now, and final weights may be an average that no checkpoint has.
     if all(name in tensors and torch.equal(tensors[name], x) for name, x in weights.items()):
-        return tensors, step
-    return {}, 0
+        return tensors, about
+    return {}, {}
 
 
 def rules_state(optimizer: Any) -> Iterator[tuple[str, Any, Tensor]]:

@@ -56,7 +56,7 @@ def weights_after_a_run(trainer: Any, shard: Any, seed: int) -> Tensor:
     trainer.optimizer.reset_state()
     for step in range(trainer.schedule.steps):
         shard.grad.copy_(torch.randn(shard.grad.shape, generator=generator))
-        trainer.optimizer.update(shard, trainer.schedule.at(step))
+        trainer.optimizer.update(shard, trainer.schedule.at(step), resting=set())
     after = shard.weights.clone()
     shard.weights.copy_(before)
     return after
