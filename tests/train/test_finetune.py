@@ -147,6 +147,51 @@ def test_parameters_that_the_source_lacks_are_named(source, data, tmp_path, caps
     assert (gpt.load_model(run)[0].blocks[1].adapter == 0.25).all()
 
 
+SET_UP = "        self.mixture = FittedMixture(self) if self.cfg.mixture_rows else None"
+
+
+def test_an_edit_copies_the_sources_weights_as_it_is_set_up_and_has_its_own_loader(source, data, tmp_path):
+    edits = [
+        after(
+            "    model: GPT",
+            "def __init__(self, *args):",
+            "    super().__init__(*args)",
+            "    self.anchor = self.model.head.detach().clone()",
+        ),
+        after(SET_UP, "self.reference = self.model.head.detach().clone()"),
+        after(
+            "    engine_class = Engine",
+            "def make_loader(self):",
+            "    loader = super().make_loader()",
+            "    loader.rows = lambda positions, rows=loader.rows: rows(positions).flip(1)",
+            "    return loader",
+        ),
+        after("        progress.step += 1", 'log("copies", (self.reference.sum() + self.engine.anchor.sum()) / 2)'),
+        after("import numpy as np", "from harness import log"),
+    ]
+    flags = [f"--trainer={write_copy(tmp_path / 'my.py', *edits)}", "--max-train-steps=4", "--no-self-check"]
+    base = shutil.copytree(source, tmp_path / "base")
+    fine_tune_here(base, data, tmp_path / "run", *flags, stop_at=1)
+    run = fine_tune_here(base, data, tmp_path / "run", *flags, stop_at=2)
+    head = gpt.load_model(source)[0].head.sum().item()
+    assert [row["copies"] for row in history(run)] == pytest.approx([head, head])
+    assert losses(run)[0] > losses(fine_tune_here(base, data, tmp_path / "plain", "--max-train-steps=1"))[0]
+
+    shutil.rmtree(base)
+    fine_tune_here(base, data, run, *flags, stop_at=3)
+    assert history(run)[2].get("copies") is None
+
+
+@pytest.mark.slow
+def test_set_up_may_change_the_weights_only_as_it_did_for_the_source(source, data, tmp_path):
+    trainer = write_copy(tmp_path / "my.py", after(SET_UP, "self.model.head.data.mul_(0.5)"))
+    with pytest.raises(UserError, match="changes head as it is set up"):
+        fine_tune_here(source, data, tmp_path / "refused", f"--trainer={trainer}", "--no-self-check")
+    train(data, tmp_path / "own", "--max-train-steps=4", "--no-self-check", program=trainer)
+    tuned = fine_tune_here(tmp_path / "own", data, tmp_path / "tuned", "--max-train-steps=1", "--no-self-check")
+    assert metrics(tuned)["initial_val_loss"] == pytest.approx(metrics(tmp_path / "own")["val_loss"], 1e-6)
+
+
 @pytest.mark.parametrize(
     "name",
     [

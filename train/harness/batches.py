@@ -225,10 +225,11 @@ class Loader:
     An epoch is the first set's, so mixing in others never changes the length of a run.
     """
 
-    def __init__(self, cfg: RunConfig, data: Data, first_shuffle: int = 2, seed: int = 0) -> None:
+    def __init__(self, cfg: RunConfig, data: Data, **order: int) -> None:
         self.data = data
         self.width = cfg.seq_len + 1
-        self.sets = [SetRows(cfg, its_data, first_shuffle, seed) for its_data in (data, *data.extra)]
+        order = cfg.data_order() | order
+        self.sets = [SetRows(cfg, its_data, **order) for its_data in (data, *data.extra)]
         self.per_epoch = self.sets[0].per_epoch
         self.mix = Mix(cfg)
         self.reading = threading.Lock()  # an edit may ask for rows while the thread that prefetches them does

@@ -163,6 +163,10 @@ class RunConfig(RequiredFields):
         """How many of the last training rows are kept out of training."""
         return 0
 
+    def data_order(self) -> dict[str, int]:
+        """The first epoch whose documents are shuffled, and the seed of all shuffles. These are the records'."""
+        return {"first_shuffle": 2, "seed": 0}
+
     def takes_exact_maxima(self) -> bool:
         """Whether --fp8-layers scales each tensor by its largest value, or by a sample's, which is faster."""
         return False

@@ -148,6 +148,7 @@ class BaseEngine:
         memory = free_memory(world)
         torch.manual_seed(cfg.seed)
         self.model = build_model(cfg, vocab, kernels, world.device)
+        self.load_weights(self.model)
         fit = fit_memory(self.model, world.size, memory or cpu_memory(self.model, world.size))
         self.micro, self.model.recompute = fit or (1, True)  # the most rows in a micro-batch
 
@@ -177,6 +178,9 @@ class BaseEngine:
         self.before_gradients: Callable[[Tensor], None] | None = None  # a check, which is given the rows
         self.marked_at_zero = True
         self.own_attributes = set(vars(self))  # as against an edit's
+
+    def load_weights(self, model: Model) -> None:
+        """A fine-tuning gives the new model its source's here."""
 
     def backward(self, rows: Tensor, total: int, phase: Any, step: int) -> Tensor:
         """Add the gradient of this rank's rows. Returns its share of the mean objective and next-token loss."""

@@ -226,12 +226,15 @@ class BaseTrainer(Resumable):
     def make_loader(self) -> Loader:
         return Loader(self.cfg, self.data)
 
+    def make_engine(self, kernels: Kernels) -> Any:
+        return self.engine_class(self.cfg, self.data.vocab, kernels, self.world)
+
     def set_up(self) -> None:
         cfg = self.cfg
         kernels, self.trials = tuned_kernels(self.engine_class, cfg, self.data.vocab, self.world)
         PASSES.take_all()  # trials are no training
         self.loader = self.make_loader()
-        self.engine = self.engine_class(cfg, self.data.vocab, kernels, self.world)
+        self.engine = self.make_engine(kernels)
         self.model = self.engine.model
         self.model.bos = self.data.bos
         self.optimizer = self.engine.optimizer

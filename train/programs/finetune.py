@@ -28,6 +28,7 @@ from harness.entry import start
 from harness.errors import MissingData, UserError
 from harness.manifests import holds_conversations, manifests_of
 from harness.model import restored_phase
+from harness.origins import is_unedited
 from harness.program import Json, Program
 from harness.ranks import World
 from harness.recipes import as_a_recipe
@@ -36,6 +37,7 @@ from harness.trained_on import places_in, with_places
 from harness.vocabulary import OutsideVocabulary, UnknownTokenizer
 from programs.finetune_config import HAS_WARMUP, FineTuneConfig, recipe_for, refuse_another_shape
 from programs.finetune_weights import (
+    changed_weights,
     growing_tables,
     listed,
     notes_on_source,
@@ -43,6 +45,7 @@ from programs.finetune_weights import (
     read_weights,
     take_optimizer_state,
     take_weights,
+    take_weights_if_there,
 )
 from programs.init_source import Source, find_source
 from train_gpt import GPT, Phase, Schedule, Trainer
@@ -160,8 +163,15 @@ class FineTuner(Trainer):
         self.schedule_class: Any = functools.partial(FineTuneSchedule, init)
 
     def make_loader(self) -> Loader:
-        """The weights are given, so without dropout only the order of the data can tell one seed from another."""
-        return Loader(self.cfg, self.data, first_shuffle=1, seed=10_000 * self.cfg.seed)
+        return super().make_loader() if HAS_HARNESS else Loader(self.cfg, self.data, **self.cfg.data_order())
+
+    def make_engine(self, kernels: Any) -> Any:
+        """An edit may copy the weights as it is set up, as for a reference model. So it gets the source's at once."""
+        if is_unedited(self.source):
+            return super().make_engine(kernels)
+        load = functools.partial(take_weights_if_there, self.init, self.cfg.init_sha256, self.world)
+        from_source = type("Engine", (self.engine_class,), {"load_weights": staticmethod(load)})
+        return from_source(self.cfg, self.data.vocab, kernels, self.world)
 
     def set_up(self) -> None:
         super().set_up()
@@ -200,6 +210,8 @@ class FineTuner(Trainer):
 
     def start_from_source(self) -> None:
         weights = read_weights(self.init, self.cfg.init_sha256) if self.world.rank == 0 else {}
+        if HAS_HARNESS and not is_unedited(self.source):
+            self.refuse_changed_weights(weights)
         take_weights(self.init, self.model, weights, self.world)
         if hasattr(self.optimizer, "reset_state"):  # in a copy from before the harness, all state starts at 0
             self.optimizer.reset_state()
@@ -209,6 +221,18 @@ class FineTuner(Trainer):
         losses, _ = self.score()
         self.progress.initial_val_loss = losses.double().mean().item()
         self.world.say(f"step 0: val_loss {self.progress.initial_val_loss:.4f}")
+
+    def refuse_changed_weights(self, weights: dict[str, Tensor]) -> None:
+        """If the source was set up by the same code, that initialises a new model, and is rightly undone."""
+        changed = self.world.tell(changed_weights(self.init, self.model, weights))
+        places = {"set_up": Trainer, "__init__": self.engine_class}
+        methods = [vars(owner)[name] for name, owner in places.items() if name in vars(owner)]
+        if changed and not self.world.tell(self.world.rank == 0 and self.init.was_trained_with(methods)):
+            raise UserError(
+                f"this trainer changes {changed[0]} as it is set up, and the source's weights would undo that. "
+                "To change those, do it in Trainer.loop, before self.begin(), if progress.step is 0. "
+                "To initialise a new model only, do it in GPT.__init__"
+            )
 
     def warm_start(self, weights: dict[str, Tensor]) -> None:
         world = self.world

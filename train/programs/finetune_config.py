@@ -89,6 +89,10 @@ class FineTuneConfig(Config):
     if not HAS_WARMUP:
         warmup_ratio: float = opt(0.0, "first part of the run, in which the learning rate rises", high=1)
 
+    def data_order(self) -> dict[str, int]:
+        """The weights are given, so without dropout only the order of the data can tell one seed from another."""
+        return {"first_shuffle": 1, "seed": 10_000 * self.seed}
+
 
 def own_fields() -> set[str]:
     return {setting.name for setting in fields(FineTuneConfig)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,9 +82,14 @@ def notes_on_source(source: Source, model: Any) -> Iterator[str]:
         yield f"this trainer lacks these settings of {source.name}: {', '.join(map(flag, unknown))}"
 
 
+def is_there(source: Source, digest: str) -> bool:
+    path = Path(source.weights)
+    return path.exists() and sha256_of(path) == digest
+
+
 def read_weights(source: Source, digest: str) -> dict[str, Tensor]:
     path = Path(source.weights)
-    if not path.exists() or sha256_of(path) != digest:
+    if not is_there(source, digest):
         raise UserError(f"{path} has gone or changed, and this run has no checkpoint yet: start a new run")
     return with_present_names(*read_tensors(path))
 
@@ -105,6 +111,31 @@ def take_weights(source: Source, model: Any, weights: dict[str, Tensor], world: 
             axes = tables.get(name, [])
             known_part(x, axes, vocab).copy_(known_part(weights[name], axes, vocab))
         world.share(x)
+
+
+@torch.no_grad()
+def take_weights_if_there(source: Source, digest: str, world: Any, model: Any) -> None:
+    """A resumed run can do without its source. A copy that an edit takes of NaN cannot pass for the source's, then."""
+    check_weights(source, model, growing_tables(source, model))
+    if world.tell(world.rank == 0 and is_there(source, digest)):
+        take_weights(source, model, read_weights(source, digest) if world.rank == 0 else {}, world)
+        return
+    world.say(f"note: {source.weights} has gone or changed, so the weights are NaN until the checkpoint is loaded")
+    for name, p in model.named_parameters():
+        if name in source.shapes:
+            p.fill_(math.nan)
+
+
+def changed_weights(source: Source, model: Any, weights: dict[str, Tensor]) -> list[str]:
+    """Those of the source's weights that the model does not have as they are."""
+    tables = growing_tables(source, model)
+    changed = []
+    for name, x in named_state(model).items():
+        if name in weights:
+            ours, theirs = (known_part(y, tables.get(name, []), source.about["vocab"]) for y in (x, weights[name]))
+            if not torch.equal(ours, theirs.to(ours)):
+                changed.append(name)
+    return changed
 
 
 def read_optimizer_state(source: Source, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:

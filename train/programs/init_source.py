@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.errors import DamagedFile, UserError
 from harness.files import read_json, sha256_of, write_json
-from harness.saved_files import has_saved, is_written_by_a_run, newest_weights, read_header, run_folder_of
+from harness.saved_files import has_saved, is_written_by_a_run, newest_weights, read_header, run_folder_of, trainer_of
 from harness.trained_on import training_record
 from programs.awaited_source import (
     AWAITED_RECORD,
@@ -85,6 +86,12 @@ class Source:
     def was_awaited(self) -> bool:
         """Whether its run had yet to complete when this one was submitted."""
         return Path(self.given).with_name(AWAITED_RECORD).exists()
+
+    def was_trained_with(self, methods: Sequence[Callable[..., Any]]) -> bool:
+        """Whether its trainer has each of these, word for word."""
+        trainer = trainer_of(Path(self.lineage[0]["folder"], "model.safetensors"), self.about.get("trainer_sha256"))
+        text = trainer.read_text(encoding="utf-8") if trainer else ""
+        return all(inspect.getsource(method) in text for method in methods)
 
     def record_in(self, folder: Path) -> None:
         copy = Path(self.given)
