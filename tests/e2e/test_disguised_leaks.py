@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import textwrap
+import unicodedata
 
 import numpy as np
 import pytest
@@ -29,6 +30,8 @@ QUICK = ["--max-train-steps=2", "--mg-every=0"]
 CLEAN = prose(60, seed=1)
 SENTENCES = prose(48, seed=2, words=8)
 PAGES = prose(5, seed=3, words=80)
+ACCENTED = [page.translate(str.maketrans("aeo", "àệő")) for page in PAGES]
+KOREAN = [page.translate(str.maketrans("aeo", "한국어")) for page in PAGES]
 SUMS = [f"{a}+{b}={a + b}" for a in range(10, 22) for b in range(10, 22)]
 
 
@@ -50,6 +53,8 @@ DISGUISES = {  # the validation documents, and their copies in training
     "wrapped": (PAGES, [textwrap.fill(page, 30) for page in PAGES]),
     "with other punctuation": (PAGES, [page.replace(" ", ", ") for page in PAGES]),
     "with wide punctuation": (PAGES, [page.replace(" ", "，") for page in PAGES]),
+    "with decomposed accents": (ACCENTED, [unicodedata.normalize("NFD", page) for page in ACCENTED]),
+    "in decomposed Korean": (KOREAN, [unicodedata.normalize("NFD", page) for page in KOREAN]),
     "quoted": (PAGES, [textwrap.indent(textwrap.fill(page, 30), "> ") for page in PAGES]),
     "with other spaces and case": (PAGES, [page.replace(" ", " \t").title() for page in PAGES]),
 }

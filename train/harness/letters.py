@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import re
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ SPACES = b" \t\r\f\v"
 PUNCTUATION = b".,;:!?'\"-()[]_`#>|"  # cleaning takes these out of a copy, and quoting or markup puts them in
 WIDE_SIGNS = "‘’“”–—…、。「」『』《》，．：；！？（）"  # their typographic, Chinese and Japanese forms
 WIDE_PUNCTUATION = [int.from_bytes(sign.encode(), "big") for sign in WIDE_SIGNS]
+# Ranges of UTF-8 that join the sign before them: accents, Korean vowels and finals, and the voicing of kana.
+COMBINING_MARKS = ((0xCC8000, 0xCDB000), (0xE185A1, 0xE18783), (0xE38299, 0xE3829B))
 FEWEST_SIGNS = 9  # different letters; a text with fewer, such as a maze, may be drawn with its spaces
 MOST_DIGITS = 0.1  # of the letters of prose; in arithmetic, a minus or a point makes another problem
 LONGEST_TOKEN = 16  # letters; the rest of a longer one, such as a rule of dashes, is not compared
@@ -47,10 +50,31 @@ MOST_IN_LINES = 1 / 3  # may be there as single lines, many of which recur in an
 # From tokens to letters
 
 
-def without_wide_punctuation(spelt: np.ndarray) -> np.ndarray:
-    """Each such sign takes three bytes, which may lie in different tokens."""
-    starts = np.flatnonzero(spelt[:-2] >= 0xE2)
-    signs = spelt[starts[:, None] + np.arange(3)].astype(np.int64) @ np.array([2**16, 2**8, 1])
+def wide_signs(spelt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where signs from U+0300 on begin, and the three bytes there as a number. These may lie in different tokens."""
+    starts = np.flatnonzero(spelt >= 0xCC)
+    three = spelt.take(starts[:, None] + np.arange(3), mode="clip")
+    return starts, three.astype(np.int64) @ np.array([2**16, 2**8, 1])
+
+
+def composed(spelt: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """With the documents that hold these places in Unicode's form NFC."""
+    separator = bytes([DOCUMENT_BREAK])
+    documents = spelt.tobytes().split(separator)
+    breaks = np.flatnonzero(spelt == DOCUMENT_BREAK)
+    for index in np.unique(np.searchsorted(breaks, marks)):
+        text = unicodedata.normalize("NFC", documents[index].decode(errors="surrogateescape"))
+        documents[index] = text.encode(errors="surrogateescape")
+    return np.frombuffer(separator.join(documents), np.uint8)
+
+
+def in_one_form(spelt: np.ndarray) -> np.ndarray:
+    """With its accents composed, and without wide punctuation."""
+    starts, signs = wide_signs(spelt)
+    is_mark = np.any([(first <= signs) & (signs < beyond) for first, beyond in COMBINING_MARKS], axis=0)
+    if is_mark.any():
+        spelt = composed(spelt, starts[is_mark])
+        starts, signs = wide_signs(spelt)
     starts = starts[np.isin(signs, WIDE_PUNCTUATION)]
     return np.delete(spelt, starts[:, None] + np.arange(3)) if len(starts) else spelt
 
@@ -82,7 +106,7 @@ class Spelling:
         elif vocab_size <= 4096:
             width = 2
         digits = np.arange(vocab_size)[:, None] // base ** np.arange(width) % base  # (vocab_size, width)
-        return cls([row.tobytes() for row in (128 + digits).astype(np.uint8)], bos)
+        return cls([row.tobytes() for row in (128 + digits).astype(np.uint8)], bos, ignored=b"")
 
     @classmethod
     def of_gpt2(cls, vocab_json: bytes, bos: int) -> Spelling:
@@ -120,7 +144,7 @@ class Spelling:
     def text(self, tokens: np.ndarray) -> Text:
         pieces = [self.padded(tokens[at : at + 2**15]).ravel() for at in range(0, len(tokens), 2**15)]
         spelt = np.concatenate([np.zeros(0, np.uint8), *(piece.compress(piece != 0) for piece in pieces)])
-        return Text(without_wide_punctuation(spelt) if self.ignores_punctuation else spelt)
+        return Text(in_one_form(spelt) if self.ignores_punctuation else spelt)
 
     def token_at(self, tokens: np.ndarray, place: int) -> int:
         """The index of the token that holds a letter of their text, or of one a little before it."""
