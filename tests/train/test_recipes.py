@@ -225,6 +225,11 @@ def test_unlimited_schedules():
     assert gpt.layer_order(cfg, True) == [*range(15), *list(range(15, 25)) * 5, *range(25, 30)]
 
 
+def test_a_chains_meta_gradient_step_follows_the_chains_learning_rate():
+    cfg = config("--recipe=unlimited", "--mg-every=1", "--mg-step-schedule=lr", kind=chain.ChainConfig)
+    assert chain.ChainSchedule(cfg, 48739, 0).at(254).meta_step == pytest.approx(0.5 * 0.54)
+
+
 def test_the_rows_are_the_records():
     assert list(validation_rows(config(), 10**7)[:3]) == [3720, 724, 297]
     assert [epoch_rows(config(f"--recipe={name}"), 10**8) for name in ("tiny", "slow")] == [48640, 48800]

@@ -71,13 +71,18 @@ class ChainSchedule(Schedule):
         first = self.first_rows[k] + (step - self.starts[k]) * self.batches[k]
         return range(first, first + self.batches[k])
 
+    def turn(self, step: int) -> float:
+        """How much of its cycle lies before a step."""
+        k = self.cycle(step)
+        return (step - self.starts[k]) / (self.starts[k + 1] - self.starts[k])
+
+    def lr_factor(self, step: int) -> float:
+        return 1 - self.cfg.cycle_lr_fall * self.turn(step)
+
     def at(self, step: int) -> Phase:
         cfg = self.cfg
-        k = self.cycle(step)
-        turn = (step - self.starts[k]) / (self.starts[k + 1] - self.starts[k])
-        lr = 1 - cfg.cycle_lr_fall * turn
-        decay = cfg.weight_decay * (cfg.cycle_wd_start + (1 - cfg.cycle_wd_start) * turn)
-        return super().at(step)._replace(lr=lr, weight_decay=decay, distill=self.distills(step))
+        decay = cfg.weight_decay * (cfg.cycle_wd_start + (1 - cfg.cycle_wd_start) * self.turn(step))
+        return super().at(step)._replace(lr=self.lr_factor(step), weight_decay=decay, distill=self.distills(step))
 
     def before_decay(self) -> int:
         return 0  # the rate falls in every cycle
