@@ -47,25 +47,12 @@ FEATURES = (
     Feature(
         "the self-check",
         "harness/self_check/",
-        {
-            "serve_self_check": REFUSES,
-            "require_self_check": DOES_NOTHING,
-            "refuse_wrong_model": DOES_NOTHING,
-            "ValidationWatch": DOES_NOTHING,
-            "refuse_unmeasured": DOES_NOTHING,
-            "refuse_unmeasured_scores": DOES_NOTHING,
-        },
+        {"serve_self_check": REFUSES, "require_self_check": DOES_NOTHING, "RunChecks": DOES_NOTHING},
     ),
     Feature(
         "the checks of an edit's result",
         "harness/result_checks.py",
-        {
-            "UNKNOWN_RANGE": IS_NONE,
-            "widened": CHANGES_NOTHING,
-            "refuse_false_mixture": DOES_NOTHING,
-            "refuse_unsaved_result": DOES_NOTHING,
-            "refuse_other_weights": DOES_NOTHING,
-        },
+        {"UNKNOWN_RANGE": IS_NONE, "widened": CHANGES_NOTHING},
     ),
     Feature("reading from S3", "harness/s3.py", {"find_remote_files": REFUSES}),
     Feature("wandb", "harness/wandb_upload.py", {"Uploader": REFUSES}, ("wandb_project",)),

@@ -53,12 +53,12 @@ def refuse_false_mixture(probabilities: Tensor, bounds: list[list[float]]) -> No
 # Single models
 
 
-def refuse_unsaved_result(trainer: Any, scores: dict[str, float], saved: str) -> None:
+def refuse_unsaved_result(trainer: Any, scores: dict[str, float], saved: str, mixtures: list[float]) -> None:
     """`saved` names the score of the weights that the run hands on."""
     if trainer.progress.probability_range == UNKNOWN_RANGE:  # those checkpoints kept no weights of the best epoch
         return
     for name, score in scores.items():
-        if score < scores[saved] and score not in trainer.mixtures:
+        if score < scores[saved] and score not in mixtures:
             raise UserError(
                 f"its score {name} is the lowest, but it saves the weights of {saved}, so `eval` could not repeat the "
                 "result: hand self.complete the weights of the lowest score, or pass that figure as a keyword"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import gc
 import math
 import time
@@ -42,28 +41,14 @@ from harness.outputs import claim_outputs, snapshot_folder, write_results
 from harness.parameters import copy_weights, count_parameters, misfit, named_state, saved_buffers
 from harness.ranks import World, device_name
 from harness.records import FIRST_STEPS, Progress, matrix_rate, telemetry
-from harness.result_checks import (
-    UNKNOWN_RANGE,
-    refuse_false_mixture,
-    refuse_other_weights,
-    refuse_unsaved_result,
-    widened,
-)
+from harness.result_checks import UNKNOWN_RANGE, widened
 from harness.resumable import Resumable
 from harness.saving import Staging, restore_state, state_misfit
-from harness.self_check.full_size import refuse_wrong_model
-from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
-from harness.self_check.watching import ValidationWatch
+from harness.self_check.real_run import RunChecks
 from harness.timing import PASSES, StepTimes, make_profiler, timing_an_edit
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
-from harness.validation import (
-    refuse_condemned,
-    refuse_other_rows,
-    refuse_stale_result,
-    score_rows,
-    validate_extra_sets,
-)
+from harness.validation import refuse_condemned, refuse_stale_result, score_rows, validate_extra_sets
 
 
 def add_once(seen: list[Any], item: Any) -> None:
@@ -77,7 +62,7 @@ class BaseTrainer(Resumable):
     config_class: type[RunConfig]
     schedule_class: Any
     engine_class: Any
-    checks_validations = False  # an edit may have made them wrong
+    checks_validations = False  # even with --no-self-check, as the self-check's own small runs do
 
     def __init__(self, cfg: Any, world: World) -> None:
         super().__init__(cfg, world)
@@ -92,12 +77,10 @@ class BaseTrainer(Resumable):
             self.outside_helpers = outside_helpers(self.source, outside_inputs(type(self), cfg), self.folder.absolute())
         self.untouched_data = copy.copy(self.data)  # an edit may give the trainer's own other validation tokens
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
-        self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
-        self.mixtures: list[float] = []  # what mixture_loss has given
         self.starts_average_anew = False  # whether a fork has left its parent's behind
         self.step_times = StepTimes(world)
         self.profiler: Any = None
-        self.validation_watch: Any = None  # on an edit, for steps on validation rows
+        self.checks: RunChecks | None = None  # on an edit
         self.pace = 0.0  # a running mean of the seconds per step
         self.counted_until = time.monotonic()  # for device_seconds
 
@@ -141,14 +124,13 @@ class BaseTrainer(Resumable):
 
     def work(self) -> None:
         is_checked = self.cfg.self_check and not is_unedited(self.source)
-        if is_checked:
-            self.checks_validations = True
-            self.check_model()
+        if is_checked or self.checks_validations:
+            self.checks = RunChecks(self, is_real=is_checked)
+        if self.checks:
+            self.checks.check_model()
         self.set_up()
-        if self.checks_validations:
-            refuse_other_rows(self)
-        if is_checked:
-            self.validation_watch = ValidationWatch(self)
+        if self.checks:
+            self.checks.after_set_up()
         self.checkpoints.to_keep = steps_to_keep(self.cfg, self.schedule)
         self.forked_from = begin_fork(self)
         empty_averages = {name: x.clone() for name, x in self.kept.items() if self.is_by_target(x)}
@@ -179,30 +161,11 @@ class BaseTrainer(Resumable):
         except NotSaved as error:
             raise report_of_checkpoint(self, error) from None
         if self.progress.finished_by:
-            if is_checked:
-                self.check_trained_weights()
+            if self.checks:
+                self.checks.check_trained_weights()
             self.finish()
         else:
             self.stopped(self.progress.step)
-
-    def check_trained_weights(self) -> None:
-        """An edit may come into play at any step, or fade out. So the last weights and the best epoch's are checked."""
-        last = self.model.state_dict()
-        candidates = [(last, self.last_phase())]
-        best = self.best.validation
-        if best and best.step < self.progress.step:
-            candidates.append((last | self.best.tensors, self.schedule.at(best.step - 1)))
-        for trained in candidates:
-            self.check_model(trained)
-
-    @functools.cached_property
-    def untouched_val_rows(self) -> ValidationRows:
-        """A copy that no edit has changed."""
-        return ValidationRows(self.cfg, self.untouched_data)
-
-    def check_model(self, trained: Any = None) -> None:
-        some = self.untouched_val_rows.first_few()
-        refuse_wrong_model(self.cfg, self.data.vocab, self.data.bos, self.world, some, trained)
 
     # Starting
 
@@ -288,8 +251,8 @@ class BaseTrainer(Resumable):
             losses, _ = self.score(8)
             progress.initial_val_loss = losses.mean().item()
         self.report("running")
-        if self.validation_watch:
-            batches = map(self.validation_watch.note_batch, batches)
+        if self.checks:
+            batches = self.checks.watched(batches)
         PASSES.take_all()  # warming up is no training
         return self.engine.stopwatch.timing(batches)
 
@@ -363,11 +326,10 @@ class BaseTrainer(Resumable):
     def write_row(self, row: dict[str, Any]) -> None:
         """The step's row of history.jsonl, with all that `log` and `add_loss` were given during it."""
         logged = LEDGER.take_means(self.world)
+        if self.checks:
+            self.checks.check_row(row)
         if "val/loss" in row:
-            if self.checks_validations:
-                refuse_unmeasured(row["val/loss"], self.measured)
             row = row | validate_extra_sets(self)
-        self.measured = []
         PASSES.forget_use()
         if taken := row.keys() & logged.keys():
             raise UserError(f"log({min(taken)!r}, ...) would replace a figure of the trainer's: choose another name")
@@ -388,21 +350,21 @@ class BaseTrainer(Resumable):
 
         The losses are [rows, T], or for conversations a flat list of those of the assistant's tokens.
         """
-        if self.validation_watch:
-            self.validation_watch.refuse_learning()
+        if self.checks:
+            self.checks.refuse_learning()
         losses, bits_per_byte = score_rows(self, self.val_rows, count)
         if count is None:  # also if the trainer is unedited, as a fork of it may not be
             self.progress.probability_range = widened(self.progress.probability_range, losses)
-        if self.checks_validations and count is None and self.val_rows.spans == self.untouched_val_rows.spans:
-            self.measured.append(losses.double().mean().item())
+            if self.checks:
+                self.checks.note_validation(losses)
         return losses, bits_per_byte
 
     def mixture_loss(self, probabilities: Tensor) -> float:
         """The score of a mixture of validations, from its probability of each target that `score` gives a loss for."""
-        if self.checks_validations:
-            refuse_false_mixture(probabilities, self.progress.probability_range)
-        self.mixtures.append(-probabilities.double().log().mean().item())
-        return self.mixtures[-1]
+        loss = -probabilities.double().log().mean().item()
+        if self.checks:
+            self.checks.check_mixture(probabilities, loss)
+        return loss
 
     def keep_if_best(self, loss: float, bits_per_byte: float | None, kind: int = 0) -> None:
         """Call this after each validation. A model of another `kind` than the best one replaces it in any case."""
@@ -458,8 +420,8 @@ class BaseTrainer(Resumable):
 
     def save_patiently(self, last: bool) -> None:
         """A save may wait for the disk, and after the last one the run does, so the watchdog allows more."""
-        if self.validation_watch:  # a resume would not know of such a step
-            self.validation_watch.refuse_learning()
+        if self.checks:
+            self.checks.refuse_learning()
         usual = self.world.patience
         self.world.patience = self.world.longest_wait
         self.save()
@@ -532,12 +494,8 @@ class BaseTrainer(Resumable):
         progress = self.progress
         progress.train_seconds += PASSES.take_all()  # since the last step
         about = self.about() | (best.scored_with or {})
-        if self.checks_validations:
-            validated = [loss for _, loss in self.own_validations()]
-            refuse_unmeasured_scores(scores, [*self.measured, *self.mixtures, *validated])
-            refuse_unsaved_result(self, scores, best.name)
-            if about["trainer_sha256"] == self.digest:  # a best epoch from before an edit is loaded by its own code
-                refuse_other_weights(self, best, about, scores[best.name])
+        if self.checks:
+            self.checks.check_result(scores, best, about)
         self.checkpoints.busy(wait=True)
         self.world.tick(meeting=False)
         checksum = ""

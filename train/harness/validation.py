@@ -51,7 +51,7 @@ def score_rows(
     total = min(len(rows), count or len(rows))
     mine = rows.share(world, total)  # [this rank's rows, T + 1]
     is_scored = rows.scored_targets(mine)  # [this rank's rows, T]
-    before = sums_of_state(trainer.model) if trainer.checks_validations else None
+    before = sums_of_state(trainer.model) if trainer.checks else None
     losses = evaluate(model, world, mine, total, phase, trainer.engine.micro)  # [total, T]
     if before:
         refuse_learning(trainer, before)
@@ -69,8 +69,8 @@ def score_rows(
     return losses, bits_per_byte
 
 
-def refuse_other_rows(trainer: Any) -> None:
-    if trainer.val_rows.spans != trainer.untouched_val_rows.spans:
+def refuse_other_rows(trainer: Any, untouched: ValidationRows) -> None:
+    if trainer.val_rows.spans != untouched.spans:
         raise UserError(
             "self.val_rows are not the rows that the run's flags choose, so its loss could not be compared with "
             "another run's: leave them and self.data.val as they are, and choose fewer with --eval-tokens"

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.batches import Loader
+from harness.batches import Loader, ValidationRows
 from harness.code_scan import names_in_own_code
 from harness.errors import WrongLoss
 from harness.self_check.held_out_tail import MOST_SEARCHED, HeldOutTail
@@ -29,8 +29,9 @@ def gradient_direction(model: Any) -> Tensor:
 class ValidationWatch:
     """Such a step is harmless if it is undone before the next other step, and before the next validation."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, val_rows: ValidationRows) -> None:
         self.trainer = trainer
+        self.val_rows = val_rows
         self.batch: Tensor | None = None  # the loader's latest
         self.state_before: dict[str, float] | None = None  # the last steps, if they were on validation rows
         self.direction_before = torch.zeros(0)  # of the gradient that was there then
@@ -42,9 +43,8 @@ class ValidationWatch:
 
     @functools.cached_property
     def validation_hashes(self) -> set[int]:
-        trainer = self.trainer
         hashes: set[int] = set()
-        for rows in (trainer.untouched_val_rows, *trainer.extra_val_rows):
+        for rows in (self.val_rows, *self.trainer.extra_val_rows):
             for index in range(len(rows)):
                 hashes |= row_hashes(rows.take([index]))
         return hashes
