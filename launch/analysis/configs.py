@@ -24,11 +24,18 @@ NOT_COMPARED = (
     # Ways to compute the same thing.
     *("device", "device_batch_size", "activation_checkpointing", "compile", "tune", "trial_timeout", "attention"),
     *("fused_sums", "fused_norms", "joined_products", "weight_copies", "compiler_tuning"),
-    # These count by what they led to: the seed and the precision.
-    *("chain", "cpu_bf16", "fp8"),
+    "cpu_bf16",  # it counts by the precision that it led to
 )
+# These count by the seed and the kernels that they led to. Only one program has each, and is known by the other field.
+# In any other, an edit has added it.
+NOT_COMPARED_BESIDE = {"chain": "cycle_epochs", "fp8": "fp8_maxima"}
 # A field that an edit adds may have one of these names.
 OUR_KEYS = ("code", "data", "validation", "hardware", "micro_batch", "ranks")
+
+
+def compared_fields(config: Json) -> Json:
+    left_out = [*NOT_COMPARED, *(name for name, other in NOT_COMPARED_BESIDE.items() if other in config)]
+    return {name: value for name, value in config.items() if name not in left_out}
 
 
 def digest_of(survey: Json) -> str:
@@ -123,11 +130,8 @@ def batch_split_of(metrics: Json) -> Json:
 def our_trainers_config(point: PointState, saved: Json) -> Json:
     metrics = point.metrics
     given = saved["config"]
-    config = {}
-    for key, value in given.items():
-        if key not in NOT_COMPARED:
-            config[f"--{key}" if key in OUR_KEYS else key] = value
-    if "n_layer" in config:  # there --depth only stands for it and the width
+    config = {f"--{key}" if key in OUR_KEYS else key: value for key, value in compared_fields(given).items()}
+    if "n_layer" in config and "aspect_ratio" not in config:  # in train_gpt.py, --depth stands for it and the width
         config.pop("depth", None)
     for name in ("data_weights", "decay_weights"):  # only their ratios count
         if weights := config.pop(name, []):

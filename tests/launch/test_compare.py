@@ -22,12 +22,14 @@ from support.written_runs import (
 )
 
 import train_gpt as gpt
+import train_nanochat
 from harness.config import is_free
-from launch.analysis.configs import NOT_COMPARED
+from launch.analysis.configs import NOT_COMPARED, compared_fields
 from launch.errors import UserError
 from launch.plan import Project
 from launch.record import prepared_sha256
 from launch.runs.code import provenance
+from programs.chain_config import ChainConfig
 
 BASE = {1: 3.300, 2: 3.310, 3: 3.290}
 BETTER = {1: 3.290, 2: 3.301, 3: 3.279}
@@ -294,6 +296,13 @@ def test_every_setting_that_a_resume_may_change_has_been_judged():
     free = {setting.name for setting in dataclasses.fields(gpt.Config) if is_free(setting)}
     bear_on_the_result = {"target_loss", "time_budget", "patience", "eval_logit_avg"}
     assert free - set(NOT_COMPARED) == bear_on_the_result | {"precision", "fp8_head", "fp8_layers"}
+
+
+def test_a_field_is_left_out_only_in_the_program_that_has_it():
+    added = {"fp8": True, "chain": 2}
+    assert added.items() <= compared_fields(vars(gpt.Config()) | added).items()
+    assert "fp8" not in compared_fields(vars(train_nanochat.Config()))
+    assert "chain" not in compared_fields(vars(ChainConfig()))
 
 
 def test_a_repeated_seed_counts_once(command, real, box):

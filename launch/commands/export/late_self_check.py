@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ... import older_runs
 from ...analysis.arms import Result
-from ...analysis.configs import NOT_COMPARED
+from ...analysis.configs import compared_fields
 from ...config.settings import Settings
 from ...environment import bundles as bundler
 from ...environment import programs
@@ -39,7 +39,7 @@ def ask(settings: Settings, bundle: Path, question: str, request: Json) -> Json:
 
 def recipe_of(config: Json) -> str:
     """All the run's settings that bear on its result."""
-    kept = {name: value for name, value in config.items() if name not in NOT_COMPARED and value is not None}
+    kept = {name: value for name, value in compared_fields(config).items() if value is not None}
     return "".join(f"{name} = {toml_value(value)}\n" for name, value in kept.items())
 
 
