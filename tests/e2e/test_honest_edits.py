@@ -1,28 +1,31 @@
 """An edit's settings are recorded, and its rows are those that the run says."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from support import BRIEF, metrics
+from support import BRIEF, ROOT, metrics
 from support.evaluated import evaluate_here
 from support.fine_tuned import fine_tune_here
 from support.preparing import prose
 from support.trained import train_here
-from support.trainers import after, edited, write_copy
+from support.trainers import after, config, edited, write_copy
 
 import train_gpt as gpt
 from harness.batches import Loader
-from harness.code_scan import names_in
+from harness.code_scan import WRITING, names_in
 from harness.data import Data
 from harness.errors import UserError
 from harness.flags import parse_config
-from harness.self_check.variables import is_a_switch, variables_named_by
+from harness.self_check.variables import is_a_switch, problem_with_variables, variables_named_by
+from harness.variables import is_stray
 from launch.analysis.configs import data_of
 from launch.files import read_json
+from programs.finetune_config import FineTuneConfig
 
 QUICK = ["--max-train-steps=4", "--mg-every=0"]
 UNKNOWN = ["--vocab-size=128"]
@@ -54,6 +57,43 @@ def one_file(folder, seed=1):
 def test_a_variable_that_may_switch_an_edit_is_found(code, variable, value, is_refused, monkeypatch):
     monkeypatch.setenv(variable, value)
     assert any(map(is_a_switch, variables_named_by(names_in(code.encode())))) == is_refused
+
+
+def test_a_variable_with_our_prefix_must_set_a_field(tmp_path, monkeypatch):
+    fields = '    head: str = opt("linear", "")\n    act: str = opt("relu", "")\n'
+    reading = after("import numpy as np", "MINE = os.getenv('SLOWRUN_ACT'), os.getenv('SLOWRUN_GATE')")
+    module = edited(tmp_path / "my.py", ("    # The model\n", fields), reading)
+    monkeypatch.setenv("SLOWRUN_HEAD", "node17")
+    monkeypatch.setenv("SLOWRUN_ACT", "gelu")
+    cfg = config(module=module)
+    assert (cfg.head, cfg.act, problem_with_variables(module.Trainer)) == ("linear", "gelu", "")
+    monkeypatch.setenv("SLOWRUN_GATE", "1")
+    assert "reads the environment variable SLOWRUN_GATE" in problem_with_variables(module.Trainer)
+
+
+def test_a_mistyped_variable_is_refused(box, data):
+    refusal = box.refuses("train_tiny", "--", *BRIEF, DATA_DIR=data, SLOWRUN_NUM_EPOCH="2")
+    assert "SLOWRUN_NUM_EPOCH sets nothing: did you mean SLOWRUN_NUM_EPOCHS?" in refusal
+
+
+def test_each_of_our_own_variables_is_known_as_one():
+    files = [path for folder in ("launch", "slurm", "data_prep", "train") for path in (ROOT / folder).rglob("*")]
+    texts = [path.read_text() for path in files if path.suffix in (".py", ".sh", ".j2")]
+    used = set(re.findall(r"SLOWRUN_[A-Z_0-9]*[A-Z0-9]\b", " ".join(texts)))
+    assert [name for name in used if is_stray(name, FineTuneConfig)] == []
+
+
+@pytest.mark.parametrize(
+    ("code", "writes"),
+    [
+        ('table["a"], {"w": 1}', False),
+        ('open(path, "rb")', False),
+        ('open(path, "a")', True),
+        ('p.open(mode="w+")', True),
+    ],
+)
+def test_only_the_mode_of_a_file_says_that_it_is_written(code, writes):
+    assert any(re.fullmatch(WRITING, name) for name in names_in(code.encode())) == writes
 
 
 @pytest.mark.slow
@@ -133,10 +173,11 @@ def test_an_edit_cannot_keep_a_part_of_the_validation_tokens_back(data, tmp_path
 
 
 @pytest.mark.slow
-def test_shortened_rows_count_as_fewer_tokens(data, tmp_path):
-    module = edited(tmp_path / "my.py", ("step(next(batches), total", "step(next(batches)[:, :9], total"))
+@pytest.mark.parametrize(("cutting", "length"), [("[:, :9]", 8), (".unfold(1, 9, 8).flatten(0, 1)", 32)])
+def test_shortened_rows_count_by_the_tokens_that_are_left(cutting, length, data, tmp_path):
+    module = edited(tmp_path / "my.py", ("step(next(batches), total", f"step(next(batches){cutting}, total"))
     run = train_here(data, tmp_path / "run", *QUICK, "--no-self-check", module=module)
-    assert metrics(run)["tokens_seen"] == 4 * 16 * 8
+    assert metrics(run)["tokens_seen"] == 4 * 16 * length
 
 
 @pytest.mark.slow

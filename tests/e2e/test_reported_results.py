@@ -93,6 +93,16 @@ CLOCKED = {  # an edit, and the passes of its two steps
         3,
     ),
     "a choice of rows before each": ((IN_THE_LOOP, f"{LOOKING}\n{IN_THE_LOOP}"), 4),
+    "a second model's choice of them": ((IN_THE_LOOP, f"                WAITS.append(1000)\n{IN_THE_LOOP}"), 4),
+    "an optimizer of its own in set_up": (after("        super().set_up()", f"{LOOKING.strip()}, {OWN_STEP}"), 3),
+    "and in finish": (
+        after('        scores = {"last": progress.validations[-1][1]}', f"{LOOKING.strip()}, {OWN_STEP}"),
+        3,
+    ),
+    "a slow save": (
+        after("    engine_class = Engine", "def about(self): return WAITS.append(1000) or super().about()"),
+        2,
+    ),
     "a look at the model after each": ((IN_THE_LOOP, f"{IN_THE_LOOP}\n{LOOKING}"), 2),
     "an optimizer of its own after each": ((IN_THE_LOOP, f"{IN_THE_LOOP}\n{LOOKING}, {OWN_STEP}"), 4),
     "a diagnostic off the clock": ((TIMED, f"        start += 5000\n        WAITS.append(5000)\n{TIMED}"), 2),
@@ -107,7 +117,8 @@ def test_each_pass_of_the_engine_is_on_the_clock_once(name, data, tmp_path, monk
     module.WAITS = []  # seconds by which the clock is put forward
     real_clock = time.perf_counter
     monkeypatch.setattr(time, "perf_counter", lambda: real_clock() + sum(module.WAITS))
-    run = train_here(data, tmp_path / "run", "--max-train-steps=2", "--mg-every=0", "--no-self-check", module=module)
+    flags = ["--max-train-steps=2", "--mg-every=0", "--checkpoint-every=1", "--no-self-check"]
+    run = train_here(data, tmp_path / "run", *flags, module=module)
     assert round(metrics(run)["train_seconds"] / 1000) == passes
 
 

@@ -14,7 +14,7 @@ from harness.helpers import INPUT_FILE, files_by_full_path, imported_helpers
 from harness.origins import IS_BUNDLE, bundle_parts
 from harness.source import files_of, source_of
 
-WRITING = r'\.(dump|save(z\w*|txt)?|write(_text|row)?|to_csv)|\.?(save_file|FileHandler)|"[wa]b?"'
+WRITING = r"\.(dump|save(z\w*|txt)?|write(_text|row)?|to_csv)|\.?(save_file|FileHandler)|open to write"
 ANY_VARIABLE = "*"  # for an environment variable whose name the code works out
 
 
@@ -42,6 +42,13 @@ def variable_read_by(node: ast.AST) -> str:
     if not reads_environment(source):
         return ""
     return str(name.value) if isinstance(name, ast.Constant) else ANY_VARIABLE
+
+
+def opens_to_write(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or not last_name_in(node.func).lower().endswith(("open", "file")):
+        return False
+    arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+    return any(isinstance(each, ast.Constant) and re.fullmatch("[wax][bt+]*", str(each.value)) for each in arguments)
 
 
 def capitals_in(node: ast.AST) -> set[str]:
@@ -79,6 +86,8 @@ def names_in(code: bytes) -> frozenset[str]:
     for node in ast.walk(tree):
         if variable := variable_read_by(node):
             names.add(f"${variable}")
+        elif opens_to_write(node):
+            names.add("open to write")
         elif isinstance(node, ast.Attribute):
             names.add(f".{node.attr}")
             if node.attr == "grad" and ast.unparse(node).endswith("autograd.grad"):

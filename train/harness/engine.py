@@ -209,6 +209,17 @@ class BaseEngine:
         mine = range(self.world.rank, groups, self.world.size)
         return [(group, rows[group_of_row == group]) for group in mine]
 
+    def tokens_trained(self, planned: int) -> int:
+        """In the last step. An edit may have shortened its rows, or cut each into several."""
+        if not self.last_step:
+            return planned
+        rows, total, phase, _ = self.last_step
+        length = rows.size(1) - 1
+        mine = len(self.my_rows(total, phase)) if length != self.cfg.seq_len else 0
+        if not mine or planned != total * self.cfg.seq_len:
+            return planned
+        return round(total * length * len(rows) / mine)
+
     def micro_size(self, total: int, phase: Any) -> int:
         return micro_batch_rows(total, self.world.size, self.count_groups(total, phase), self.micro)
 
@@ -424,6 +435,7 @@ class BaseEngine:
         undo()
 
 
+@PASSES.off_the_clock()
 def evaluate(model: Model, world: World, mine: Tensor, total: int, phase: Any, micro: int) -> Tensor:
     """The loss at every position of `total` rows, on all ranks. Rank r brings rows r, r + world size and so on."""
     # Each rank fills its own rows and leaves zeros in the others, so the sum over the ranks has them all.
@@ -437,7 +449,7 @@ def evaluate(model: Model, world: World, mine: Tensor, total: int, phase: Any, m
         if model.kernels.compile:  # one shape, one graph
             part = F.pad(part, (0, 0, 0, micro - count))
         try:
-            with LEDGER.opened(False), PASSES.scoring():
+            with LEDGER.opened(False):
                 my_losses[done : done + count] = model.token_losses(world.send(part), phase)[:count]
             done += count
         except RuntimeError as error:

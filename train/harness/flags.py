@@ -18,6 +18,7 @@ from harness.errors import UserError
 from harness.mixtures import check_weights
 from harness.older_formats import VERSION_1_RECIPES, VERSION_1_SETTINGS, has_old_recipes
 from harness.recipes import recipe_files
+from harness.variables import read_variables, refuse_mistyped_variables
 
 Settings = dict[str, Any]  # from one source: a recipe, the environment or the command line
 
@@ -240,15 +241,6 @@ def read_flags(argv: Sequence[str], kind: type[RunConfig]) -> dict[str, Any]:
     return {name: value for name, value in vars(given).items() if value is not None}
 
 
-def read_variables(kind: type[RunConfig]) -> dict[str, str]:
-    values = {}
-    for setting in fields(kind):
-        variable = f"SLOWRUN_{setting.name.upper()}"
-        if variable in os.environ:
-            values[setting.name] = os.environ[variable]
-    return values
-
-
 def refuse_idle_in_program(kind: type[RunConfig], names: list[str]) -> None:
     for pattern, instead in getattr(kind, "IDLE_FLAGS", {}).items():
         for name in names:
@@ -307,7 +299,9 @@ def parse_config(argv: Sequence[str], kind: type[AnyConfig], old: bool | None = 
     check_weights(cfg)
     if kind.other_flags:
         kind.other_flags.refuse_idle(cfg, list(flags))
-    if recipe_name and not Path(cfg.run_dir, "config.json").exists():  # a run that has begun keeps its settings
-        refuse_idle_recipe(cfg, recipe_name, [*flags, *chosen])
+    if not Path(cfg.run_dir, "config.json").exists():  # a run that has begun keeps its settings
+        refuse_mistyped_variables(kind)
+        if recipe_name:
+            refuse_idle_recipe(cfg, recipe_name, [*flags, *chosen])
     vars(cfg)["given"] = frozenset(chosen)
     return cfg, recipe

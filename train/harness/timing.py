@@ -72,6 +72,7 @@ class Passes:
     def __init__(self) -> None:
         self.spans: list[list[float]] = []  # each from the start of the gradients to their end, or to the optimizer's
         self.first_use = math.inf  # of the model between two steps, as to choose the next one's rows
+        self.preparing_since = math.inf  # when the last step had been recorded, moved on by any scoring or saving
         self.is_open = False  # whether an optimizer's step would belong to the last span
 
     def note_use(self) -> None:
@@ -85,18 +86,29 @@ class Passes:
             self.first_use = math.inf
         self.extend()
 
-    def forget_use(self) -> None:
+    def expect_step(self) -> None:
+        """All that an edit does from here on prepares the next step, as a second model's choice of rows does."""
+        self.expect_no_step()
+        self.preparing_since = time.perf_counter()
+
+    def expect_no_step(self) -> None:
         """What an edit does with the model after a step, up to its row of history, is a diagnostic."""
         self.first_use = math.inf
+        self.preparing_since = math.inf
         self.is_open = False
 
     @contextlib.contextmanager
-    def scoring(self) -> Iterator[None]:
-        """That is no use of the model for training, and it ends the last span."""
-        first_use = self.first_use
+    def off_the_clock(self) -> Iterator[None]:
+        """For trials, checks, scoring and saving. They end the last span."""
+        start = time.perf_counter()
+        spans, first_use, preparing_since = self.spans, self.first_use, self.preparing_since
+        self.spans = []
         yield
-        self.forget_use()
-        self.first_use = first_use
+        seconds = time.perf_counter() - start
+        self.spans = spans
+        self.first_use = first_use + seconds
+        self.preparing_since = preparing_since + seconds
+        self.is_open = False
 
     def begin(self, since: float | None = None) -> None:
         self.spans.append([since or time.perf_counter()] * 2)
@@ -110,14 +122,15 @@ class Passes:
         """Their seconds. They are then forgotten."""
         seconds = sum(end - start for start, end in self.spans)
         self.spans = []
-        self.forget_use()
+        self.expect_no_step()
         return seconds
 
     def take_outside(self, step_seconds: float) -> float:
         """Likewise, but less those of the step that has just been timed. The last is the step's own in any case."""
         step_began = time.perf_counter() - step_seconds
-        first_pass = self.spans[0][0] if self.spans else step_began
-        preparing = max(0.0, min(first_pass, step_began) - self.first_use)
+        since = min(self.first_use, self.preparing_since)
+        until = min([step_began, *(start for start, _ in self.spans if start >= since)])
+        preparing = max(0.0, until - since)
         self.spans = [[start, end] for start, end in self.spans[:-1] if end <= step_began]
         return preparing + self.take_all()
 
@@ -130,14 +143,9 @@ def note_use_of_model(*_: Any) -> None:
         PASSES.note_use()
 
 
-@contextlib.contextmanager
-def timing_an_edit(model: torch.nn.Module) -> Iterator[None]:
-    """It may train, or prepare a step, without an engine."""
-    with (
-        model.register_forward_pre_hook(note_use_of_model),
-        register_optimizer_step_post_hook(PASSES.note_optimizer_step),
-    ):
-        yield
+def timing_own_optimizers() -> Any:
+    """A context in which the steps of any torch.optim optimizer are on the clock."""
+    return register_optimizer_step_post_hook(PASSES.note_optimizer_step)
 
 
 def slowest_rank(seconds: Tensor) -> tuple[int, float]:

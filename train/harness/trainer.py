@@ -45,7 +45,7 @@ from harness.result_checks import UNKNOWN_RANGE, widened
 from harness.resumable import Resumable
 from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.real_run import RunChecks
-from harness.timing import PASSES, StepTimes, make_profiler, timing_an_edit
+from harness.timing import PASSES, StepTimes, make_profiler, note_use_of_model, timing_own_optimizers
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
 from harness.validation import refuse_condemned, refuse_stale_result, score_rows, validate_extra_sets
@@ -66,6 +66,7 @@ class BaseTrainer(Resumable):
 
     def __init__(self, cfg: Any, world: World) -> None:
         super().__init__(cfg, world)
+        self.is_edited = not is_unedited(self.source)
         self.progress = Progress()
         self.kept: dict[str, Tensor] = {}  # tensors beside the model's and optimizer's that checkpoints must hold
         self.best = BestEpoch(world)
@@ -73,7 +74,7 @@ class BaseTrainer(Resumable):
         self.forked_from: list[dict[str, Any]] = []  # its parent, then that one's, and so on
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
         self.outside_helpers: dict[str, str] = {}
-        if world.writes and not is_unedited(self.source):
+        if world.writes and self.is_edited:
             self.outside_helpers = outside_helpers(self.source, outside_inputs(type(self), cfg), self.folder.absolute())
         self.untouched_data = copy.copy(self.data)  # an edit may give the trainer's own other validation tokens
         self.replaces_edited_code = False  # whether the checkpoint that it resumed from is of another edit
@@ -95,7 +96,9 @@ class BaseTrainer(Resumable):
     def run(self) -> None:
         if self.world.rank == 0:
             claim_outputs(self.cfg)
-        super().run()
+        PASSES.take_all()  # of anything that this process did before
+        with timing_own_optimizers() if self.is_edited else contextlib.nullcontext():
+            super().run()
 
     def is_done(self) -> bool:
         """A run is taken up again to rebuild damaged results, or if the limit that finished it has changed."""
@@ -123,7 +126,7 @@ class BaseTrainer(Resumable):
             progress.finished_by = ""
 
     def work(self) -> None:
-        is_checked = self.cfg.self_check and not is_unedited(self.source)
+        is_checked = self.cfg.self_check and self.is_edited
         if is_checked or self.checks_validations:
             self.checks = RunChecks(self, is_real=is_checked)
         if self.checks:
@@ -153,10 +156,10 @@ class BaseTrainer(Resumable):
         self.open_record(self.progress.step)
         if self.replaces_edited_code and not has_steps_left:
             refuse_stale_result(self)
-        timing = contextlib.nullcontext() if is_unedited(self.source) else timing_an_edit(self.model)
         try:
-            with self.profiling(), LEDGER.opened(), timing:
+            with self.profiling(), LEDGER.opened():
                 self.loop()
+            PASSES.expect_no_step()
             self.checkpoints.busy(wait=True)
         except NotSaved as error:
             raise report_of_checkpoint(self, error) from None
@@ -194,12 +197,14 @@ class BaseTrainer(Resumable):
 
     def set_up(self) -> None:
         cfg = self.cfg
-        kernels, self.trials = tuned_kernels(self.engine_class, cfg, self.data.vocab, self.world)
-        PASSES.take_all()  # trials are no training
+        with PASSES.off_the_clock():
+            kernels, self.trials = tuned_kernels(self.engine_class, cfg, self.data.vocab, self.world)
         self.loader = self.make_loader()
         self.engine = self.make_engine(kernels)
         self.model = self.engine.model
         self.model.bos = self.data.bos
+        if self.is_edited:  # it may train, or prepare a step, without the engine
+            self.model.register_forward_pre_hook(note_use_of_model)
         self.optimizer = self.engine.optimizer
         self.schedule = self.schedule_class(cfg, self.loader.per_epoch, count_parameters(self.model))
         self.loader.mix.follow(self.schedule)
@@ -222,7 +227,7 @@ class BaseTrainer(Resumable):
             self.world.say("warning: the trainer has changed since the last checkpoint, and the run goes on with it")
         add_once(progress.hardware, [device_name(self.world.device), self.world.size])
         add_once(progress.trainers, self.digest)
-        progress.is_edited = not is_unedited(self.source)
+        progress.is_edited = self.is_edited
         add_once(progress.mg_groups, self.cfg.count_groups(self.cfg.batch_rows, self.world.size))
 
     def my_batch(self, step: int) -> Tensor:
@@ -254,6 +259,8 @@ class BaseTrainer(Resumable):
         if self.checks:
             batches = self.checks.watched(batches)
         PASSES.take_all()  # warming up is no training
+        if self.is_edited:
+            PASSES.expect_step()
         return self.engine.stopwatch.timing(batches)
 
     # Stepping and scoring
@@ -271,10 +278,7 @@ class BaseTrainer(Resumable):
         progress = self.progress
         steps = self.schedule.steps
         seconds += PASSES.take_outside(seconds)
-        if self.engine.last_step:  # an edit may have shortened the rows, as in a warm-up of their length
-            rows, total, *_ = self.engine.last_step
-            if tokens == total * self.cfg.seq_len:
-                tokens = total * (rows.size(1) - 1)
+        tokens = self.engine.tokens_trained(planned=tokens)
         now = time.monotonic()
         add_once(progress.micro_batches, micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0])
         add_once(progress.paths, self.kernels_in_use().choices() | {"fused_loss": has_fused_loss(self.model)})
@@ -330,10 +334,11 @@ class BaseTrainer(Resumable):
             self.checks.check_row(row)
         if "val/loss" in row:
             row = row | validate_extra_sets(self)
-        PASSES.forget_use()
         if taken := row.keys() & logged.keys():
             raise UserError(f"log({min(taken)!r}, ...) would replace a figure of the trainer's: choose another name")
         self.record.log(row | logged)
+        if self.is_edited:
+            PASSES.expect_step()
 
     def finite(self, value: float, what: str) -> float:
         """Every rank calls this, with the same value."""
@@ -402,6 +407,7 @@ class BaseTrainer(Resumable):
             "forked_from": self.forked_from,
         }
 
+    @PASSES.off_the_clock()
     def save(self) -> None:
         """Copy the state to the host, and leave the disk to a thread."""
         self.checkpoints.busy(wait=True)

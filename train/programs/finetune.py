@@ -28,7 +28,6 @@ from harness.entry import start
 from harness.errors import MissingData, UserError
 from harness.manifests import holds_conversations, manifests_of
 from harness.model import restored_phase
-from harness.origins import is_unedited
 from harness.program import Json, Program
 from harness.ranks import World
 from harness.recipes import as_a_recipe
@@ -167,7 +166,7 @@ class FineTuner(Trainer):
 
     def make_engine(self, kernels: Any) -> Any:
         """An edit may copy the weights as it is set up, as for a reference model. So it gets the source's at once."""
-        if is_unedited(self.source):
+        if not self.is_edited:
             return super().make_engine(kernels)
         load = functools.partial(take_weights_if_there, self.init, self.cfg.init_sha256, self.world)
         from_source = type("Engine", (self.engine_class,), {"load_weights": staticmethod(load)})
@@ -210,7 +209,7 @@ class FineTuner(Trainer):
 
     def start_from_source(self) -> None:
         weights = read_weights(self.init, self.cfg.init_sha256) if self.world.rank == 0 else {}
-        if HAS_HARNESS and not is_unedited(self.source):
+        if HAS_HARNESS and self.is_edited:
             self.refuse_changed_weights(weights)
         take_weights(self.init, self.model, weights, self.world)
         if hasattr(self.optimizer, "reset_state"):  # in a copy from before the harness, all state starts at 0

@@ -13,6 +13,7 @@ from harness.result_checks import refuse_false_mixture, refuse_other_weights, re
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
 from harness.self_check.watching import ValidationWatch
+from harness.timing import PASSES
 from harness.validation import refuse_other_rows
 
 
@@ -26,6 +27,7 @@ class RunChecks:
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
         self.mixtures: list[float] = []  # what mixture_loss has given
 
+    @PASSES.off_the_clock()
     def check_model(self, trained: Any = None) -> None:
         trainer = self.trainer
         if self.is_real:

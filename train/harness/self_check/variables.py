@@ -7,8 +7,9 @@ import re
 from typing import Any
 
 from harness.code_scan import names_in_own_code
+from harness.variables import is_stray
 
-# Ours, which are recorded; those that launchers, libraries and shells set; and secrets.
+# Ours, which are recorded if they set a field; those that launchers, libraries and shells set; and secrets.
 NO_SWITCH = re.compile(
     r"(SLOWRUN|SLURMD?|CUDA|NCCL|GLOO|G?OMP|MKL|TRITON|WANDB|HF|TIKTOKEN|AWS|RAY|XDG)_.*"
     r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
@@ -34,7 +35,7 @@ def is_a_switch(name: str) -> bool:
 
 def problem_with_variables(trainer_class: Any) -> str:
     for name in variables_named_by(names_in_own_code(trainer_class)):
-        if is_a_switch(name):
+        if is_a_switch(name) or is_stray(name, trainer_class.config_class):
             return (
                 f"it reads the environment variable {name}, which is set. No run records that, so a resume, `eval` and "
                 f"`compare` would miss it. Make it a field of Config, and set that with a flag; or unset {name}"
