@@ -59,9 +59,10 @@ def test_a_variable_that_may_switch_an_edit_is_found(code, variable, value, is_r
     assert any(map(is_a_switch, variables_named_by(names_in(code.encode())))) == is_refused
 
 
-def test_a_variable_with_our_prefix_must_set_a_field(tmp_path, monkeypatch):
+@pytest.mark.parametrize("gate", ["os.getenv('SLOWRUN_GATE')", "[os.getenv('SLOWRUN_' + name) for name in ['GATE']]"])
+def test_a_variable_with_our_prefix_must_set_a_field(gate, tmp_path, monkeypatch):
     fields = '    head: str = opt("linear", "")\n    act: str = opt("relu", "")\n'
-    reading = after("import numpy as np", "MINE = os.getenv('SLOWRUN_ACT'), os.getenv('SLOWRUN_GATE')")
+    reading = after("import numpy as np", f"MINE = os.getenv('SLOWRUN_ACT'), {gate}")
     module = edited(tmp_path / "my.py", ("    # The model\n", fields), reading)
     monkeypatch.setenv("SLOWRUN_HEAD", "node17")
     monkeypatch.setenv("SLOWRUN_ACT", "gelu")

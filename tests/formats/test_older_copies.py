@@ -120,6 +120,15 @@ def test_it_is_described_checked_and_trains_the_same_bits_as_alone(old, data, tm
 
 
 @pytest.mark.slow
+def test_it_trains_as_a_job(old, box, data):
+    """A job has variables of ours that such a copy knows no field for."""
+    copy = write_copy(box.folder / "my_gpt.py", COSINE, original=old / "train_gpt.py")
+    box("train_tiny", "--", *SMALL, *SHORT, DATA_DIR=data, TRAINER=copy, RUN_NAME="old", SLOWRUN_MY_NOTES="cosine")
+    box("verify", "old")
+    assert metrics(box.runs / "old")["steps_completed"] == 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edits", "problem"), [([LEAK], "depend on later tokens"), (UNSAVED, "stopped and resumed")], ids=["leak", "state"]
 )

@@ -16,6 +16,7 @@ SETS_NO_FIELD = re.compile(
     r"|RECIPE|DATA|DATA_SHA256|CACHE_DIR|PYTHON|PYTHON_MODULE|IN_CONTAINER|ENTERED|INTERNET|BACKOFF"
     r"|S3_(CACHE_DIR|CACHE_MB|PATIENCE)|SLURM_PATIENCE|TEST_\w+)"
 )
+IN_EVERY_JOB = "SLOWRUN_RUN_NAME"  # also if the trainer is too old to have that field
 
 
 def fields_by_variable(kind: Any) -> dict[str, str]:
@@ -30,7 +31,7 @@ def read_variables(kind: Any) -> dict[str, str]:
 
 def is_stray(variable: str, kind: Any) -> bool:
     """Whether it looks as if it set a field, and does not."""
-    is_known = variable in fields_by_variable(kind) or SETS_NO_FIELD.fullmatch(variable)
+    is_known = variable in fields_by_variable(kind) or SETS_NO_FIELD.fullmatch(variable) or variable == IN_EVERY_JOB
     return variable.startswith("SLOWRUN_") and not is_known
 
 

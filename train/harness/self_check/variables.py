@@ -33,9 +33,15 @@ def is_a_switch(name: str) -> bool:
     return not (NO_SWITCH.fullmatch(name) or is_a_credential or is_a_place)
 
 
+def is_named_outright(name: str, names: frozenset[str]) -> bool:
+    """Whole, or after our prefix. A copy from before the harness has the prefix alone, to read its fields."""
+    return f"${name}" in names or f"${name.removeprefix('SLOWRUN_')}" in names
+
+
 def problem_with_variables(trainer_class: Any) -> str:
-    for name in variables_named_by(names_in_own_code(trainer_class)):
-        if is_a_switch(name) or is_stray(name, trainer_class.config_class):
+    names = names_in_own_code(trainer_class)
+    for name in variables_named_by(names):
+        if is_a_switch(name) or (is_stray(name, trainer_class.config_class) and is_named_outright(name, names)):
             return (
                 f"it reads the environment variable {name}, which is set. No run records that, so a resume, `eval` and "
                 f"`compare` would miss it. Make it a field of Config, and set that with a flag; or unset {name}"
