@@ -82,6 +82,7 @@ IN_THE_LOOP = "                row = self.train_step(batches)"
 TIMED = "        return row | self.time_step(time.perf_counter() - start, total * cfg.seq_len, row)"
 LOOKING = "                self.model(self.my_batch(0)[:, :-1], self.schedule.at(0)), WAITS.append(1000)"
 OWN_STEP = "torch.optim.SGD([self.model.head], lr=0).step()"
+SLOW_SAVE = "setattr(self, 'about', lambda: WAITS.append(5000) or Trainer.about(self)), self.save()"
 CLOCKED = {  # an edit, and the passes of its two steps
     "no edit": (after(IN_THE_LOOP, "pass"), 2),
     "a step after each": (after(IN_THE_LOOP, f"self.engine.step({ONE_BATCH})"), 4),
@@ -94,6 +95,14 @@ CLOCKED = {  # an edit, and the passes of its two steps
     ),
     "a choice of rows before each": ((IN_THE_LOOP, f"{LOOKING}\n{IN_THE_LOOP}"), 4),
     "a second model's choice of them": ((IN_THE_LOOP, f"                WAITS.append(1000)\n{IN_THE_LOOP}"), 4),
+    "a choice by a model that has just been trained": (
+        (IN_THE_LOOP, f"{LOOKING}, {OWN_STEP}, WAITS.append(1000)\n{IN_THE_LOOP}"),
+        6,
+    ),
+    "a step and a slow save before each": (
+        (IN_THE_LOOP, f"                self.engine.step({ONE_BATCH}), {SLOW_SAVE}\n{IN_THE_LOOP}"),
+        4,
+    ),
     "an optimizer of its own in set_up": (after("        super().set_up()", f"{LOOKING.strip()}, {OWN_STEP}"), 3),
     "and in finish": (
         after('        scores = {"last": progress.validations[-1][1]}', f"{LOOKING.strip()}, {OWN_STEP}"),

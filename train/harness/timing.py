@@ -67,29 +67,34 @@ class Stopwatch:
 
 
 class Passes:
-    """When an engine has worked, on the host's clock. An edit may have one work outside the step that it times."""
+    """When an engine has worked. An edit may have one work outside the step that it times."""
 
     def __init__(self) -> None:
         self.spans: list[list[float]] = []  # each from the start of the gradients to their end, or to the optimizer's
         self.first_use = math.inf  # of the model between two steps, as to choose the next one's rows
-        self.preparing_since = math.inf  # when the last step had been recorded, moved on by any scoring or saving
+        self.preparing_since = math.inf  # when the last step had been recorded
         self.is_open = False  # whether an optimizer's step would belong to the last span
+        self.seconds_off = 0.0
+
+    def now(self) -> float:
+        """The host's clock, without the time that was off ours."""
+        return time.perf_counter() - self.seconds_off
 
     def note_use(self) -> None:
         if not self.is_open:
-            self.first_use = min(self.first_use, time.perf_counter())
+            self.first_use = min(self.first_use, self.now())
 
     def note_optimizer_step(self, *_: Any) -> None:
         """One of torch.optim, which an edit has brought. What has led up to it was training, and no diagnostic."""
         if not self.is_open:
-            self.begin(min(self.first_use, time.perf_counter()))
+            self.begin(min(self.first_use, self.now()))
             self.first_use = math.inf
         self.extend()
 
     def expect_step(self) -> None:
         """All that an edit does from here on prepares the next step, as a second model's choice of rows does."""
         self.expect_no_step()
-        self.preparing_since = time.perf_counter()
+        self.preparing_since = self.now()
 
     def expect_no_step(self) -> None:
         """What an edit does with the model after a step, up to its row of history, is a diagnostic."""
@@ -100,23 +105,21 @@ class Passes:
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
         """For trials, checks, scoring and saving. They end the last span."""
-        start = time.perf_counter()
-        spans, first_use, preparing_since = self.spans, self.first_use, self.preparing_since
+        start = self.now()
+        before = self.spans, self.first_use, self.preparing_since
         self.spans = []
         yield
-        seconds = time.perf_counter() - start
-        self.spans = spans
-        self.first_use = first_use + seconds
-        self.preparing_since = preparing_since + seconds
+        self.spans, self.first_use, self.preparing_since = before
+        self.seconds_off = time.perf_counter() - start
         self.is_open = False
 
     def begin(self, since: float | None = None) -> None:
-        self.spans.append([since or time.perf_counter()] * 2)
+        self.spans.append([since or self.now()] * 2)
         self.is_open = True
 
     def extend(self) -> None:
         if self.spans:
-            self.spans[-1][1] = time.perf_counter()
+            self.spans[-1][1] = self.now()
 
     def take_all(self) -> float:
         """Their seconds. They are then forgotten."""
@@ -126,13 +129,13 @@ class Passes:
         return seconds
 
     def take_outside(self, step_seconds: float) -> float:
-        """Likewise, but less those of the step that has just been timed. The last is the step's own in any case."""
-        step_began = time.perf_counter() - step_seconds
-        since = min(self.first_use, self.preparing_since)
-        until = min([step_began, *(start for start, _ in self.spans if start >= since)])
-        preparing = max(0.0, until - since)
-        self.spans = [[start, end] for start, end in self.spans[:-1] if end <= step_began]
-        return preparing + self.take_all()
+        """Likewise, with the time that prepared the step that has just been timed, and without that step's own."""
+        step_began = self.now() - step_seconds
+        if self.spans:  # the last is the step's own, even if an edit has taken a diagnostic out of its seconds
+            step_began = min(step_began, self.spans[-1][0])
+        since = min(self.first_use, self.preparing_since, step_began)
+        self.spans = [[start, min(end, since)] for start, end in self.spans if start < since]
+        return step_began - since + self.take_all()
 
 
 PASSES = Passes()  # of all the process's engines, as an edit may train a teacher with a second one
