@@ -224,6 +224,24 @@ def test_a_released_parameter_is_updated_as_by_torchs_adam_also_after_a_resume(d
         torch.testing.assert_close(trainer.model.get_parameter(name), twin, atol=1e-7, rtol=0)
 
 
+def test_muon_updates_a_whole_stack_again_once_none_of_it_rests(monkeypatch):
+    """Only then is its update compiled."""
+    engine = engine_for()
+    update_members = engine.optimizer.update_members
+    whole = []
+
+    def noting(shard, members, phase):
+        whole.append(shard.names[members] == shard.names)
+        update_members(shard, members, phase)
+
+    monkeypatch.setattr(engine.optimizer, "update_members", noting)
+    for step in range(2):
+        whole.clear()
+        engine.model.blocks[0].mlp.w1.requires_grad_(step == 1)
+        engine.optimizer.step(gpt.Phase(step=step))
+        assert all(whole) == (step == 1)
+
+
 IN_THE_STACK = "            x = embedded"
 
 

@@ -213,9 +213,17 @@ class Optimizer:
                     resting.add(name)
         return resting
 
+    def step_for(self, name: str, rule: Any, phase: Any) -> int:
+        """A parameter's own count of steps. Where that makes no difference, as to Muon, it is the run's."""
+        step: int = self.own_steps.get(name, phase.step)
+        is_told_by_schedule = step != phase.step and type(rule).update is CompiledRule.update
+        if is_told_by_schedule and rule.scheduled(phase._replace(step=step)) == rule.scheduled(phase):
+            step = phase.step
+        return step
+
     def update(self, shard: ParameterShard, phase: Any, resting: set[str]) -> None:
         """Neighbours in a stack are updated together if they have taken equally many steps, as is usual."""
-        steps = [None if name in resting else self.own_steps.get(name, phase.step) for name in shard.names]
+        steps = [None if name in resting else self.step_for(name, shard.rule, phase) for name in shard.names]
         start = 0
         for step, neighbours in itertools.groupby(steps):
             members = slice(start, start + len(list(neighbours)))
