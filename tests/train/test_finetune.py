@@ -184,12 +184,15 @@ def test_an_edit_copies_the_sources_weights_as_it_is_set_up_and_has_its_own_load
 
 @pytest.mark.slow
 def test_set_up_may_change_the_weights_only_as_it_did_for_the_source(source, data, tmp_path):
-    trainer = write_copy(tmp_path / "my.py", after(SET_UP, "self.model.head.data.mul_(0.5)"))
+    field = ("    # The model\n", '    shrink: float = opt(0.5, "")\n')
+    trainer = write_copy(tmp_path / "my.py", field, after(SET_UP, "self.model.head.data.mul_(self.cfg.shrink)"))
     with pytest.raises(UserError, match="changes head as it is set up"):
         fine_tune_here(source, data, tmp_path / "refused", f"--trainer={trainer}", "--no-self-check")
     train(data, tmp_path / "own", "--max-train-steps=4", "--no-self-check", program=trainer)
     tuned = fine_tune_here(tmp_path / "own", data, tmp_path / "tuned", "--max-train-steps=1", "--no-self-check")
     assert metrics(tuned)["initial_val_loss"] == pytest.approx(metrics(tmp_path / "own")["val_loss"], 1e-6)
+    with pytest.raises(UserError, match="changes head as it is set up"):
+        fine_tune_here(tmp_path / "own", data, tmp_path / "shrunk", "--shrink=0.2", "--no-self-check")
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,9 @@ class Inheritance(NamedTuple):
     defaults: dict[str, Any]
     training: Sequence[str]
 
+    def shipped_fields(self) -> set[str]:
+        return {*self.shape, *self.additions, *self.defaults, *self.training}
+
 
 def inheritance() -> Inheritance:
     cfg = Config()
@@ -111,6 +114,11 @@ def source_settings(source: Source) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in own_fields() and isinstance(value, settable)}
 
 
+def settings_of_edits(source: Source) -> dict[str, Any]:
+    shipped = inheritance().shipped_fields()
+    return {name: value for name, value in source_settings(source).items() if name not in shipped}
+
+
 def set_in_own_recipe(name: str) -> set[str]:
     """The fields that a user's recipe sets, apart from those of a shipped one that it extends."""
     own = [recipe for recipe in recipe_files(name) if not recipe.is_shipped]
@@ -131,8 +139,7 @@ def recipe_for(source: Source, argv: Sequence[str]) -> dict[str, Any]:
     recipe = inherited
     chosen: dict[str, Any] = {}
     if named := recipe_named_in(argv):
-        shipped_fields = {*origins.shape, *origins.additions, *origins.defaults, *origins.training}
-        from_edits = {name: value for name, value in inherited.items() if name not in shipped_fields}
+        from_edits = settings_of_edits(source)
         recipe = from_edits | load_recipe(FineTuneConfig, named)
         chosen = {name: recipe[name] for name in sorted(set_in_own_recipe(named)) if name in recipe}
 
