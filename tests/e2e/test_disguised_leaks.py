@@ -31,6 +31,7 @@ CLEAN = prose(60, seed=1)
 SENTENCES = prose(48, seed=2, words=8)
 PAGES = prose(5, seed=3, words=80)
 ACCENTED = [page.translate(str.maketrans("aeo", "àệő")) for page in PAGES]
+NUMBERED = [page.replace(" ", " 12 ") for page in ACCENTED]
 KOREAN = [page.translate(str.maketrans("aeo", "한국어")) for page in PAGES]
 SUMS = [f"{a}+{b}={a + b}" for a in range(10, 22) for b in range(10, 22)]
 
@@ -54,6 +55,7 @@ DISGUISES = {  # the validation documents, and their copies in training
     "with other punctuation": (PAGES, [page.replace(" ", ", ") for page in PAGES]),
     "with wide punctuation": (PAGES, [page.replace(" ", "，") for page in PAGES]),
     "with decomposed accents": (ACCENTED, [unicodedata.normalize("NFD", page) for page in ACCENTED]),
+    "likewise among digits": (NUMBERED, [unicodedata.normalize("NFD", page) for page in NUMBERED]),
     "in decomposed Korean": (KOREAN, [unicodedata.normalize("NFD", page) for page in KOREAN]),
     "quoted": (PAGES, [textwrap.indent(textwrap.fill(page, 30), "> ") for page in PAGES]),
     "with other spaces and case": (PAGES, [page.replace(" ", " \t").title() for page in PAGES]),

@@ -68,14 +68,14 @@ def composed(spelt: np.ndarray, marks: np.ndarray) -> np.ndarray:
     return np.frombuffer(separator.join(documents), np.uint8)
 
 
-def in_one_form(spelt: np.ndarray) -> np.ndarray:
-    """With its accents composed, and without wide punctuation."""
+def in_one_form(spelt: np.ndarray, ignores_punctuation: bool) -> np.ndarray:
+    """With its accents composed, and perhaps without wide punctuation."""
     starts, signs = wide_signs(spelt)
     is_mark = np.any([(first <= signs) & (signs < beyond) for first, beyond in COMBINING_MARKS], axis=0)
     if is_mark.any():
         spelt = composed(spelt, starts[is_mark])
         starts, signs = wide_signs(spelt)
-    starts = starts[np.isin(signs, WIDE_PUNCTUATION)]
+    starts = starts[np.isin(signs, WIDE_PUNCTUATION if ignores_punctuation else [])]
     return np.delete(spelt, starts[:, None] + np.arange(3)) if len(starts) else spelt
 
 
@@ -89,7 +89,7 @@ class Spelling:
         letters[bos] = bytes([DOCUMENT_BREAK])
         self.pieces = pieces
         self.bos = bos
-        self.ignores_punctuation = PUNCTUATION in ignored
+        self.ignored = ignored
         self.table = np.array(letters, np.bytes_)  # (ids + 1,) padded with zeros to one width
 
     @classmethod
@@ -144,7 +144,8 @@ class Spelling:
     def text(self, tokens: np.ndarray) -> Text:
         pieces = [self.padded(tokens[at : at + 2**15]).ravel() for at in range(0, len(tokens), 2**15)]
         spelt = np.concatenate([np.zeros(0, np.uint8), *(piece.compress(piece != 0) for piece in pieces)])
-        return Text(in_one_form(spelt) if self.ignores_punctuation else spelt)
+        is_writing = SPACES in self.ignored  # and neither a drawing nor bare ids
+        return Text(in_one_form(spelt, PUNCTUATION in self.ignored) if is_writing else spelt)
 
     def token_at(self, tokens: np.ndarray, place: int) -> int:
         """The index of the token that holds a letter of their text, or of one a little before it."""
