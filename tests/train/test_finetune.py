@@ -182,10 +182,17 @@ def test_an_edit_copies_the_sources_weights_as_it_is_set_up_and_has_its_own_load
     assert history(run)[2].get("copies") is None
 
 
+def shrinking_in_helpers(path, factor):
+    field = ("    # The model\n", '    shrink: float = opt(0.5, "")\n')
+    function = f"def shrink_head(model):\n    model.head.data.mul_({factor})\n\n\n"
+    method = "    def prepare(self):\n        shrink_head(self.model)\n\n"
+    helpers = [(place, code + place) for code, place in ((function, "class Engine("), (method, "    def loop("))]
+    return write_copy(path, field, *helpers, after(SET_UP, "self.prepare()"))
+
+
 @pytest.mark.slow
 def test_set_up_may_change_the_weights_only_as_it_did_for_the_source(source, data, tmp_path):
-    field = ("    # The model\n", '    shrink: float = opt(0.5, "")\n')
-    trainer = write_copy(tmp_path / "my.py", field, after(SET_UP, "self.model.head.data.mul_(self.cfg.shrink)"))
+    trainer = shrinking_in_helpers(tmp_path / "my.py", "model.cfg.shrink")
     with pytest.raises(UserError, match="changes head as it is set up"):
         fine_tune_here(source, data, tmp_path / "refused", f"--trainer={trainer}", "--no-self-check")
     train(data, tmp_path / "own", "--max-train-steps=4", "--no-self-check", program=trainer)
@@ -193,6 +200,9 @@ def test_set_up_may_change_the_weights_only_as_it_did_for_the_source(source, dat
     assert metrics(tuned)["initial_val_loss"] == pytest.approx(metrics(tmp_path / "own")["val_loss"], 1e-6)
     with pytest.raises(UserError, match="changes head as it is set up"):
         fine_tune_here(tmp_path / "own", data, tmp_path / "shrunk", "--shrink=0.2", "--no-self-check")
+    changed = shrinking_in_helpers(tmp_path / "changed.py", 0.2)
+    with pytest.raises(UserError, match="changes head as it is set up"):
+        fine_tune_here(tmp_path / "own", data, tmp_path / "changed", f"--trainer={changed}", "--no-self-check")
 
 
 @pytest.mark.parametrize(

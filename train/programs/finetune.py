@@ -37,6 +37,7 @@ from harness.vocabulary import OutsideVocabulary, UnknownTokenizer
 from programs.finetune_config import HAS_WARMUP, FineTuneConfig, recipe_for, refuse_another_shape, settings_of_edits
 from programs.finetune_weights import (
     changed_weights,
+    code_that_sets_up,
     growing_tables,
     listed,
     notes_on_source,
@@ -224,10 +225,11 @@ class FineTuner(Trainer):
     def refuse_changed_weights(self, weights: dict[str, Tensor]) -> None:
         """If the source was set up in the same way, that initialises a new model, and is rightly undone."""
         changed = self.world.tell(changed_weights(self.init, self.model, weights))
-        places = {"set_up": Trainer, "__init__": self.engine_class}
-        methods = [vars(owner)[name] for name, owner in places.items() if name in vars(owner)]
+        if not changed:
+            return
+        code = code_that_sets_up(Trainer, self.engine_class, GPT)
         new = [name for name, value in settings_of_edits(self.init).items() if getattr(self.cfg, name) != value]
-        if changed and not self.world.tell(self.world.rank == 0 and self.init.was_trained_with(methods, new)):
+        if not self.world.tell(self.world.rank == 0 and self.init.was_trained_with(code, new)):
             raise UserError(
                 f"this trainer changes {changed[0]} as it is set up, and the source's weights would undo that. "
                 "To change those, do it in Trainer.loop, before self.begin(), if progress.step is 0. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
 from collections.abc import Iterator
@@ -136,6 +137,18 @@ def changed_weights(source: Source, model: Any, weights: dict[str, Tensor]) -> l
             if not torch.equal(ours, theirs.to(ours)):
                 changed.append(name)
     return changed
+
+
+def code_that_sets_up(trainer: type, engine: type, model: type) -> list[str]:
+    """The source of Trainer.set_up and Engine.__init__, and of the functions of that file that they lead to by name."""
+    owners = (trainer, engine, model, inspect.getmodule(trainer))
+    members = [member for owner in owners for member in vars(owner).values()]
+    helpers = [each for each in members if inspect.isfunction(each) and each.__module__ == trainer.__module__]
+    reached = [method for method in (vars(trainer).get("set_up"), vars(engine).get("__init__")) if method]
+    for function in reached:  # which grows
+        named = set(re.findall(r"\w+", inspect.getsource(function))) - {"__init__"}
+        reached += [helper for helper in helpers if helper.__name__ in named and helper not in reached]
+    return [inspect.getsource(function) for function in reached]
 
 
 def read_optimizer_state(source: Source, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:

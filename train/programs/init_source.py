@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,11 +87,10 @@ class Source:
         """Whether its run had yet to complete when this one was submitted."""
         return Path(self.given).with_name(AWAITED_RECORD).exists()
 
-    def was_trained_with(self, methods: Sequence[Callable[..., Any]], new_settings: Sequence[str]) -> bool:
-        """Whether its trainer has each of these methods word for word, and they read none of those settings."""
+    def was_trained_with(self, codes: Sequence[str], new_settings: Sequence[str]) -> bool:
+        """Whether its trainer has each piece of code word for word, and they read none of those settings."""
         trainer = trainer_of(Path(self.lineage[0]["folder"], "model.safetensors"), self.about.get("trainer_sha256"))
         text = trainer.read_text(encoding="utf-8") if trainer else ""
-        codes = [inspect.getsource(method) for method in methods]
         read = re.findall(r"\.(\w+)", "".join(codes))
         return all(code in text for code in codes) and set(read).isdisjoint(new_settings)
 
