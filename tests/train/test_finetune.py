@@ -185,9 +185,9 @@ def test_an_edit_copies_the_sources_weights_as_it_is_set_up_and_has_its_own_load
 def shrinking_in_helpers(path, factor):
     field = ("    # The model\n", '    shrink: float = opt(0.5, "")\n')
     function = f"def shrink_head(model):\n    model.head.data.mul_({factor})\n\n\n"
-    method = "    def prepare(self):\n        shrink_head(self.model)\n\n"
+    method = "    @staticmethod\n    def prepare(model):\n        shrink_head(model)\n\n"
     helpers = [(place, code + place) for code, place in ((function, "class Engine("), (method, "    def loop("))]
-    return write_copy(path, field, *helpers, after(SET_UP, "self.prepare()"))
+    return write_copy(path, field, *helpers, after(SET_UP, "self.prepare(self.model)"))
 
 
 @pytest.mark.slow

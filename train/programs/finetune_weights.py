@@ -142,7 +142,7 @@ def changed_weights(source: Source, model: Any, weights: dict[str, Tensor]) -> l
 def code_that_sets_up(trainer: type, engine: type, model: type) -> list[str]:
     """The source of Trainer.set_up and Engine.__init__, and of the functions of that file that they lead to by name."""
     owners = (trainer, engine, model, inspect.getmodule(trainer))
-    members = [member for owner in owners for member in vars(owner).values()]
+    members = [getattr(owner, name) for owner in owners for name in vars(owner)]
     helpers = [each for each in members if inspect.isfunction(each) and each.__module__ == trainer.__module__]
     reached = [method for method in (vars(trainer).get("set_up"), vars(engine).get("__init__")) if method]
     for function in reached:  # which grows
