@@ -23,8 +23,8 @@ from bundler.scopes import global_uses
 PORTABLE = re.compile(
     r"harness\.(entry|program|describe|codec|recipes|files|helpers|hooks|saved_files|s3|origins|"
     r"consent|forks|fork_code|fork_start|fork_description|kept_checkpoints|rebuilding|"
-    r"corpora|data_faults|filler|leaks|letters|overlap|repeats|reply_leaks|shared_data|trained_on|window_leaks|"
-    r"manifests|mixtures|padding|repeated_flags|samples|splits|surveys|tracks|variables|self_check\..*)"
+    r"answers|corpora|data_faults|filler|leaks|letters|overlap|repeats|reply_leaks|shared_data|trained_on|"
+    r"window_leaks|manifests|mixtures|padding|repeated_flags|samples|splits|surveys|tracks|variables|self_check\..*)"
 )
 
 Target = tuple[Module, str] | External  # what a global name stands for

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.answers import find_answered
 from harness.corpora import corpus_of
 from harness.corpus import Corpus
-from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, HeldRows, Spelling, Text
-from harness.overlap import MOST_IN_ROW_INDEX, PASSAGE, Overlap, blocks_in, find_overlap
+from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, Spelling, Text
+from harness.overlap import MOST_IN_ROW_INDEX, PASSAGE, Overlap, find_overlap
 
-LONGEST_LABEL = 24  # letters between a prompt and its reply, such as "### Response:"
+AS_IN_GSM8K = {"<|python_start|>": b"<<", "<|python_end|>": b"=", "<|output_end|>": b">>"}  # <<48/2=24>>
 
 
 class Replies(NamedTuple):
@@ -68,29 +69,10 @@ def with_their_prompts(tokens: np.ndarray, places: Replies, spelling: Spelling) 
     return [tokens[begin:stop] for begin, stop in zip(begins, stops, strict=True)]
 
 
-def find_answered(prompts: Text, replies: Text, trained: Corpus, spelling: Spelling) -> Overlap:
-    """Short replies that come soon after their prompts, as in "Q: ... A: ...". Each has a document in both texts."""
-    held = HeldRows(prompts)
-    lengths = replies.documents.lengths
-    is_wanted = (lengths < PASSAGE) & ~are_stock(prompts)
-    is_found = np.zeros(len(lengths), bool)
-    file = ""
-    for block in blocks_in(trained.length):
-        text = spelling.text(trained.read(*block))
-        copies = held.rows_inside(text)
-        for end, number in zip(copies.places + copies.held.lengths, prompts.owners(copies.held.starts), strict=True):
-            reply = replies.letters[replies.documents.starts[number] :][: lengths[number]]
-            after = text.letters[end : end + LONGEST_LABEL + len(reply)]
-            if is_wanted[number] and reply.tobytes() in after.tobytes():
-                is_found[number] = True
-                file = trained.shards[int(np.searchsorted(trained.edges, trained.start + block[0], "right")) - 1].name
-    share = int(lengths[is_found].sum()) / max(1, replies.length)
-    return Overlap(share, share >= MOST_IN_LINES, file)
-
-
-def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_tokens: Mapping[str, int]) -> Overlap:
+def find_replies_of(
+    tokens: np.ndarray, trained: Corpus, spelling: Spelling, special_tokens: Mapping[str, int]
+) -> Overlap:
     """Only the replies are scored. So a shared system prompt is no leak, and a reply under another prompt may be."""
-    tokens = val.read(0, MOST_IN_ROW_INDEX)
     places = replies_in(tokens, spelling.bos, special_tokens)
     replies = [tokens[start:stop] for start, stop in zip(places.starts, places.stops, strict=True)]
     text = text_of(replies, spelling)
@@ -111,9 +93,32 @@ def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_token
     if alone.share >= MOST_IN_LINES:
         return replace(alone, is_leak=True)
 
-    # Only the end of a prompt, as a system message stands at its start.
     turns = np.append(0, np.flatnonzero(tokens == special_tokens["<|user_start|>"]))
-    end_tokens = round(2 * SHORTEST_ROW * len(tokens) / max(1, spelling.text(tokens).length))
-    begins = np.maximum(turns[np.searchsorted(turns, places.starts) - 1], places.starts - end_tokens)
+    begins = turns[np.searchsorted(turns, places.starts) - 1]
     prompts = [tokens[begin:start] for begin, start in zip(begins, places.starts, strict=True)]
     return find_answered(text_of(prompts, spelling), text, trained, spelling)
+
+
+def with_calculations_written(spelling: Spelling, special_tokens: Mapping[str, int]) -> Spelling:
+    pieces = dict(enumerate(spelling.pieces))
+    pieces |= {special_tokens[name]: written for name, written in AS_IN_GSM8K.items()}
+    return Spelling([pieces.get(token, b"") for token in range(max(pieces) + 1)], spelling.bos, spelling.ignored)
+
+
+def without_calculations(tokens: np.ndarray, bos: int, special_tokens: Mapping[str, int]) -> np.ndarray:
+    openers = [special_tokens[name] for name in ("<|python_start|>", "<|output_start|>")]
+    is_special = np.isin(tokens, [bos, *special_tokens.values()])
+    last_special = np.maximum.accumulate(np.arange(len(tokens)) * is_special)  # for each token, that one's place
+    return tokens[~np.isin(tokens[last_special], openers)]
+
+
+def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_tokens: Mapping[str, int]) -> Overlap:
+    """A text has the calls of the calculator written out, or has been cleaned of them."""
+    tokens = val.read(0, MOST_IN_ROW_INDEX)
+    if special_tokens["<|python_start|>"] not in tokens:
+        return find_replies_of(tokens, trained, spelling, special_tokens)
+    overlap = find_replies_of(tokens, trained, with_calculations_written(spelling, special_tokens), special_tokens)
+    if overlap.is_leak:
+        return overlap
+    cleaned = without_calculations(tokens, spelling.bos, special_tokens)
+    return find_replies_of(cleaned, trained, spelling, special_tokens)

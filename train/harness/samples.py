@@ -21,7 +21,7 @@ class Sample:
     name: str  # of its file
     tokens: np.ndarray  # those that are scored, which of conversations are the replies
     documents: np.ndarray  # for each token, the number of its document
-    spelling: Spelling
+    spelling: Spelling  # in conversations, each reply is a document to it
 
     @functools.cached_property
     def text(self) -> Text:
@@ -31,7 +31,7 @@ class Sample:
     def spelt_documents(self) -> list[bytes]:
         """With their whitespace, which `text` lacks."""
         pieces = dict(enumerate(self.spelling.pieces)) | {self.spelling.bos: b""}
-        documents = np.split(self.tokens, np.flatnonzero(np.diff(self.documents)) + 1)
+        documents = np.split(self.tokens, np.flatnonzero(self.tokens[1:] == self.spelling.bos) + 1)
         return [b"".join(pieces.get(token, b"") for token in document.tolist()) for document in documents]
 
 
@@ -41,10 +41,12 @@ def sample_of(data: Data, tokens: np.ndarray | None = None) -> Sample:
         tokens = data.val.read(0, SAMPLED_TOKENS)
     documents = np.cumsum(tokens == data.bos)
     scored = np.arange(len(tokens))
+    spelling = spelling_of(data)
     if getattr(data, "holds_conversations", False):  # an older release's Data has no special_tokens
         _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
         scored = np.repeat(starts, stops - starts) + count_up(stops - starts)
-    return Sample(data.val.shards[0].name, tokens[scored], documents[scored], spelling_of(data))
+        spelling = Spelling(spelling.pieces, data.special_tokens["<|assistant_start|>"])
+    return Sample(data.val.shards[0].name, tokens[scored], documents[scored], spelling)
 
 
 def sample_of_text(name: str, text: str) -> Sample:

@@ -1,0 +1,150 @@
+"""Find short replies that come soon after their prompts in a training text, as in "Q: ... A: ...".
+
+That text may lack what was wrapped around the question: a system message, an instruction, or the form of a layout.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.corpus import Corpus
+from harness.letters import DOCUMENT_BREAK, MOST_IN_LINES, SHORTEST_ROW, STOCK_COUNT, HeldRows, Spelling, Text
+from harness.overlap import NO_OVERLAP, PASSAGE, Overlap, blocks_in
+
+# All of these are in letters.
+LONGEST_LABEL = 24  # between a prompt and its reply, such as "### Response:"
+LONGEST_CUE = 2 * SHORTEST_ROW
+
+# What prepare_data's layout `mmlu` writes, as letters.
+MULTIPLE_CHOICE = b"respondonlywiththeletterofthecorrectanswer"
+BEFORE_THE_QUESTION = b"multiplechoicequestion"
+CHOICE = re.compile(b"(.*)=([a-z])", re.DOTALL)
+
+
+def common_opening(one: bytes, other: bytes) -> int:
+    """How many first letters are the same."""
+    length = min(len(one), len(other))
+    differs = np.frombuffer(one[:length], np.uint8) != np.frombuffer(other[:length], np.uint8)
+    return int(differs.argmax()) if differs.any() else length
+
+
+class Cue(NamedTuple):
+    """Letters to look for, and what must follow them."""
+
+    letters: bytes
+    answer: bytes
+    gap: int = LONGEST_LABEL
+    instruction: bytes = b""  # it may stand between the two as well
+
+    def reach(self) -> int:
+        return len(self.instruction) + self.gap + len(self.answer)
+
+    def is_answered_in(self, after: bytes) -> bool:
+        skipped = common_opening(after, self.instruction)
+        return self.answer in after[: skipped + self.gap + len(self.answer)]
+
+
+def documents_of(text: Text) -> list[bytes]:
+    return [text.letters[start : start + length].tobytes() for start, length in zip(*text.documents, strict=True)]
+
+
+def stock_openings(texts: list[bytes]) -> list[int]:
+    """How many first letters each has in common with several different others."""
+    distinct = sorted(set(texts))
+    lengths = dict.fromkeys(distinct, 0)
+    for first in range(len(distinct) - STOCK_COUNT + 1):
+        group = distinct[first : first + STOCK_COUNT]
+        common = common_opening(group[0], group[-1])
+        for text in group:
+            lengths[text] = max(lengths[text], common)
+    return [lengths[text] for text in texts]
+
+
+def own_cue(lines: list[bytes], opening: int, ending: int, reply: bytes) -> Cue:
+    """The end of what is this prompt's own. If that is short, it takes in some of the stock letters around it."""
+    prompt = b"".join(lines)
+    stop = len(prompt) - ending
+    own_start = min(opening, stop)
+    line_starts = np.cumsum([0, *map(len, lines)]).tolist()
+    its_line = line_starts[bisect.bisect_right(line_starts, own_start) - 1]
+    # An empty line follows a system message, which need not be a stock one.
+    paragraphs = [start for start, line in zip(line_starts, lines, strict=False) if not line and start < stop]
+    start = max(its_line, *paragraphs, stop - LONGEST_CUE, min(own_start, stop - SHORTEST_ROW))
+    stop = max(stop, start + SHORTEST_ROW)
+    return Cue(prompt[start:stop], reply, instruction=prompt[stop:])
+
+
+def multiple_choice_cue(lines: list[bytes], reply: bytes) -> Cue:
+    """The question, and among the choices the right one. Other texts mark the choices in other ways."""
+    question = list(filter(None, lines[:-1]))
+    choices = {}
+    while question and b"a" not in choices and (choice := CHOICE.fullmatch(question[-1])):
+        choices[choice[2]] = choice[1]
+        question.pop()
+    letters = b"".join(question).rpartition(BEFORE_THE_QUESTION)[2]
+    gap = LONGEST_LABEL + sum(map(len, choices.values()))
+    return Cue(letters[-LONGEST_CUE:], choices.get(reply, reply), gap)
+
+
+def lines_of(text: Text, number: int) -> list[bytes]:
+    """Of one document. Empty ones at its edges are left out."""
+    start = text.documents.starts[number]
+    stop = start + text.documents.lengths[number]
+    first, beyond = np.searchsorted(text.lines.starts, [start + 1, stop])
+    edges = [start, *text.lines.starts[first:beyond], stop]
+    return [text.letters[begin:end].tobytes() for begin, end in itertools.pairwise(edges)]
+
+
+def cues_of(prompts: Text, replies: Text, numbers: list[int]) -> Iterator[tuple[int, Cue]]:
+    """Two for each of these exchanges: the end of its prompt as it stands, and without the wrapping."""
+    asked = documents_of(prompts)
+    answers = documents_of(replies)
+    openings = stock_openings(asked)
+    endings = stock_openings([prompt[::-1] for prompt in asked])
+    for number in numbers:
+        lines = lines_of(prompts, number)
+        reply = answers[number]
+        if lines[-1] == MULTIPLE_CHOICE:
+            unwrapped = multiple_choice_cue(lines, reply)
+        else:
+            unwrapped = own_cue(lines, openings[number], endings[number], reply)
+        for cue in {Cue(asked[number][-LONGEST_CUE:], reply), unwrapped}:
+            yield number, cue
+
+
+def distinctive(cues: list[tuple[int, Cue]]) -> dict[bytes, list[tuple[int, Cue]]]:
+    """By their letters, and without stock ones."""
+    by_letters = defaultdict(list)
+    for number, cue in cues:
+        by_letters[cue.letters].append((number, cue))
+    return {letters: same for letters, same in by_letters.items() if len({number for number, _ in same}) < STOCK_COUNT}
+
+
+def find_answered(prompts: Text, replies: Text, trained: Corpus, spelling: Spelling) -> Overlap:
+    """Each exchange has a document in both texts."""
+    lengths = replies.documents.lengths
+    short_ones = np.flatnonzero(lengths < PASSAGE)
+    if lengths[short_ones].sum() < MOST_IN_LINES * replies.length:
+        return NO_OVERLAP
+    wanted = distinctive(list(cues_of(prompts, replies, short_ones.tolist())))
+    held = HeldRows(Text(np.frombuffer(bytes([DOCUMENT_BREAK]).join(wanted), np.uint8)))
+    is_found = np.zeros(len(lengths), bool)
+    file = ""
+    for block in blocks_in(trained.length):
+        text = spelling.text(trained.read(*block))
+        copies = held.rows_inside(text)
+        for start, end in zip(copies.places, copies.places + copies.held.lengths, strict=True):
+            for number, cue in wanted.get(text.letters[start:end].tobytes(), []):
+                if cue.is_answered_in(text.letters[end : end + cue.reach()].tobytes()):
+                    is_found[number] = True
+                    shard = int(np.searchsorted(trained.edges, trained.start + block[0], "right")) - 1
+                    file = trained.shards[shard].name
+    share = int(lengths[is_found].sum()) / max(1, replies.length)
+    return Overlap(share, share >= MOST_IN_LINES, file)
