@@ -131,6 +131,20 @@ def base(box, tmp_path):
 
 
 @pytest.mark.slow
+def test_best_fit_rows_are_checked_by_what_they_score(box, tmp_path):
+    abstracts = prose(12, seed=8, words=8)
+    papers = [f"{abstract}\n{body}" for abstract, body in zip(abstracts, prose(12, seed=9, words=600), strict=True)]
+    first = prepared(tmp_path / "first", [*CLEAN, *abstracts], PAGES)
+    train_here(first, box.runs / "base", *QUICK, "--seq-len=128")
+    data = prepared(tmp_path / "papers", prose(20, seed=10, words=600), papers)
+    tuning = {"INIT_FROM": "base", "DATA_DIR": data}
+    box("train", "--", "--packing=contiguous", DRY_RUN=1, **tuning)
+    assert "which this run starts from, was trained on" in box.refuses("train", "--", "--packing=best_fit", **tuning)
+    scoring = ["eval", "--", "--packing=best_fit"]
+    assert "base was trained on" in box.refuses(*scoring, MODEL="base", DATA_DIR=data)
+
+
+@pytest.mark.slow
 def test_a_fine_tuning_needs_its_sources_tokens_wherever_they_are(box, base, tmp_path):
     (tmp_path / "first").rename(tmp_path / "moved")
     seen = {"INIT_FROM": "base", "DATA_DIR": tmp_path / "seen"}

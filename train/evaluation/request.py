@@ -430,7 +430,8 @@ def training_text_verdict(args: argparse.Namespace, subject: Subject, loss_data:
     if digest == loss_data.about["sha256"]:
         return verdict or "absent"
     places = [*places_in(args.training_data), args.input_bin]
-    verdict, why = find_training_text(subject.saved, loss_data.data, loss_data.documents, places)
+    width = loss_data.rows.width if loss_data.rows and loss_data.about["packing"] == "best_fit" else 0
+    verdict, why = find_training_text(subject.saved, loss_data.data, loss_data.documents, places, width)
     if verdict == "found" and not args.allow_training_text:
         raise UserError(
             f"the loss on {loss_data.about['path']} would be too low, as {why}. Score it on its own validation "

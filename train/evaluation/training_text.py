@@ -71,7 +71,7 @@ def share_asked_in_training(saved: SavedModel, messages: Sequence[str], places: 
 
 
 def find_training_text(
-    saved: SavedModel, data: Data | None, documents: Sequence[str], places: Sequence[str]
+    saved: SavedModel, data: Data | None, documents: Sequence[str], places: Sequence[str], best_fit_width: int = 0
 ) -> Finding:
     """Among the documents, or without any in the data's validation tokens. The training tokens may be at `places`."""
     bos = saved.about["bos"]
@@ -98,7 +98,7 @@ def find_training_text(
     scored = data.val if data and not documents else as_corpus(documents, saved.codec().encode, bos)
     spelling = spelling_for(saved.about["tokenizer"], saved.about["vocab"], bos, saved.tokenizer_json())
     for run, trained in searches:
-        overlap = find_leak(scored, trained, spelling, manifest)
+        overlap = find_leak(scored, trained, spelling, manifest, best_fit_width)
         if overlap.is_leak:
             return Finding("found", f"{run} was trained on {overlap.share:.0%} of it, in {overlap.file}")
     if finding.verdict == "absent" and not all(is_read_through(trained) for _, trained in searches):

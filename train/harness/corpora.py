@@ -11,13 +11,24 @@ from harness.letters import STOCK_COUNT
 from harness.token_formats import Shard
 
 
+def in_memory(tokens: np.ndarray) -> Corpus:
+    return Corpus([Shard("the text", len(tokens), lambda start, stop: tokens[start:stop])])
+
+
 def corpus_of(documents: Sequence[np.ndarray], bos: int) -> Corpus:
     """`documents` are tokens without their BOS."""
     pieces = [np.zeros(0, np.int64)]
     for document in documents:
         pieces += [np.array([bos]), document.astype(np.int64)]
-    tokens = np.concatenate(pieces)
-    return Corpus([Shard("the text", len(tokens), lambda start, stop: tokens[start:stop])])
+    return in_memory(np.concatenate(pieces))
+
+
+def starts_of_documents(corpus: Corpus, width: int, bos: int) -> Corpus:
+    """At most `width` tokens of each."""
+    tokens = corpus.read(0, corpus.length)
+    places = np.arange(len(tokens))
+    last_bos = np.maximum.accumulate(places * (tokens == bos))
+    return in_memory(tokens[places - last_bos < width])
 
 
 def joined(corpora: Sequence[Corpus]) -> Corpus:

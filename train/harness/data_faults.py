@@ -76,11 +76,16 @@ def is_kept_apart(data: Data) -> bool:
     return True
 
 
+def best_fit_width(cfg: Any) -> int:
+    """0 if the run's rows are contiguous. The searches below take this as `width`."""
+    return cfg.seq_len + 1 if getattr(cfg, "packing", "") == "best_fit" else 0
+
+
 @shared
-def validation_in(data: Data, *trained: Corpus) -> Overlap:
+def validation_in(data: Data, width: int, *trained: Corpus) -> Overlap:
     """`trained` hold tokens of the same tokenizer, and are searched as one."""
     whole = joined(trained) if len(trained) > 1 else trained[0]
-    return find_leak(data.val, whole, spelling_of(data), manifests_of(data)[-1])
+    return find_leak(data.val, whole, spelling_of(data), manifests_of(data)[-1], width)
 
 
 def chunks_fault(data: Data) -> str:
@@ -94,10 +99,10 @@ def chunks_fault(data: Data) -> str:
     )
 
 
-def leak_fault(data: Data) -> str:
+def leak_fault(data: Data, width: int = 0) -> str:
     if is_kept_apart(data):
         return "" if holds_conversations(data) else chunks_fault(data)
-    overlap = validation_in(data, data.train)
+    overlap = validation_in(data, width, data.train)
     if not overlap.is_leak:
         return ""
     where = data.files["val"][0].name if data.files["val"] else "held out from the end"
@@ -108,7 +113,7 @@ def leak_fault(data: Data) -> str:
 
 
 @shared
-def faults_within(data: Data, has_named_validation: bool) -> list[str]:
+def faults_within(data: Data, has_named_validation: bool, width: int) -> list[str]:
     """Those that one set has by itself."""
     if data.facts["official"]:
         return []
@@ -117,7 +122,7 @@ def faults_within(data: Data, has_named_validation: bool) -> list[str]:
         found.append(held_out_file(data))
     found.append(filler_fault(data, "train"))
     found.append(filler_fault(data, "val"))
-    found.append(leak_fault(data))
+    found.append(leak_fault(data, width))
     return [fault for fault in found if fault]
 
 
@@ -130,9 +135,9 @@ def trained_numbers(cfg: Any) -> set[int]:
     return sets_with_weight(vars(cfg)) | sets_before_fork(cfg)
 
 
-def leak_between(validated: Data, trained: Data) -> str:
+def leak_between(validated: Data, trained: Data, width: int = 0) -> str:
     """Two sets of a mixture were prepared apart, so nothing has kept one's validation text out of the other."""
-    overlap = validation_in(validated, trained.train)
+    overlap = validation_in(validated, width, trained.train)
     if not overlap.is_leak:
         return ""
     return (
@@ -205,7 +210,7 @@ def leak_in_sum(cfg: Any, data: Data, behind: list[TrainedSet]) -> str:
         others += [trained.tokens for trained in behind if trained.tokens and not is_this_set(validated, trained)]
         if len(others) < 2:
             continue
-        overlap = validation_in(validated, *others)
+        overlap = validation_in(validated, best_fit_width(cfg), *others)
         if overlap.is_leak:
             return (
                 f"{overlap.share:.0%} of the validation text of {validated.folder} is in the other sets that the model "
@@ -215,7 +220,7 @@ def leak_in_sum(cfg: Any, data: Data, behind: list[TrainedSet]) -> str:
     return ""
 
 
-def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
+def leak_from_source(data: Data, source: str, trained: TrainedSet, width: int) -> str:
     """`source` is the name of the run that was trained on that set."""
     if not trained.tokens:
         if is_from_text(data) and may_reach_into_training(data, data.manifest, trained.recorded):
@@ -226,7 +231,7 @@ def leak_from_source(data: Data, source: str, trained: TrainedSet) -> str:
         return ""
     if is_this_set(data, trained):
         return ""
-    overlap = validation_in(data, trained.tokens)
+    overlap = validation_in(data, width, trained.tokens)
     if not overlap.is_leak:
         return ""
     fix = "give --input-val-bin other text"
@@ -251,7 +256,7 @@ def inherited_leak(cfg: Any, data: Data) -> str:
     behind = shared_sets_behind(cfg, data, start)
     for source, trained in behind:
         for its_data in sets_of(cfg, data):
-            fault = leak_from_source(its_data, source, trained)
+            fault = leak_from_source(its_data, source, trained, best_fit_width(cfg))
             if fault:
                 return fault
         if trained.tokens:
@@ -279,12 +284,12 @@ def faults_of(cfg: Any, data: Data) -> list[str]:
     found = []
     sets = sets_of(cfg, data)
     for each in sets:
-        found += faults_within(each, bool(cfg.input_val_bin))
+        found += faults_within(each, bool(cfg.input_val_bin), best_fit_width(cfg))
         found.append(packing_fault(cfg, each))
     numbers = trained_numbers(cfg)
     for validated, trained in itertools.permutations(range(len(sets)), 2):
         if trained in numbers:
-            found.append(leak_between(sets[validated], sets[trained]))
+            found.append(leak_between(sets[validated], sets[trained], best_fit_width(cfg)))
     found.append(inherited_leak(cfg, data) if "starts_from" in vars(data) else leak_in_sum(cfg, data, []))
     return [fault for fault in found if fault]
 

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from harness.corpora import starts_of_documents
 from harness.corpus import Corpus
 from harness.letters import Spelling
-from harness.overlap import Overlap, find_overlap, is_read_through
+from harness.overlap import MOST_IN_ROW_INDEX, Overlap, find_overlap, is_read_through
 from harness.reply_leaks import find_replies
 from harness.window_leaks import find_chunks, find_lines, find_rows, find_windows
 
+NEARLY_WHOLE = 0.8  # if so much is scored, a second search would find about the same share
 
-def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None) -> Overlap:
-    """`manifest` is that of the validation tokens."""
+
+def find_leak(
+    val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None, best_fit_width: int = 0
+) -> Overlap:
+    """`manifest` is that of the validation tokens. Best-fit rows score at most their width of each document."""
     if not is_read_through(trained):  # probes find only a copy of the validation tokens as they stand
         return find_overlap(val, trained, spelling)
     if manifest and manifest.get("content") == "conversations":
@@ -21,4 +26,9 @@ def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[s
     for search in (find_rows, find_lines, find_windows, find_chunks):
         if not overlap.is_leak:
             overlap = search(val, trained, spelling)
+    if best_fit_width and not overlap.is_leak:  # an abstract is little of its paper, but much of what is scored
+        first = val.part(0, min(val.length, MOST_IN_ROW_INDEX))
+        scored = starts_of_documents(first, best_fit_width, spelling.bos)
+        if scored.length < NEARLY_WHOLE * first.length:
+            overlap = find_overlap(scored, trained, spelling)
     return overlap
