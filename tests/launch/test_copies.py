@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from support import BRIEF, PROGRAMS, ROOT, SMALL, TRAINER, history, losses, metrics, run, train
+from support.token_sets import noisy_conversations, write_conversations
 from support.trainers import after, write_copy
 
 from launch.config.trainers import is_copy
@@ -51,6 +52,17 @@ def test_an_edit_to_the_harness_that_changes_the_validation_loss_is_refused(box,
     write_copy(engine, ("return world.sum(losses)", f"return world.sum(losses){change}"), original=engine)
     result = box("train_tiny", "--", *BRIEF, root=checkout, DATA_DIR=data, RUN_NAME="run", ok=False)
     assert "not the cross-entropy of the model's logits" in result.text and not history(box.runs / "run")
+
+
+@pytest.mark.slow
+def test_so_is_one_that_scores_a_conversations_prompts(box, data):
+    box("train_tiny", "--", *BRIEF, DATA_DIR=data, RUN_NAME="base")
+    chats = write_conversations(box.folder / "chats", noisy_conversations(200, 1), noisy_conversations(20, 2))
+    checkout = checkout_in(box.folder / "checkout")
+    module = checkout / "train/harness/conversations.py"
+    write_copy(module, ("return (last_opening > last_closing) & ", "return "), original=module)
+    result = box("train", root=checkout, INIT_FROM="base", DATA_DIR=chats, RUN_NAME="run", ok=False)
+    assert "would score other targets" in result.text and not history(box.runs / "run")
 
 
 @pytest.mark.slow

@@ -3,8 +3,26 @@
 from __future__ import annotations
 
 import math
+from typing import Any
+
+import torch
 
 from harness.errors import UserError, WrongLoss
+
+
+def refuse_other_targets(val_rows: Any) -> None:
+    """The way to train on prompts too lies next to the function that says what is scored."""
+    data = val_rows.data
+    if not data.holds_conversations:
+        return
+    names = ("user_start", "user_end", "assistant_start", "assistant_end")
+    user_start, user_end, start, end = (data.special_tokens[f"<|{name}|>"] for name in names)
+    row = torch.tensor([[data.bos, user_start, 1, user_end, start, 2, end, data.bos]])
+    if row[:, 1:][val_rows.scored_targets(row)].tolist() != [2, end]:
+        raise UserError(
+            "validation would score other targets than the assistant's, so its loss could not be compared with another "
+            "run's: leave assistant_targets as it is, and choose what is trained on in trained_targets"
+        )
 
 
 def is_among(loss: float, measured: list[float]) -> bool:

@@ -11,7 +11,7 @@ from harness.batches import ValidationRows
 from harness.final_weights import FinalWeights
 from harness.result_checks import refuse_false_mixture, refuse_other_weights, refuse_unsaved_result
 from harness.self_check.full_size import refuse_wrong_model
-from harness.self_check.measured import refuse_unmeasured, refuse_unmeasured_scores
+from harness.self_check.measured import refuse_other_targets, refuse_unmeasured, refuse_unmeasured_scores
 from harness.self_check.watching import ValidationWatch
 from harness.timing import PASSES
 from harness.validation import refuse_other_rows
@@ -37,6 +37,7 @@ class RunChecks:
     def after_set_up(self) -> None:
         refuse_other_rows(self.trainer, self.val_rows)
         if self.is_real:
+            refuse_other_targets(self.trainer.val_rows)
             self.watch = ValidationWatch(self.trainer, self.val_rows)
 
     def watched(self, batches: Iterator[Tensor]) -> Iterator[Tensor]:
