@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support import ROOT, Box, history, losses, metrics, run
+from support.token_sets import noisy_conversations, write_conversations
 from support.trainers import write_copy
 from support.written_runs import edit, write_record
 
@@ -63,6 +64,20 @@ def test_a_fork_on_three_ranks_differs_only_by_rounding(user):
     assert losses(user.runs / "three") == pytest.approx(losses(user.runs / "base"), abs=1e-5)
     assert result["val_loss"] == pytest.approx(metrics(user.runs / "base")["val_loss"], abs=1e-5)
     assert "the weights depend on it" in user.refuses("fork", "base", "--", "--depth=2")
+
+
+def test_a_fork_of_a_chat_model_names_its_missing_data(user, tmp_path):
+    chats = write_conversations(tmp_path / "chats", noisy_conversations(200, 1), noisy_conversations(20, 2))
+    user(
+        "train",
+        "--",
+        "--num-iterations=4",
+        "--keep-checkpoints-at=2",
+        INIT_FROM="base",
+        DATA_DIR=chats,
+        RUN_NAME="chat",
+    )
+    assert "no token files at" in user.refuses("fork", "chat", "--", "--lr-multiplier=0.1", DATA_DIR=tmp_path / "none")
 
 
 def test_sweeps_over_the_depth_are_compared_as_arms(user):

@@ -34,7 +34,7 @@ from harness.data_faults import admit_data, only_for_fine_tuning
 from harness.engine import model_notes
 from harness.errors import MissingData, UserError
 from harness.flags import parse_config
-from harness.fork_description import check_fork_data, describe_fork
+from harness.fork_description import check_fork_data, describe_fork, parents_vocab_size
 from harness.forks import with_inherited_recipe
 from harness.kept_checkpoints import steps_to_keep
 from harness.kernel_choice import choose_kernels
@@ -169,7 +169,7 @@ def describe_data(program: Program, cfg: Any, request: Json, opened: dict[Any, D
         if places and request.get("look", True):
             sizes, answer["missing_sets"] = look_at_each_set(program, cfg, opened)
             expected = expected | sizes
-        vocab = cfg.vocab_size or expected["vocab"]
+        vocab = max(cfg.vocab_size, parents_vocab_size(cfg)) or expected["vocab"]
         fit_to_vocabulary(cfg, vocab)
         return answer | expected | {"missing": str(error), "vocab": vocab}, None
 

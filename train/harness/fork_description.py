@@ -34,11 +34,20 @@ from harness.saved_files import has_saved
 from harness.source import source_of
 
 
+def is_a_new_fork(cfg: Any) -> bool:
+    return bool(cfg.fork_from) and not has_saved(Path(cfg.run_dir))
+
+
+def parents_vocab_size(cfg: Any) -> int:
+    """For when the data is missing. It may have added chat tokens to those of a fine-tuning's source."""
+    return Parent.read(cfg.fork_from).saved["config"].get("vocab_size", 0) if is_a_new_fork(cfg) else 0
+
+
 def parent_of(cfg: Any) -> Parent | None:
     """None for any other run, and for a fork that has begun and needs its parent no more."""
     if cfg.fork_step and not cfg.fork_from:
         raise UserError("--fork-step needs --fork-from, the run whose step it is")
-    if not cfg.fork_from or has_saved(Path(cfg.run_dir)):
+    if not is_a_new_fork(cfg):
         return None
     parent = Parent.read(cfg.fork_from)
     refuse_fixed_changes(parent, cfg)
