@@ -1,6 +1,7 @@
 """What a conversation wraps around the user's text, such as a system message or a layout, hides no fault of it."""
 
 import json
+import random
 
 import pytest
 from support.preparing import EVERYTHING, jsonl, made, prose, put
@@ -28,10 +29,11 @@ def prepared_text(folder, rows, *flags):
 
 
 def prepared_rows(folder, rows, layout, *flags):
-    """The first 30 are for validation."""
+    """The first half is for validation."""
+    half = len(rows) // 2
     lines = [json.dumps(row) + "\n" for row in rows]
     mix = f'[[dataset]]\nsource = "rest.jsonl"\nlayout = "{layout}"\nvalidation = "first.jsonl"\n'
-    files = {"rest.jsonl": "".join(lines[30:]), "first.jsonl": "".join(lines[:30]), "mix.toml": mix}
+    files = {"rest.jsonl": "".join(lines[half:]), "first.jsonl": "".join(lines[:half]), "mix.toml": mix}
     return made(put(folder.with_suffix(".text"), files) / "mix.toml", folder, *EVERYTHING, *flags)
 
 
@@ -53,8 +55,25 @@ def test_a_system_message_or_an_instruction_hides_no_short_question(question, in
     assert ("100% of the validation text" in leak_between(opened(chats), opened(text))) == has_answers
 
 
+@pytest.mark.parametrize("instruction", ["", " Answer yes or no."])
+def test_other_problems_of_one_template_are_no_leak(instruction, tmp_path):
+    pairs = random.Random(0).sample([(a, b) for a in range(100, 200) for b in range(100, 200)], 6000)
+    problems = [(f"Tell me whether the number {a} is above {b}.", "yes" if a > b else "no") for a, b in pairs]
+    text = prepared_text(tmp_path / "text", [" ".join(problem) for problem in problems[1000:]], "--keep-repeats")
+    rows = [{"system": SYSTEM, "prompt": ask + instruction, "completion": answer} for ask, answer in problems[:1000]]
+    assert not leak_between(
+        opened(prepared_rows(tmp_path / "chats", rows, "completion", "--keep-repeats")), opened(text)
+    )
+
+
+def test_nor_is_one_prompt_with_many_replies(tmp_path):
+    rows = [{"prompt": "Name a town that you have never been to.", "completion": name} for name in ANSWERS]
+    text = prepared_text(tmp_path / "text", prose(60, seed=4))
+    assert not leak_between(opened(prepared_rows(tmp_path / "chats", rows, "completion")), opened(text))
+
+
 @pytest.mark.slow
-def test_so_a_fine_tuning_on_them_is_refused(box, tmp_path):
+def test_a_fine_tuning_on_hidden_questions_is_refused(box, tmp_path):
     question = "What is the capital of {}?"
     text = prepared_text(tmp_path / "text", [*facts(question, ANSWERS), *prose(60, seed=4)])
     train_here(text, box.runs / "base", "--max-train-steps=2", "--mg-every=0", "--seq-len=128")
@@ -70,7 +89,7 @@ def test_so_a_fine_tuning_on_them_is_refused(box, tmp_path):
         ("{question} Nobody knows.", False),
     ],
 )
-def test_nor_does_the_layout_of_multiple_choices(template, is_leak, tmp_path):
+def test_the_layout_of_multiple_choices_hides_no_leak(template, is_leak, tmp_path):
     rows = []
     texts = []
     for number, question in enumerate(prose(60, seed=5, words=10)):

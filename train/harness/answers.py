@@ -18,9 +18,12 @@ from harness.corpus import Corpus
 from harness.letters import DOCUMENT_BREAK, MOST_IN_LINES, SHORTEST_ROW, STOCK_COUNT, HeldRows, Spelling, Text
 from harness.overlap import NO_OVERLAP, PASSAGE, Overlap, blocks_in
 
+LEAST_WRAPPED = 0.25  # of the prompts. What fewer share may be their content, such as an operand
+
 # All of these are in letters.
 LONGEST_LABEL = 24  # between a prompt and its reply, such as "### Response:"
 LONGEST_CUE = 2 * SHORTEST_ROW
+SHORTEST_WRAPPING = 6
 
 # What prepare_data's layout `mmlu` writes, as letters.
 MULTIPLE_CHOICE = b"respondonlywiththeletterofthecorrectanswer"
@@ -47,8 +50,7 @@ class Cue(NamedTuple):
         return len(self.instruction) + self.gap + len(self.answer)
 
     def is_answered_in(self, after: bytes) -> bool:
-        skipped = common_opening(after, self.instruction)
-        return self.answer in after[: skipped + self.gap + len(self.answer)]
+        return self.answer in after.removeprefix(self.instruction)[: self.gap + len(self.answer)]
 
 
 def documents_of(text: Text) -> list[bytes]:
@@ -56,15 +58,13 @@ def documents_of(text: Text) -> list[bytes]:
 
 
 def stock_openings(texts: list[bytes]) -> list[int]:
-    """How many first letters each has in common with several different others."""
-    distinct = sorted(set(texts))
-    lengths = dict.fromkeys(distinct, 0)
-    for first in range(len(distinct) - STOCK_COUNT + 1):
-        group = distinct[first : first + STOCK_COUNT]
-        common = common_opening(group[0], group[-1])
-        for text in group:
-            lengths[text] = max(lengths[text], common)
-    return [lengths[text] for text in texts]
+    """For each text, how many first letters are those of a large group of them."""
+    groups = defaultdict(set)
+    for text in texts:
+        groups[text[:SHORTEST_WRAPPING]].add(text)
+    fewest = max(STOCK_COUNT, LEAST_WRAPPED * len(set(texts)))
+    lengths = {key: common_opening(min(group), max(group)) for key, group in groups.items() if len(group) >= fewest}
+    return [lengths.get(text[:SHORTEST_WRAPPING], 0) for text in texts]
 
 
 def own_cue(lines: list[bytes], opening: int, ending: int, reply: bytes) -> Cue:
