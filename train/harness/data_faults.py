@@ -19,7 +19,7 @@ from harness.errors import UserError
 from harness.files import read_json
 from harness.filler import filler_fault, is_from_text
 from harness.forks import sets_before_fork
-from harness.leaks import find_leak
+from harness.leaks import find_leak, find_starts
 from harness.manifests import holds_conversations, manifests_of, spelling_of
 from harness.mixtures import extra_places, sets_with_weight
 from harness.overlap import Overlap, is_read_through
@@ -99,9 +99,21 @@ def chunks_fault(data: Data) -> str:
     )
 
 
+def starts_fault(data: Data, width: int) -> str:
+    """prepare_data does not know the rows, so it weighs a copy against whole documents."""
+    overlap = find_starts(data.val, data.train, spelling_of(data), width)
+    if not overlap.is_leak:
+        return ""
+    return (
+        f"best-fit rows score only the first {width:,} tokens of each validation document in {data.folder}, and "
+        f"{overlap.share:.0%} of that text is also in training, so the loss would be too low: "
+        "give --packing contiguous, or take the documents that quote it out of the source"
+    )
+
+
 def leak_fault(data: Data, width: int = 0) -> str:
     if is_kept_apart(data):
-        return "" if holds_conversations(data) else chunks_fault(data)
+        return "" if holds_conversations(data) else chunks_fault(data) or starts_fault(data, width)
     overlap = validation_in(data, width, data.train)
     if not overlap.is_leak:
         return ""

@@ -7,17 +7,26 @@ from typing import Any
 from harness.corpora import starts_of_documents
 from harness.corpus import Corpus
 from harness.letters import Spelling
-from harness.overlap import MOST_IN_ROW_INDEX, Overlap, find_overlap, is_read_through
+from harness.overlap import MOST_IN_ROW_INDEX, NO_OVERLAP, Overlap, find_overlap, is_read_through
 from harness.reply_leaks import find_replies
 from harness.window_leaks import find_chunks, find_lines, find_rows, find_windows
 
 NEARLY_WHOLE = 0.8  # if so much is scored, a second search would find about the same share
 
 
+def find_starts(val: Corpus, trained: Corpus, spelling: Spelling, best_fit_width: int) -> Overlap:
+    """Best-fit rows score at most their width of a document. An abstract is little of its paper, but much of that."""
+    if not best_fit_width or not is_read_through(trained):
+        return NO_OVERLAP
+    first = val.part(0, min(val.length, MOST_IN_ROW_INDEX))
+    scored = starts_of_documents(first, best_fit_width, spelling.bos)
+    return find_overlap(scored, trained, spelling) if scored.length < NEARLY_WHOLE * first.length else NO_OVERLAP
+
+
 def find_leak(
     val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None, best_fit_width: int = 0
 ) -> Overlap:
-    """`manifest` is that of the validation tokens. Best-fit rows score at most their width of each document."""
+    """`manifest` is that of the validation tokens. The width is 0 for contiguous rows."""
     if not is_read_through(trained):  # probes find only a copy of the validation tokens as they stand
         return find_overlap(val, trained, spelling)
     if manifest and manifest.get("content") == "conversations":
@@ -26,9 +35,4 @@ def find_leak(
     for search in (find_rows, find_lines, find_windows, find_chunks):
         if not overlap.is_leak:
             overlap = search(val, trained, spelling)
-    if best_fit_width and not overlap.is_leak:  # an abstract is little of its paper, but much of what is scored
-        first = val.part(0, min(val.length, MOST_IN_ROW_INDEX))
-        scored = starts_of_documents(first, best_fit_width, spelling.bos)
-        if scored.length < NEARLY_WHOLE * first.length:
-            overlap = find_overlap(scored, trained, spelling)
-    return overlap
+    return overlap if overlap.is_leak else find_starts(val, trained, spelling, best_fit_width)
