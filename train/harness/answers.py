@@ -25,6 +25,8 @@ LONGEST_LABEL = 24  # between a prompt and its reply, such as "### Response:"
 LONGEST_CUE = 2 * SHORTEST_ROW
 SHORTEST_WRAPPING = 6
 
+BEFORE_A_LETTER = (b"answer", b"answeris", b"label")
+
 # What prepare_data's layout `mmlu` writes, as letters.
 MULTIPLE_CHOICE = b"respondonlywiththeletterofthecorrectanswer"
 BEFORE_THE_QUESTION = b"multiplechoicequestion"
@@ -47,10 +49,16 @@ class Cue(NamedTuple):
     instruction: bytes = b""  # it may stand between the two as well
 
     def reach(self) -> int:
-        return len(self.instruction) + self.gap + len(self.answer)
+        return len(self.instruction) + self.gap + len(self.answer) + 1
 
-    def is_answered_in(self, after: bytes) -> bool:
-        return self.answer in after.removeprefix(self.instruction)[: self.gap + len(self.answer)]
+    def is_answered_in(self, lines: list[bytes]) -> bool:
+        """The lines follow the cue, and the last is cut off."""
+        after = b"".join(lines).removeprefix(self.instruction)[: self.gap + len(self.answer)]
+        if len(self.answer) > 1 or not self.answer.isalpha():
+            return self.answer in after
+        # A single letter stands anywhere by chance.
+        is_announced = any(words + self.answer in after for words in BEFORE_A_LETTER)
+        return is_announced or any(line.endswith(self.answer) for line in lines[:-1])
 
 
 def documents_of(text: Text) -> list[bytes]:
@@ -93,10 +101,9 @@ def multiple_choice_cue(lines: list[bytes], reply: bytes) -> Cue:
     return Cue(letters[-LONGEST_CUE:], choices.get(reply, reply), gap)
 
 
-def lines_of(text: Text, number: int) -> list[bytes]:
-    """Of one document. Empty ones at its edges are left out."""
-    start = text.documents.starts[number]
-    stop = start + text.documents.lengths[number]
+def lines_of(text: Text, start: int, length: int) -> list[bytes]:
+    """Of a stretch of the text. Empty ones at its edges are left out."""
+    stop = start + length
     first, beyond = np.searchsorted(text.lines.starts, [start + 1, stop])
     edges = [start, *text.lines.starts[first:beyond], stop]
     return [text.letters[begin:end].tobytes() for begin, end in itertools.pairwise(edges)]
@@ -109,7 +116,7 @@ def cues_of(prompts: Text, replies: Text, numbers: list[int]) -> Iterator[tuple[
     openings = stock_openings(asked)
     endings = stock_openings([prompt[::-1] for prompt in asked])
     for number in numbers:
-        lines = lines_of(prompts, number)
+        lines = lines_of(prompts, prompts.documents.starts[number], len(asked[number]))
         reply = answers[number]
         if lines[-1] == MULTIPLE_CHOICE:
             unwrapped = multiple_choice_cue(lines, reply)
@@ -142,7 +149,7 @@ def find_answered(prompts: Text, replies: Text, trained: Corpus, spelling: Spell
         copies = held.rows_inside(text)
         for start, end in zip(copies.places, copies.places + copies.held.lengths, strict=True):
             for number, cue in wanted.get(text.letters[start:end].tobytes(), []):
-                if cue.is_answered_in(text.letters[end : end + cue.reach()].tobytes()):
+                if cue.is_answered_in(lines_of(text, end, cue.reach())):
                     is_found[number] = True
                     shard = int(np.searchsorted(trained.edges, trained.start + block[0], "right")) - 1
                     file = trained.shards[shard].name
