@@ -145,6 +145,21 @@ def test_best_fit_rows_are_checked_by_what_they_score(box, tmp_path):
 
 
 @pytest.mark.slow
+def test_also_within_one_preparation(box, tmp_path):
+    abstracts = prose(12, seed=8, words=25)
+    papers = [f"{abstract}\n{body}" for abstract, body in zip(abstracts, prose(12, seed=9, words=1500), strict=True)]
+    bodies = prose(12, seed=10, words=1500)
+    flags = ["--", *BRIEF, "--seq-len=256", "--packing=best_fit"]
+
+    def with_reviews_of(name, quoted):
+        reviews = [f"{abstract}\n{body}" for abstract, body in zip(quoted, bodies, strict=True)]
+        return prepared(tmp_path / name, reviews, papers)
+
+    assert "--packing contiguous" in box.refuses("train_tiny", *flags, DATA_DIR=with_reviews_of("quoted", abstracts))
+    box("train_tiny", *flags, DATA_DIR=with_reviews_of("others", prose(12, seed=11, words=25)), DRY_RUN=1)
+
+
+@pytest.mark.slow
 def test_a_fine_tuning_needs_its_sources_tokens_wherever_they_are(box, base, tmp_path):
     (tmp_path / "first").rename(tmp_path / "moved")
     seen = {"INIT_FROM": "base", "DATA_DIR": tmp_path / "seen"}
@@ -485,6 +500,12 @@ def test_text_that_is_padded_with_spaces_is_refused(side, box, tmp_path):
 def test_indentation_is_no_padding(tmp_path):
     pieces = [f"{' ' * 4 * (number % 5)}{text}\n{' ' * 12}\n{text[::-1]}  " for number, text in enumerate(SENTENCES)]
     assert not filler_fault(opened(prepared_texts(tmp_path / "data", CLEAN, pieces)), "val")
+
+
+def test_nor_are_the_many_depths_of_single_lines_of_code(tmp_path):
+    depths = [8, 12, 16, 8, 12, 20] * 7 + [9, 10, 13, 18, 21, 26]  # the last are continuation lines
+    lines = [" " * depth + text for depth, text in zip(depths, SENTENCES, strict=True)]
+    assert not filler_fault(opened(prepared_texts(tmp_path / "data", CLEAN, lines)), "val")
 
 
 def test_padding_counts_in_replies_and_not_in_prompts(tmp_path):

@@ -24,6 +24,7 @@ SPELT_PADDING = re.compile(r"(<(?:\||｜)[^<>]{1,40}>|</s>|<eos>|<pad>|\[pad\])\
 # Llama pads with <unk>, and GPT-2's id 0 is "!". Text has those too, so only long runs at documents' edges count.
 SPELT_AT_EDGES = re.compile(rb"(<unk>|!)\1{7,}")
 LONG_BLANK = 8  # spaces
+LEAST_ODD = 0.25  # of padding's lengths. Pieces of code begin with few depths of indentation, or mostly with even ones
 
 
 def are_evenly_spaced(places: np.ndarray) -> bool:
@@ -102,8 +103,10 @@ def padding_spaces_fault(sample: Sample) -> str:
     trailing = [len(line) - len(line.rstrip(b" ")) for line in lines]
     leading = [len(document) - len(document.lstrip(b" ")) for document in documents]
     runs = [length for length in trailing if length >= LONG_BLANK]
-    if len(set(leading)) > FEWEST_ROWS:  # pieces of code begin with only a few depths of indentation
-        runs += [length for length in leading if length >= LONG_BLANK]
+    long_leading = [length for length in leading if length >= LONG_BLANK]
+    odd = sum(length % 2 for length in long_leading)
+    if len(set(leading)) > FEWEST_ROWS and odd >= LEAST_ODD * len(long_leading):
+        runs += long_leading
     share = sum(runs) / max(1, sum(map(len, documents)))
     if len(runs) < FEWEST_ROWS or share < MOST_SPACES:
         return ""
