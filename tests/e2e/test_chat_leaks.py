@@ -68,7 +68,7 @@ def test_other_problems_of_one_template_are_no_leak(instruction, tmp_path):
 
 @pytest.mark.parametrize("label", ["", "\nLabel: {}", " The answer is {}, of course."])
 def test_a_reply_of_one_letter_is_not_found_by_chance(label, tmp_path):
-    reviews = list(zip(prose(60, seed=9, words=20), "AE" * 30, strict=True))
+    reviews = list(zip(prose(60, seed=9, words=50), "AE" * 30, strict=True))
     text = prepared_text(tmp_path / "text", [review + label.format(letter) for review, letter in reviews])
     rows = [{"prompt": f"{review} Is it good? Say A or E.", "completion": letter} for review, letter in reviews]
     assert bool(leak_between(opened(prepared_rows(tmp_path / "chats", rows, "completion")), opened(text))) == bool(
