@@ -409,6 +409,15 @@ def test_a_tokenizer_is_not_guessed(size, tmp_path):
     assert "outside the vocabulary" in refused(tmp_path, f"--vocab-size={size}", f"--bos-id={size}")
 
 
+def test_ids_that_wrapped_around_in_16_bits_are_refused(tmp_path):
+    ids = np.random.default_rng(0).integers(1, 100_277, 50_000)
+    wrapped = put(tmp_path / "wrapped", train=ids.astype(np.uint16))
+    assert "wrapped around" in refused(wrapped, "--vocab-size=100277")
+    assert described(wrapped, "--vocab-size=65664")["vocab"] == 65664  # as a vocabulary of 65,536 may be padded
+    np.save(tmp_path / "train.npy", ids.astype(np.uint32))
+    assert described(tmp_path / "train.npy", "--vocab-size=100277")["vocab"] == 100277
+
+
 def test_a_tokenizer_is_known_by_its_bos_or_by_its_name(data, tmp_path):
     tokens = web(50_000)
     assert described(put(tmp_path / "a", train=tokens))["tokenizer"] == "gpt2"

@@ -204,6 +204,15 @@ def name_of_tokenizer(cfg: RunConfig, folders: Sequence[TokenFolder], highest: i
     return names[0]
 
 
+def refuse_wrapped_ids(place: str, size: int, highest: int) -> None:
+    """numpy stores a larger id in 16 bits without an error. The ids then reach up to that type's limit, and stop."""
+    if size > 1.1 * 2**16 and 0.99 * 2**16 < highest < 2**16:
+        raise UserError(
+            f"the ids in {place} stop at {highest}, though the vocabulary has {size}, so larger ones seem to have "
+            "wrapped around in 16 bits: write them again as uint32, or correct --vocab-size"
+        )
+
+
 def settle_vocabulary(cfg: RunConfig, folders: Sequence[TokenFolder], highest: int) -> Vocabulary:
     name = name_of_tokenizer(cfg, folders, highest)
     manifests = [folder.manifest for folder in folders if folder.manifest]
@@ -222,6 +231,8 @@ def settle_vocabulary(cfg: RunConfig, folders: Sequence[TokenFolder], highest: i
 
     has_bos = bos < size
     size = cfg.vocab_size or size
+    if not manifests:
+        refuse_wrapped_ids(folders[0].place, size, highest)
     for manifest in manifests:
         # A size that a fine-tuning inherits is that of the tokenizer before the chat tokens were appended.
         if size >= manifest.get("base_vocab_size", manifest["vocab_size"]):
