@@ -106,7 +106,7 @@ def source_settings(source: Source) -> dict[str, Any]:
     settings = {"mg_every": 0, "cpu_bf16": source.about["precision"] == "bf16"} | source.about["config"]
     if source.about["tokenizer"] == "unknown":  # an older release guessed the size
         settings["vocab_size"] = source.about["vocab"]
-        if source.about["bos"] < source.about["vocab"]:
+        if "bos" in source.about and source.about["bos"] < source.about["vocab"]:  # a queued source has none yet
             settings["bos_id"] = source.about["bos"]
     if source.about.get("special_tokens"):  # text leaves out chat tokens that were appended, and the model keeps them
         settings["vocab_size"] = source.about["vocab"]
