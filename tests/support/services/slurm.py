@@ -62,7 +62,8 @@ AccountingStoragePort={ports[4]}
 AccountingStoragePass={folder}/munge.socket
 AccountingStorageEnforce=associations,limits,qos
 AccountingStorageTRES=gres/gpu
-MinJobAge=2
+# Short, so that tests see Slurm forget a job; but a job that was stopped must still get to ask why.
+MinJobAge=12
 """
 DATABASE = """
 AuthInfo=socket={folder}/munge.socket
