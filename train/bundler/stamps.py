@@ -12,7 +12,7 @@ from pathlib import Path
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN, digest_of, read_code
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
-HARNESS_VERSION = "6a2d016da8e1"  # of those three folders as they are shipped; `python train stamp` writes it
+HARNESS_VERSION = "12b9d312a9f8"  # of those three folders as they are shipped; `python train stamp` writes it
 
 
 def version_of(text: str) -> str:

@@ -30,7 +30,7 @@ OVERWRITES_TOKENS = (
 )
 CUTS = range(-16, 16)  # from the middle of a row; so one is at the end of any patch of up to 32 tokens
 COMMONEST_IDS = 24  # of the real rows
-COMPARED_TARGETS = 128  # whole logits might not fit
+MOST_LOGITS = 2**27  # at once: 512 MB, which holds a whole row of 2,048 positions with GPT-2's vocabulary
 
 
 @torch.no_grad()
@@ -69,6 +69,10 @@ def special_ids(model: Any) -> list[int]:
     return [0, min(model.bos, model.vocab - 1), *last_ids]
 
 
+def positions_that_fit(model: Any) -> int:
+    return min(model.cfg.seq_len, max(128, MOST_LOGITS // model.vocab))
+
+
 class Trials:
     """Change a row from a cut near its middle on, and look at the logits before that cut."""
 
@@ -77,8 +81,11 @@ class Trials:
         self.phase = phase
         self.tokens = tokens
         self.middle = tokens.size(1) // 2 | 1  # odd, so that it falls within any block that an edit pools
-        self.near = slice(max(0, self.middle - 128), self.middle + 128)  # whole logits might not fit
+        self.near = self.compared_positions()
         self.expected = self.logits(tokens)
+
+    def compared_positions(self) -> slice:
+        return slice(max(0, self.middle - 128), self.middle + 128)  # a hundred trials of whole logits would be slow
 
     def logits(self, tokens: Tensor) -> Tensor:
         torch.manual_seed(0)  # in case an edit draws at random even in evaluation
@@ -103,12 +110,21 @@ class Trials:
         return self.moves_earlier_logits(changed, self.middle)
 
 
-def confirmed(model: Any, phase: Any, trial: Callable[[Trials, int], bool], suspects: Iterable[int]) -> list[int]:
+class WholeRowTrials(Trials):
+    """For an edit of the head that needs some history, as a cache of earlier chunks does."""
+
+    def compared_positions(self) -> slice:
+        return slice(0, positions_that_fit(self.model))
+
+
+def confirmed(
+    model: Any, phase: Any, trial: Callable[[Trials, int], bool], suspects: Iterable[int], kind: type[Trials] = Trials
+) -> list[int]:
     """Those for which the trial is true in each of four rows. Rounding may tip a router's choice, but not so often."""
     left = list(suspects)
     for seed in range(4):
         if left:
-            trials = Trials(model, phase, with_repeats(random_row(model, model.cfg.seq_len, seed)))
+            trials = kind(model, phase, with_repeats(random_row(model, model.cfg.seq_len, seed)))
             left = [suspect for suspect in left if trial(trials, suspect)]
     return left
 
@@ -116,6 +132,10 @@ def confirmed(model: Any, phase: Any, trial: Callable[[Trials, int], bool], susp
 @torch.no_grad()
 def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     if confirmed(model, phase, Trials.sees_past, CUTS):
+        return True
+    end = positions_that_fit(model) - model.cfg.seq_len // 2  # from the middle
+    late_cuts = [end - positions_that_fit(model) // 4, end - 4]
+    if model.cfg.seq_len > 128 and confirmed(model, phase, Trials.sees_past, late_cuts, WholeRowTrials):
         return True
     return sum(Trials(model, phase, row[:, :-1]).sees_past(0) for row in real_rows) >= 2
 
@@ -136,10 +156,10 @@ def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     planted[0, 1 : 1 + len(special)] = special
 
     def differs(row: Tensor) -> bool:
-        first = slice(COMPARED_TARGETS)
+        first = slice(positions_that_fit(model))
         tokens = row[:, :-1]
         logits = model.logits_from(model(tokens, phase)[:, first], tokens[:, first]).float()  # [1, targets, V]
-        expected = F.cross_entropy(logits.mT, row[:, 1:][:, first], reduction="none")
+        expected = F.cross_entropy(logits[0], row[0, 1:][first], reduction="none")[None]
         losses = evaluate(model, World(model.device), row.cpu(), 1, phase, 1)[:, first]  # as a validation does
         model.eval()
         return not torch.allclose(losses, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
