@@ -13,6 +13,7 @@ import sys
 COMMANDS = {
     "bundle": "bundler.making:main",
     "stamp": "bundler.stamps:stamp",
+    "seal": "bundler.stamps:seal",
     "chain": "programs.as_bundles:chain",
     "ensemble": "programs.as_bundles:ensemble",
     "benchmark": "programs.as_bundles:benchmark",

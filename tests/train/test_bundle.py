@@ -34,8 +34,10 @@ def imports_in(path):
     return plain | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
 
 
-def test_the_trainer_and_the_harness_are_stamped():
-    assert is_shipped(TRAINER.read_text()), "run python train stamp"
+def test_the_trainer_and_the_harness_are_sealed():
+    assert is_shipped(TRAINER.read_text()), (
+        "train/ is edited, which is right for an experiment. To ship it, see CONTRIBUTING.md"
+    )
 
 
 def test_the_trainer_and_each_file_of_the_harness_can_be_read_whole():
@@ -75,7 +77,7 @@ def test_only_the_shipped_trainer_is_sealed_and_any_edit_breaks_the_seal(tmp_pat
 
 
 @pytest.mark.slow
-def test_an_edited_addon_is_not_shipped_code_until_it_is_stamped_whatever_is_cached(tmp_path):
+def test_an_edit_is_not_shipped_code_until_it_is_sealed_whatever_is_cached(tmp_path):
     folder = shutil.copytree(ROOT / "train", tmp_path / "train", ignore=shutil.ignore_patterns("__pycache__"))
 
     def is_sealed():
@@ -86,11 +88,14 @@ def test_an_edited_addon_is_not_shipped_code_until_it_is_stamped_whatever_is_cac
     kept = folder / "bundler/__pycache__/train_gpt.train.bundle"
     kept.write_bytes(kept.read_bytes()[:-100])
     assert is_sealed()
-    with open(folder / "addons/copy_pointer.py", "a") as file:
-        file.write("EDITED = True\n")
-    assert not is_sealed()
-    run(sys.executable, folder, "stamp")
-    assert is_sealed()
+    for name in ("addons/copy_pointer.py", "train_gpt.py"):
+        with open(folder / name, "a") as file:
+            file.write("EDITED = True\n")
+        assert not is_sealed()
+        run(sys.executable, folder, "stamp")  # as `merge` advises
+        assert not is_sealed()
+        run(sys.executable, folder, "seal")
+        assert is_sealed()
 
 
 AWKWARD = [

@@ -1,6 +1,7 @@
 """Tell shipped code from edited code, which must pass the self-check.
 
-Run `python train stamp` after any change to a trainer, harness/, addons/ or programs/ that is to be shipped.
+`python train stamp` gives an edited trainer a new version, so that `merge` can bring the edit to copies of it.
+`python train seal` is for a change that has passed all the tests and is to be shipped: it is then checked no more.
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from pathlib import Path
 from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN, digest_of, read_code
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
-HARNESS_VERSION = "12b9d312a9f8"  # of those three folders as they are shipped; `python train stamp` writes it
+# `seal` writes these two.
+HARNESS_VERSION = "12b9d312a9f8"  # of harness/, addons/ and programs/
+TRAINER_VERSIONS = "58fa69b241cf 70213a44b822"
 
 
 def version_of(text: str) -> str:
@@ -42,16 +45,26 @@ def harness_version() -> str:
 
 def is_shipped(trainer: str) -> bool:
     """Whether neither this trainer's text nor the harness has been edited."""
-    return stamp_in(trainer) == version_of(trainer) and harness_version() == HARNESS_VERSION
+    version = version_of(trainer)
+    is_sealed = stamp_in(trainer) == version and version in TRAINER_VERSIONS.split()
+    return is_sealed and harness_version() == HARNESS_VERSION
 
 
 def stamp() -> None:
-    """Declare the trainers and the harness, as they are now, to be the shipped ones."""
     for trainer in SHIPPED_TRAINERS:
         text = read_code(trainer)
         trainer.write_text(STAMP.sub(f"# Version: {version_of(text)}\n", text), "utf-8")
+
+
+def seal() -> None:
+    """Declare the trainers and the harness, as they are now, to be the shipped ones."""
+    stamp()
+    trainers = " ".join(version_of(read_code(trainer)) for trainer in SHIPPED_TRAINERS)
     own = Path(__file__)
-    line = f'HARNESS_VERSION = "{harness_version()}"'
-    own.write_text(re.sub(r'(?m)^HARNESS_VERSION = "\w*"', line, read_code(own)), "utf-8")
-    # Python knows a changed file by its size and its second, and two stamps may agree in both.
+    text = read_code(own)
+    for name, value in (("HARNESS_VERSION", harness_version()), ("TRAINER_VERSIONS", trainers)):
+        text = re.sub(rf'(?m)^{name} = "[\w ]*"', f'{name} = "{value}"', text)
+    own.write_text(text, "utf-8")
+    # Python knows a changed file by its size and its second, and two seals may agree in both.
     Path(importlib.util.cache_from_source(__file__)).unlink(missing_ok=True)
+    print("This code now counts as shipped, so its runs take no self-check. Never seal an experiment.")

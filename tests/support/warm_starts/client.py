@@ -13,7 +13,7 @@ def imports_torch(words):
     if words[0].startswith("-"):
         return False
     if os.path.isdir(words[0]):
-        return os.path.basename(words[0]) == "train" and words[1:2] not in (["bundle"], ["stamp"])
+        return os.path.basename(words[0]) == "train" and words[1:2] not in (["bundle"], ["stamp"], ["seal"])
     if not os.path.isfile(words[0]):
         return False
     with open(words[0], "rb") as script:
