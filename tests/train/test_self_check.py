@@ -210,28 +210,28 @@ def test_a_leak_that_needs_the_full_context_is_found_there(tmp_path):
     assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU) == LOOKS_AHEAD
 
 
-def test_so_is_a_cache_that_starts_after_a_rows_first_chunks(tmp_path):
-    """It has the bigrams up to its chunk's end, so each target's own. `seen` is "begin" once that is corrected."""
+LONG_ROWS = ("--seq-len=1024", "--total-batch-size=1024")
 
-    def problem_with(name, seen, *more):
-        cache = after(
-            "            logits = self.head_logits(h)",
-            "for begin in range(256, tokens.size(1), 256):",
-            "    end = begin + 256",
-            f"    seen = tokens[:, :{seen}]",
-            "    same = (tokens[:, begin:end, None] == seen[:, None, :-1]).float()",
-            "    logits[:, begin:end] += same @ F.one_hot(seen[:, 1:], self.vocab).float()",
-        )
-        module = edited(tmp_path / f"{name}.py", cache, *more)
-        return problem_at_full_size(config("--seq-len=1024", "--total-batch-size=1024", module=module), 257, 256, CPU)
 
-    scored = (
-        "return next_token_losses(self, h, rows, self.pointed(h, rows))",
-        'return F.cross_entropy(self.logits_from(h, rows[:, :-1]).mT, rows[:, 1:], reduction="none")',
+@pytest.mark.parametrize(("seen", "problem"), [("end", LOOKS_AHEAD), ("begin", "")], ids=["leaking", "sound"])
+def test_so_is_a_cache_that_starts_after_a_rows_first_chunk(seen, problem, tmp_path):
+    """With the bigrams up to its chunk's end, it has each target's own."""
+    cache = after(
+        "            logits = self.head_logits(h)",
+        "for begin in range(256, tokens.size(1), 256):",
+        "    end = begin + 256",
+        f"    seen = tokens[:, :{seen}]",
+        "    same = (tokens[:, begin:end, None] == seen[:, None, :-1]).float()",
+        "    logits[:, begin:end] += same @ F.one_hot(seen[:, 1:], self.vocab).float()",
     )
-    assert problem_with("leaking", "end", scored) == LOOKS_AHEAD
-    assert problem_with("sound", "begin", scored) == ""
-    assert problem_with("unscored", "begin") == OTHER_LOSS
+    module = edited(tmp_path / "my.py", cache)
+    assert problem_at_full_size(config(*LONG_ROWS, module=module), 257, 256, CPU) == problem
+
+
+def test_so_is_a_loss_that_is_lowered_only_late_in_a_row(tmp_path):
+    losses = "next_token_losses(self, h, rows, self.pointed(h, rows))"
+    module = edited(tmp_path / "my.py", (losses, f"{losses} - 0.1 * (torch.arange(h.size(1)) > 256)"))
+    assert problem_at_full_size(config(*LONG_ROWS, module=module), 257, 256, CPU) == OTHER_LOSS
 
 
 @pytest.mark.parametrize("size", [4, 7, 32, 64])
