@@ -106,8 +106,8 @@ def starts_fault(data: Data, width: int) -> str:
         return ""
     return (
         f"best-fit rows score only the first {width:,} tokens of each validation document in {data.folder}, and "
-        f"{overlap.share:.0%} of that text is also in training, so the loss would be too low: "
-        "give --packing contiguous, or take the documents that quote it out of the source"
+        f"{overlap.share:.0%} of their starts is also in training, so the loss would be too low: "
+        "give --packing contiguous, or take the documents that quote them out of the source"
     )
 
 

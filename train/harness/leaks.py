@@ -12,6 +12,7 @@ from harness.reply_leaks import find_replies
 from harness.window_leaks import find_chunks, find_lines, find_rows, find_windows
 
 NEARLY_WHOLE = 0.8  # if so much is scored, a second search would find about the same share
+SHORTEST_START = 128  # tokens. A document's first few words recur by chance, as a heading or a stock phrase does
 
 
 def find_starts(val: Corpus, trained: Corpus, spelling: Spelling, best_fit_width: int) -> Overlap:
@@ -19,7 +20,7 @@ def find_starts(val: Corpus, trained: Corpus, spelling: Spelling, best_fit_width
     if not best_fit_width or not is_read_through(trained):
         return NO_OVERLAP
     first = val.part(0, min(val.length, MOST_IN_ROW_INDEX))
-    scored = starts_of_documents(first, best_fit_width, spelling.bos)
+    scored = starts_of_documents(first, max(best_fit_width, SHORTEST_START), spelling.bos)
     return find_overlap(scored, trained, spelling) if scored.length < NEARLY_WHOLE * first.length else NO_OVERLAP
 
 
