@@ -105,7 +105,7 @@ def test_no_layout_brings_held_out_text_into_training(corpus, val_tokens):
         train, val = sides(files, Path(scratch), f"--val-tokens={10**6 if 'val' in truth else val_tokens}")
         assert manifest_of(Path(scratch, "out"))["own_validation"] == ("val" in truth)
         data = Data(parse_config([f"--input-bin={scratch}/out"], gpt.Config)[0])
-        assert not validation_in(data, 0, data.train).is_leak  # the trainer's own measure
+        assert not validation_in(data, data.train).is_leak  # the trainer's own measure
     if "val" in truth:
         assert set(val) == set(truth["val"])
         assert set(train) == set(truth["train"])

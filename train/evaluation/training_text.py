@@ -14,7 +14,7 @@ import numpy as np
 from harness.corpora import corpus_of, joined
 from harness.corpus import Corpus
 from harness.data import Data
-from harness.leaks import find_leak
+from harness.leaks import find_leak, find_starts
 from harness.overlap import is_read_through, spelling_for
 from harness.saved_files import is_written_by_a_run
 from harness.trained_on import TrainedSet, may_reach_into_training, trained_sets
@@ -98,7 +98,9 @@ def find_training_text(
     scored = data.val if data and not documents else as_corpus(documents, saved.codec().encode, bos)
     spelling = spelling_for(saved.about["tokenizer"], saved.about["vocab"], bos, saved.tokenizer_json())
     for run, trained in searches:
-        overlap = find_leak(scored, trained, spelling, manifest, best_fit_width)
+        overlap = find_leak(scored, trained, spelling, manifest)
+        if not overlap.is_leak:
+            overlap = find_starts(scored, trained, spelling, best_fit_width)
         if overlap.is_leak:
             return Finding("found", f"{run} was trained on {overlap.share:.0%} of it, in {overlap.file}")
     if finding.verdict == "absent" and not all(is_read_through(trained) for _, trained in searches):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,13 +81,28 @@ def best_fit_width(cfg: Any) -> int:
     return cfg.seq_len + 1 if getattr(cfg, "packing", "") == "best_fit" else 0
 
 
+def as_one(corpora: Sequence[Corpus]) -> Corpus:
+    return joined(corpora) if len(corpora) > 1 else corpora[0]
+
+
 @shared
-def validation_in(data: Data, width: int, *trained: Corpus) -> Overlap:
+def validation_in(data: Data, *trained: Corpus) -> Overlap:
     """`trained` hold tokens of the same tokenizer, and are searched as one."""
-    whole = joined(trained) if len(trained) > 1 else trained[0]
-    return find_leak(data.val, whole, spelling_of(data), manifests_of(data)[-1], width)
+    return find_leak(data.val, as_one(trained), spelling_of(data), manifests_of(data)[-1])
 
 
+@shared
+def starts_in(data: Data, width: int, *trained: Corpus) -> Overlap:
+    """Only this search depends on the rows, so a sweep over their length shares the others."""
+    return find_starts(data.val, as_one(trained), spelling_of(data), width)
+
+
+def scored_text_in(data: Data, width: int, *trained: Corpus) -> Overlap:
+    overlap = validation_in(data, *trained)
+    return overlap if overlap.is_leak or holds_conversations(data) else starts_in(data, width, *trained)
+
+
+@shared
 def chunks_fault(data: Data) -> str:
     """prepare_data compares passages, and such chunks may share less than one."""
     overlap = find_chunks(data.val, data.train, spelling_of(data))
@@ -101,7 +116,7 @@ def chunks_fault(data: Data) -> str:
 
 def starts_fault(data: Data, width: int) -> str:
     """prepare_data does not know the rows, so it weighs a copy against whole documents."""
-    overlap = find_starts(data.val, data.train, spelling_of(data), width)
+    overlap = starts_in(data, width, data.train)
     if not overlap.is_leak:
         return ""
     return (
@@ -114,7 +129,7 @@ def starts_fault(data: Data, width: int) -> str:
 def leak_fault(data: Data, width: int = 0) -> str:
     if is_kept_apart(data):
         return "" if holds_conversations(data) else chunks_fault(data) or starts_fault(data, width)
-    overlap = validation_in(data, width, data.train)
+    overlap = scored_text_in(data, width, data.train)
     if not overlap.is_leak:
         return ""
     where = data.files["val"][0].name if data.files["val"] else "held out from the end"
@@ -125,8 +140,8 @@ def leak_fault(data: Data, width: int = 0) -> str:
 
 
 @shared
-def faults_within(data: Data, has_named_validation: bool, width: int) -> list[str]:
-    """Those that one set has by itself."""
+def faults_within(data: Data, has_named_validation: bool) -> list[str]:
+    """Those that one set has by itself, whatever the rows."""
     if data.facts["official"]:
         return []
     found = [unmarked_file(data)]
@@ -134,7 +149,6 @@ def faults_within(data: Data, has_named_validation: bool, width: int) -> list[st
         found.append(held_out_file(data))
     found.append(filler_fault(data, "train"))
     found.append(filler_fault(data, "val"))
-    found.append(leak_fault(data, width))
     return [fault for fault in found if fault]
 
 
@@ -149,7 +163,7 @@ def trained_numbers(cfg: Any) -> set[int]:
 
 def leak_between(validated: Data, trained: Data, width: int = 0) -> str:
     """Two sets of a mixture were prepared apart, so nothing has kept one's validation text out of the other."""
-    overlap = validation_in(validated, width, trained.train)
+    overlap = scored_text_in(validated, width, trained.train)
     if not overlap.is_leak:
         return ""
     return (
@@ -222,7 +236,7 @@ def leak_in_sum(cfg: Any, data: Data, behind: list[TrainedSet]) -> str:
         others += [trained.tokens for trained in behind if trained.tokens and not is_this_set(validated, trained)]
         if len(others) < 2:
             continue
-        overlap = validation_in(validated, best_fit_width(cfg), *others)
+        overlap = scored_text_in(validated, best_fit_width(cfg), *others)
         if overlap.is_leak:
             return (
                 f"{overlap.share:.0%} of the validation text of {validated.folder} is in the other sets that the model "
@@ -243,7 +257,7 @@ def leak_from_source(data: Data, source: str, trained: TrainedSet, width: int) -
         return ""
     if is_this_set(data, trained):
         return ""
-    overlap = validation_in(data, width, trained.tokens)
+    overlap = scored_text_in(data, width, trained.tokens)
     if not overlap.is_leak:
         return ""
     fix = "give --input-val-bin other text"
@@ -296,7 +310,9 @@ def faults_of(cfg: Any, data: Data) -> list[str]:
     found = []
     sets = sets_of(cfg, data)
     for each in sets:
-        found += faults_within(each, bool(cfg.input_val_bin), best_fit_width(cfg))
+        found += faults_within(each, bool(cfg.input_val_bin))
+        if not each.facts["official"]:
+            found.append(leak_fault(each, best_fit_width(cfg)))
         found.append(packing_fault(cfg, each))
     numbers = trained_numbers(cfg)
     for validated, trained in itertools.permutations(range(len(sets)), 2):

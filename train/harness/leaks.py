@@ -24,10 +24,8 @@ def find_starts(val: Corpus, trained: Corpus, spelling: Spelling, best_fit_width
     return find_overlap(scored, trained, spelling) if scored.length < NEARLY_WHOLE * first.length else NO_OVERLAP
 
 
-def find_leak(
-    val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None, best_fit_width: int = 0
-) -> Overlap:
-    """`manifest` is that of the validation tokens. The width is 0 for contiguous rows."""
+def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None) -> Overlap:
+    """`manifest` is that of the validation tokens."""
     if not is_read_through(trained):  # probes find only a copy of the validation tokens as they stand
         return find_overlap(val, trained, spelling)
     if manifest and manifest.get("content") == "conversations":
@@ -36,4 +34,4 @@ def find_leak(
     for search in (find_rows, find_lines, find_windows, find_chunks):
         if not overlap.is_leak:
             overlap = search(val, trained, spelling)
-    return overlap if overlap.is_leak else find_starts(val, trained, spelling, best_fit_width)
+    return overlap
