@@ -4,11 +4,10 @@ import json
 import random
 
 import pytest
-from support.preparing import EVERYTHING, jsonl, made, prose, put
+from support.preparing import EVERYTHING, made, prepared_texts, prose, put
+from support.token_sets import opened
 from support.trained import train_here
 
-import train_gpt as gpt
-from harness.data import Data
 from harness.data_faults import leak_between
 from harness.filler import filler_fault
 
@@ -19,13 +18,8 @@ OTHERS = NAMES[120:180]
 SYSTEM = "You are a helpful assistant."
 
 
-def opened(folder):
-    return Data(gpt.Config(input_bin=str(folder)))
-
-
 def prepared_text(folder, rows, *flags):
-    files = {"train.jsonl": jsonl(rows), "val.jsonl": jsonl(prose(5, seed=3, words=80))}
-    return made(put(folder.with_suffix(".text"), files), folder, *EVERYTHING, *flags)
+    return prepared_texts(folder, rows, prose(5, seed=3, words=80), *flags)
 
 
 def prepared_rows(folder, rows, layout, *flags):

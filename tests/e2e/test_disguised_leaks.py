@@ -11,15 +11,14 @@ import numpy as np
 import pytest
 from support import BRIEF, metrics, prepare
 from support.evaluated import evaluate_here
-from support.preparing import EVERYTHING, jsonl, made, manifest_of, prose, put, texts_in
+from support.preparing import EVERYTHING, jsonl, made, manifest_of, prepared_texts, prose, put, texts_in
+from support.token_sets import opened
 from support.trained import train_here
 
-import train_gpt as gpt
 from data_prep.common import BadSource
 from data_prep.tokenizers import builtin
 from harness.corpora import corpus_of
 from harness.corpus import SCAN_LIMIT, Corpus
-from harness.data import Data
 from harness.data_faults import leak_between, leak_fault
 from harness.filler import filler_fault
 from harness.leaks import find_leak
@@ -415,11 +414,6 @@ def test_rows_that_all_begin_with_one_instruction_are_no_windows(tmp_path):
     assert not leak_fault(opened(tmp_path))
 
 
-def prepared_texts(folder, train, val, *flags):
-    corpus = put(folder.with_suffix(".text"), {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
-    return made(corpus, folder, *EVERYTHING, *flags)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["bytes", "gpt2"])
 def test_validation_chunks_that_overlap_are_refused(tokenizer, box, tmp_path, gpt2):
@@ -533,10 +527,6 @@ def chats(pairs, system):
         messages = [{"role": role, "content": content} for role, content in zip(roles, (system, *pair), strict=True)]
         rows.append(json.dumps({"messages": messages}) + "\n")
     return "".join(rows)
-
-
-def opened(folder):
-    return Data(gpt.Config(input_bin=str(folder)))
 
 
 def prepared_chats(folder, train, val, *flags):

@@ -74,6 +74,11 @@ def made(source, out, *flags):
     return out
 
 
+def prepared_texts(folder, train, val, *flags):
+    corpus = put(folder.with_suffix(".text"), {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
+    return made(corpus, folder, *EVERYTHING, *flags)
+
+
 def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_text())
 

@@ -53,6 +53,10 @@ def write_conversations(folder, train, val):
     return write_set(folder, train, val, content="conversations", special_tokens=CHAT_TOKENS, **sizes)
 
 
+def opened(folder):
+    return Data(gpt.Config(input_bin=str(folder)))
+
+
 def open_set(folder, *flags):
     cfg = parse_config([*SMALL, f"--input-bin={folder}", f"--run-dir={folder}-run", *flags], gpt.Config)[0]
     return cfg, Data(cfg)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import numpy as np
 
 from harness.corpus import Corpus
 from harness.letters import DOCUMENT_BREAK, MOST_IN_LINES, SHORTEST_ROW, STOCK_COUNT, HeldRows, Spelling, Text
-from harness.overlap import NO_OVERLAP, PASSAGE, Overlap, blocks_in
+from harness.overlap import NO_OVERLAP, PASSAGE, Overlap, blocks_in, file_at
 
 LEAST_WRAPPED = 0.25  # of the prompts. What fewer share may be their content, such as an operand
 
@@ -31,13 +32,6 @@ BEFORE_A_LETTER = (b"answer", b"answeris", b"label")
 MULTIPLE_CHOICE = b"respondonlywiththeletterofthecorrectanswer"
 BEFORE_THE_QUESTION = b"multiplechoicequestion"
 CHOICE = re.compile(b"(.*)=([a-z])", re.DOTALL)
-
-
-def common_opening(one: bytes, other: bytes) -> int:
-    """How many first letters are the same."""
-    length = min(len(one), len(other))
-    differs = np.frombuffer(one[:length], np.uint8) != np.frombuffer(other[:length], np.uint8)
-    return int(differs.argmax()) if differs.any() else length
 
 
 class Cue(NamedTuple):
@@ -71,7 +65,8 @@ def stock_openings(texts: list[bytes]) -> list[int]:
     for text in texts:
         groups[text[:SHORTEST_WRAPPING]].add(text)
     fewest = max(STOCK_COUNT, LEAST_WRAPPED * len(set(texts)))
-    lengths = {key: common_opening(min(group), max(group)) for key, group in groups.items() if len(group) >= fewest}
+    large = {key: list(group) for key, group in groups.items() if len(group) >= fewest}
+    lengths = {key: len(os.path.commonprefix(group)) for key, group in large.items()}  # noqa: RUF071  (no paths)
     return [lengths.get(text[:SHORTEST_WRAPPING], 0) for text in texts]
 
 
@@ -151,7 +146,6 @@ def find_answered(prompts: Text, replies: Text, trained: Corpus, spelling: Spell
             for number, cue in wanted.get(text.letters[start:end].tobytes(), []):
                 if cue.is_answered_in(lines_of(text, end, cue.reach())):
                     is_found[number] = True
-                    shard = int(np.searchsorted(trained.edges, trained.start + block[0], "right")) - 1
-                    file = trained.shards[shard].name
+                    file = file_at(trained, block[0])
     share = int(lengths[is_found].sum()) / max(1, replies.length)
     return Overlap(share, share >= MOST_IN_LINES, file)

@@ -23,12 +23,15 @@ def corpus_of(documents: Sequence[np.ndarray], bos: int) -> Corpus:
     return in_memory(np.concatenate(pieces))
 
 
-def starts_of_documents(corpus: Corpus, width: int, bos: int) -> Corpus:
+def last_marked(is_marked: np.ndarray) -> np.ndarray:
+    """For each place, the last marked one up to it, or 0."""
+    return np.maximum.accumulate(np.arange(len(is_marked)) * is_marked)
+
+
+def starts_of_documents(tokens: np.ndarray, width: int, bos: int) -> Corpus:
     """At most `width` tokens of each."""
-    tokens = corpus.read(0, corpus.length)
-    places = np.arange(len(tokens))
-    last_bos = np.maximum.accumulate(places * (tokens == bos))
-    return in_memory(tokens[places - last_bos < width])
+    offsets = np.arange(len(tokens)) - last_marked(tokens == bos)
+    return in_memory(tokens[offsets < width])
 
 
 def joined(corpora: Sequence[Corpus]) -> Corpus:

@@ -19,9 +19,9 @@ def find_starts(val: Corpus, trained: Corpus, spelling: Spelling, best_fit_width
     """Best-fit rows score at most their width of a document. An abstract is little of its paper, but much of that."""
     if not best_fit_width or not is_read_through(trained):
         return NO_OVERLAP
-    first = val.part(0, min(val.length, MOST_IN_ROW_INDEX))
+    first = val.read(0, MOST_IN_ROW_INDEX)
     scored = starts_of_documents(first, max(best_fit_width, SHORTEST_START), spelling.bos)
-    return find_overlap(scored, trained, spelling) if scored.length < NEARLY_WHOLE * first.length else NO_OVERLAP
+    return find_overlap(scored, trained, spelling) if scored.length < NEARLY_WHOLE * len(first) else NO_OVERLAP
 
 
 def find_leak(val: Corpus, trained: Corpus, spelling: Spelling, manifest: dict[str, Any] | None) -> Overlap:

@@ -65,6 +65,10 @@ def blocks_in(length: int) -> list[Block]:
     return [(at, min(at + READ_AT_ONCE, length) + MARGIN) for at in range(0, length, READ_AT_ONCE)]
 
 
+def file_at(corpus: Corpus, token: int) -> str:
+    return corpus.shards[int(np.searchsorted(corpus.edges, corpus.start + token, side="right")) - 1].name
+
+
 def true_runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each run of True starts, and where it has ended."""
     padded = np.concatenate([[False], mask, [False]])  # so the changes come in pairs
@@ -225,7 +229,7 @@ class Search:
         if len(self.best_places):
             middle = int(np.sort(self.best_places)[len(self.best_places) // 2])
             token += self.spelling.token_at(other.read(*self.best_block), middle)
-        return other.shards[int(np.searchsorted(other.edges, other.start + token, side="right")) - 1].name
+        return file_at(other, token)
 
 
 def is_read_through(corpus: Corpus) -> bool:

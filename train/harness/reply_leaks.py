@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.answers import find_answered
-from harness.corpora import corpus_of
+from harness.corpora import corpus_of, last_marked
 from harness.corpus import Corpus
 from harness.letters import MOST_IN_LINES, MOST_SHARED, SHORTEST_ROW, STOCK_COUNT, Spelling, Text
 from harness.overlap import MOST_IN_ROW_INDEX, PASSAGE, Overlap, find_overlap
@@ -108,8 +108,7 @@ def with_calculations_written(spelling: Spelling, special_tokens: Mapping[str, i
 def without_calculations(tokens: np.ndarray, bos: int, special_tokens: Mapping[str, int]) -> np.ndarray:
     openers = [special_tokens[name] for name in ("<|python_start|>", "<|output_start|>")]
     is_special = np.isin(tokens, [bos, *special_tokens.values()])
-    last_special = np.maximum.accumulate(np.arange(len(tokens)) * is_special)  # for each token, that one's place
-    return tokens[~np.isin(tokens[last_special], openers)]
+    return tokens[~np.isin(tokens[last_marked(is_special)], openers)]
 
 
 def find_replies(val: Corpus, trained: Corpus, spelling: Spelling, special_tokens: Mapping[str, int]) -> Overlap:
