@@ -131,7 +131,8 @@ def write_rate(folder: Path) -> float:
 
 def time_by_kind(step: Callable[[], Any], device: torch.device) -> dict[str, float]:
     """Each kind of kernel's share of one step's time on the device."""
-    with torch.profiler.profile() as profiler:
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CUDA if device.type == "cuda" else kinds.CPU]) as profiler:
         step()
     times = dict.fromkeys(KERNEL_KINDS, 0.0)
     for event in profiler.key_averages():
