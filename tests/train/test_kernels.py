@@ -114,6 +114,21 @@ def test_the_benchmark_catches_a_wrong_fast_path(monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [  # as an H100's profile has them
+        ("triton_tem_fused_flex_attention_transpose_4", "attention"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_bprop_wgmma_f16_knob_26_64x64x128_1x4x1", "attention"),
+        ("nvjet_sm90_qqtst_128x160_128x5_2x1_v_bz_coopA_algo2_TNT", "matrix products"),
+        ("triton_per_fused__to_copy_add_clamp_min_div_expand_flex_attention_backward_mul_view_1", "the rest"),
+        ("triton_per_fused__to_copy_add_div_mul_neg_sdpa_bwd_sigmoid_sum_tanh_view_14", "the rest"),
+        ("mix_backward_kernel", "the rest"),
+    ],
+)
+def test_the_benchmark_knows_a_kernel_from_the_operations_around_it(name, kind):
+    assert benchmark.kind_of_kernel(name) == kind
+
+
 def test_the_benchmark_catches_one_lost_gradient(monkeypatch):
     def compiled(model, function):
         if model.kernels.compile:

@@ -48,10 +48,11 @@ RECORD_RATES = {
     "nanochat": (1_384_122_122, 123_000),
 }
 # The first pattern that fits a kernel's name gives its kind. FlexAttention's kernels are Triton templates.
+# The compiler names its other kernels after all the operations around them, attention and products among them.
 KERNEL_KINDS = {
     "communication": r"nccl|gloo|c10d",
-    "attention": r"flash|fmha|flex|sdpa|attention|fa4|triton_tem",
-    "matrix products": r"gemm|nvjet|cutlass|xmma|mm$|_linear",
+    "attention": r"^triton_tem|^(?!triton_).*(flash|fmha|flex|sdpa|attention|fa4)",
+    "matrix products": r"^(?!triton_).*(gemm|nvjet|cutlass|xmma|mm$|_linear)",
     "the rest": r"",
 }
 
@@ -129,14 +130,19 @@ def write_rate(folder: Path) -> float:
     return x.nbytes / seconds
 
 
+def kind_of_kernel(name: str) -> str:
+    return next(kind for kind, pattern in KERNEL_KINDS.items() if re.search(pattern, name, re.IGNORECASE))
+
+
 def time_by_kind(step: Callable[[], Any], device: torch.device) -> dict[str, float]:
     """Each kind of kernel's share of one step's time on the device."""
     kinds = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(activities=[kinds.CUDA if device.type == "cuda" else kinds.CPU]) as profiler:
+    activity = kinds.CUDA if device.type == "cuda" else kinds.CPU
+    with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:  # torch 2.11 warns otherwise
         step()
     times = dict.fromkeys(KERNEL_KINDS, 0.0)
     for event in profiler.key_averages():
-        kind = next(kind for kind, pattern in KERNEL_KINDS.items() if re.search(pattern, event.key, re.IGNORECASE))
+        kind = kind_of_kernel(event.key)
         if device.type != "cuda":
             times[kind] += event.self_cpu_time_total
         elif event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
