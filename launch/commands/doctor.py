@@ -23,6 +23,8 @@ from . import setup, submit
 from .shared.parser import Parser
 
 ROOM = {"DATA_DIR": 1e9, "RUNS_DIR": 20e9, "LOG_DIR": 1e8, "CACHE_DIR": 1e9}  # bytes, for the tiny track
+# tiktoken's names for them. Its cache may hold other tokenizers too.
+GPT2_FILES = ("6c7ea1a7e38e3a7f062df639a5b80947f075ffe6", "6d1cbeee0f20b3d9449abfede4726ed8212e3aee")
 
 
 class Finding(NamedTuple):
@@ -45,7 +47,8 @@ def check_environment(settings: Settings, site: Site) -> Iterator[Finding]:
             yield Finding("warn", f"this torch build cannot run on {gpu.name}. Fix: GPU_TYPE={gpu.name} {SETUP}")
         elif not gpu.capability:
             yield Finding("warn", f"the model of the GPU {gpu.name} is unknown. `{COMMAND} doctor --node` tries it")
-    if not any(Path(programs.caches(settings)["TIKTOKEN_CACHE_DIR"]).glob("*")):
+    cache = Path(programs.caches(settings)["TIKTOKEN_CACHE_DIR"])
+    if not all((cache / name).is_file() for name in GPT2_FILES):
         yield Finding("warn", f"GPT-2's tokenizer is not in the cache. Fix: {SETUP}, where there is internet")
 
 

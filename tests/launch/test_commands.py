@@ -8,7 +8,7 @@ import sys
 import tomllib
 
 import pytest
-from support import BRIEF, ROOT, SMALL, TWO_GROUPS, Box, losses, metrics, run, train
+from support import BRIEF, ROOT, SMALL, TWO_GROUPS, Box, losses, metrics, prepare, run, train
 from support.trainers import write_copy
 from support.written_runs import TRAINER, write_point, write_record, write_run
 
@@ -268,6 +268,19 @@ def test_doctor_gives_each_finding_its_fix(box):
         and "cannot be written. Fix: set RUNS_DIR" in lines
         and "wandb login" in lines
     )
+
+
+@pytest.mark.slow
+def test_a_cache_of_other_tokenizers_is_not_taken_for_gpt2s(box, gpt2, text, tmp_path):
+    """tiktoken would download the missing files, which fails on a node without internet."""
+    data = prepare(text, tmp_path / "gpt2", "--tokenizer=gpt2", "--train-tokens=5000", "--val-tokens=600")
+    assert "GPT-2's tokenizer" not in box("doctor").stdout
+    cache = tmp_path / "tiktoken"
+    cache.mkdir()
+    (cache / "another_tokenizer").touch()
+    box.env |= {"DATA_DIR": data, "TIKTOKEN_CACHE_DIR": cache, "https_proxy": "http://127.0.0.1:1"}
+    assert "preview   'ids " in box("train_tiny", "--", *BRIEF, DRY_RUN=1).text
+    assert "GPT-2's tokenizer is not in the cache" in box("doctor").stdout
 
 
 def test_version(box):

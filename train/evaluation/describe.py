@@ -40,8 +40,8 @@ from evaluation.request import (
     refuse_trained_questions,
 )
 from harness.errors import MissingData, UserError
+from harness.gpt2_files import GPT2_MERGES, GPT2_VOCABULARY
 from harness.token_files import find_files
-from harness.vocabulary import GPT2_MERGES, GPT2_VOCABULARY
 from inference.saved_model import SavedModel
 from train_gpt import Config, count_passes, layer_order
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 from export import hf_chat
 from harness.errors import UserError
-from harness.vocabulary import GPT2_MERGES, GPT2_VOCABULARY
+from harness.gpt2_files import GPT2_MERGES, GPT2_VOCABULARY, in_tiktoken_cache
 from inference.saved_model import SavedModel
 
 PAD = "<|pad|>"
@@ -36,9 +34,8 @@ def for_bytes() -> Any:
 
 def for_gpt2() -> Any:
     """From the two files in tiktoken's cache."""
-    cache = Path(os.environ["TIKTOKEN_CACHE_DIR"])
-    vocabulary = json.loads((cache / GPT2_VOCABULARY).read_bytes())
-    _, *lines = (cache / GPT2_MERGES).read_text("utf-8").strip().split("\n")
+    vocabulary = json.loads(in_tiktoken_cache(GPT2_VOCABULARY).read_bytes())
+    _, *lines = in_tiktoken_cache(GPT2_MERGES).read_text("utf-8").strip().split("\n")
     merges = [(left, right) for left, right in map(str.split, lines)]
     return byte_level(vocabulary, merges, "<|endoftext|>")
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+
+from harness.gpt2_files import GPT2_MERGES, GPT2_VOCABULARY, in_tiktoken_cache
 
 # C0 and C1 controls but for tab and newline, overrides of the writing direction, and surrogates.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,7 +30,8 @@ def byte_codec() -> Codec:
 
 
 def gpt2_codec() -> Codec:
-    if not any(Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent")).glob("*")):
+    # The cache may hold other tokenizers, and tiktoken would download a file that it lacks.
+    if not all(in_tiktoken_cache(name).is_file() for name in (GPT2_VOCABULARY, GPT2_MERGES)):
         raise TokenizerUnavailable(
             "GPT-2's tokenizer is not in TIKTOKEN_CACHE_DIR: run `bash setup_env.sh`, and use submit.sh"
         )

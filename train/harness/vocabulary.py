@@ -16,14 +16,13 @@ from harness.config import RunConfig
 from harness.corpus import READERS, Corpus
 from harness.errors import UserError
 from harness.files import read_json
+from harness.gpt2_files import GPT2_VOCABULARY, in_tiktoken_cache
 from harness.saved_files import read_header
 from harness.surveys import has_all_tokens
 from harness.token_formats import File, Shard
 
 TOKENIZERS = {"bytes": (257, 256), "gpt2": (50257, 50256), "llama3": (128256, 128000)}  # vocabulary, BOS
 UNKNOWN = "unknown"
-GPT2_VOCABULARY = "6c7ea1a7e38e3a7f062df639a5b80947f075ffe6"  # the name of its vocab.json in tiktoken's cache
-GPT2_MERGES = "6d1cbeee0f20b3d9449abfede4726ed8212e3aee"  # and that of its merges
 GPT2_VOCABULARY_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 GLANCE = 8192  # tokens
 # Shares of distinct pairs of neighbours. Text that GPT-2 encoded whole had up to 0.0001, and line by line up to 0.008.
@@ -113,7 +112,7 @@ def highest_in_samples(shards: Sequence[Shard]) -> int:
 
 def cached_gpt2_vocabulary() -> bytes | None:
     """Its vocab.json, if setup_env.sh has fetched that."""
-    path = Path(os.environ.get("TIKTOKEN_CACHE_DIR", "/nonexistent"), GPT2_VOCABULARY)
+    path = in_tiktoken_cache(GPT2_VOCABULARY)
     return path.read_bytes() if path.exists() else None
 
 
