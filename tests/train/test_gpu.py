@@ -152,7 +152,10 @@ def test_two_ranks_over_nccl_train_and_resume_as_one_does(data, tmp_path):
 
 
 def test_a_job_trains_and_is_verified_and_sampled(box):
-    box("train_tiny", "--", *SMALL, *WIDE, "--num-epochs=8", "--checkpoint-every=50", NUM_GPUS=1, RUN_NAME="run")
+    # Each trial takes half a minute, and the other tests have tried what these flags leave out.
+    few_trials = ["--attention=flex", "--fused-norms=on", "--joined-products=off", "--compiler-tuning=off"]
+    length = ["--mg-groups=2", "--num-epochs=8", "--checkpoint-every=50"]
+    box("train_tiny", "--", *SMALL, *WIDE, *few_trials, *length, NUM_GPUS=1, RUN_NAME="run")
     final = metrics(box.runs / "run")
     assert final["val_loss"] < final["initial_val_loss"] - 2
     assert "trial: " in box.log() and not final["trials"][-1]["problem"]
@@ -162,7 +165,8 @@ def test_a_job_trains_and_is_verified_and_sampled(box):
 
 
 def test_an_ensemble_is_trained_and_scored(box):
-    box("train_unlimited", "--", *SMALL, "--num-epochs=4", *EXACT[2:], NUM_GPUS=1, CHAINS=2, RUN_NAME="run")
+    flags = [*SMALL, "--num-epochs=4", "--device-batch-size=16", *EXACT[2:]]
+    box("train_unlimited", "--", *flags, NUM_GPUS=1, CHAINS=2, RUN_NAME="run")
     final = metrics(box.runs / "run")
     assert final["device"] == "cuda" and final["val_loss"] < final["initial_val_loss"] - 1
 
