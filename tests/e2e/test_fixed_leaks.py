@@ -43,6 +43,14 @@ def test_nor_can_one_that_was_stopped_at_its_last_step(data, tmp_path):
         train_here(data, tmp_path / "run", *FLAGS)
 
 
+def test_an_average_that_was_refused_is_refused_again_once_its_edit_is_undone(data, tmp_path):
+    too_likely = ("probabilities = (-losses).exp()", "probabilities = 1.5 * (-losses).exp()")
+    flags = [*FLAGS, "--recipe=slow_2026_07", "--max-train-steps=20", "--schedule-epochs=1"]
+    for module in ({"module": edited(tmp_path / "faulty.py", too_likely)}, {}):
+        with pytest.raises(UserError, match="its weights do not sum to 1"):
+            train_here(data, tmp_path / "run", *flags, **module)
+
+
 def test_an_unfinished_run_is_scored_only_until_it_begins_to_leak(box, tmp_path):
     copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200"))
     flags = [*SMALL, *FLAGS, "--max-train-steps=24", "--keep-checkpoints-at=10,22"]

@@ -156,6 +156,8 @@ class BaseTrainer(Resumable):
         self.open_record(self.progress.step)
         if self.replaces_edited_code and not has_steps_left:
             refuse_stale_result(self)
+            if self.cfg.self_check and not self.checks:  # the edit is undone, but the averages are still its own
+                self.checks = RunChecks(self, is_real=False)
         try:
             with self.profiling(), LEDGER.opened():
                 self.loop()

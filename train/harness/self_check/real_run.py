@@ -19,7 +19,7 @@ from harness.validation import refuse_other_rows
 
 class RunChecks:
     def __init__(self, trainer: Any, is_real: bool) -> None:
-        """A small run of the self-check is not real. Its model and its steps have checks of their own."""
+        """If the run is not real, its model and its steps are checked elsewhere, as in the self-check's small run."""
         self.trainer = trainer
         self.is_real = is_real
         self.val_rows = ValidationRows(trainer.cfg, trainer.untouched_data)  # a copy that no edit has changed
