@@ -145,7 +145,7 @@ def test_its_chains_and_ensemble_are_those_of_its_release(old, data, tmp_path):
     copy = write_copy(tmp_path / "my_gpt.py", COSINE, original=old / "train_gpt.py")
     for command, leaf in (("chain", "chain_0"), ("ensemble", "")):
         train(data, theirs / leaf, *flags, program=theirs / f"{command}.py")
-        train(data, tmp_path / "ours" / leaf, *flags, "--no-self-check", program=["train", command, "--trainer", copy])
+        train(data, tmp_path / "ours" / leaf, *flags, program=["train", command, "--trainer", copy])
         assert metrics(tmp_path / "ours" / leaf)["scores"] == pytest.approx(metrics(theirs / leaf)["scores"], 1e-6)
 
 

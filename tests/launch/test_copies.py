@@ -113,6 +113,31 @@ def test_an_edited_ensemble_may_choose_its_weights_but_must_apply_them(box, data
 
 
 @pytest.mark.slow
+def test_the_sums_of_a_wrong_ensemble_never_reach_a_verified_result(box, data):
+    flags = [*SMALL, "--num-epochs=6", "--max-train-steps=6", "--device=cpu", "--checkpoint-every=1"]
+    box.env |= {"CHAINS": 1, "DATA_DIR": data}
+    box("train_unlimited", "--", *flags, RUN_NAME="control")
+
+    checkout = checkout_in(box.folder / "checkout")
+    ensemble = checkout / "train/programs/ensemble.py"
+    right = "+= state.weights[newest] * self.checked_probabilities(newest)"
+    wrong = "+= self.checked_probabilities(newest) / size"
+    write_copy(ensemble, (right, wrong), original=ensemble)
+    box("train_unlimited", "--", *flags, root=checkout, RUN_NAME="run", ok=False)
+    refused = shutil.copytree(box.runs / "run", box.folder / "refused")
+
+    box("resume", "run", SELF_CHECK=0)  # its chain has passed the self-check, with the same file
+    assert "the self-check was skipped" in box("verify", "run", ok=False).stdout
+
+    shutil.rmtree(box.runs / "run")
+    bundle = refused.rename(box.runs / "run") / "trainer.py"
+    bundle.write_text(bundle.read_text().replace(wrong, right))
+    box("resume", "run")
+    box("verify", "run")
+    assert metrics(box.runs / "run")["scores"] == metrics(box.runs / "control")["scores"]
+
+
+@pytest.mark.slow
 def test_the_documented_edits_are_stopped_resumed_on_two_ranks_verified_and_sampled(box, data):
     edits = documented_edits()
     assert len(edits) == 7  # of the four ideas, in one copy

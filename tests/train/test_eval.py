@@ -75,12 +75,16 @@ def test_a_mixture_that_has_lost_a_member_is_refused(mixed, data, tmp_path):
             evaluate_here(copy, tmp_path / "eval", f"--input-bin={data}", f"--mixture={name}")
 
 
+def run_unlimited(kind, data, folder):
+    flags = [*SMALL, "--recipe=unlimited", "--num-epochs=6", "--max-train-steps=6", "--wandb-project="]
+    cfg, _ = parse_config([*flags, f"--input-bin={data}", f"--run-dir={folder}"], ChainConfig)
+    return run_here(kind(cfg, World(CPU)))
+
+
 @pytest.mark.slow
 def test_an_ensembles_loss_is_its_mixtures(data, tmp_path):
-    flags = [*SMALL, "--recipe=unlimited", "--num-epochs=6", "--max-train-steps=6", "--wandb-project="]
-    for kind, folder in ((Chain, "run/chain_0"), (Ensemble, "run")):
-        cfg, _ = parse_config([*flags, f"--input-bin={data}", f"--run-dir={tmp_path / folder}"], ChainConfig)
-        run_here(kind(cfg, World(CPU)))
+    run_unlimited(Chain, data, tmp_path / "run/chain_0")
+    run_unlimited(Ensemble, data, tmp_path / "run")
     own = metrics(tmp_path / "run")
     assert evaluate_here(tmp_path / "run", tmp_path / "a", f"--input-bin={data}")["val_loss"] == pytest.approx(
         own["val_loss"], 1e-5
@@ -91,16 +95,21 @@ def test_an_ensembles_loss_is_its_mixtures(data, tmp_path):
 
 @pytest.mark.slow
 def test_an_ensemble_takes_no_member_from_before_the_fix_of_its_chain(data, tmp_path):
-    flags = [*SMALL, "--recipe=unlimited", "--num-epochs=6", "--max-train-steps=6", "--wandb-project="]
-
-    def run(kind, folder):
-        cfg, _ = parse_config([*flags, f"--input-bin={data}", f"--run-dir={folder}"], ChainConfig)
-        return run_here(kind(cfg, World(CPU)))
-
-    chain = run(Chain, tmp_path / "run/chain_0")
+    chain = run_unlimited(Chain, data, tmp_path / "run/chain_0")
     (step, _), *later = metrics(chain)["validations"]
     write_json(chain / "metrics.json", metrics(chain) | {"replaced_at": step, "validations": [[step, 0.1], *later]})
-    assert metrics(run(Ensemble, tmp_path / "run"))["best_member_val_loss"] == min(loss for _, loss in later)
+    assert metrics(run_unlimited(Ensemble, data, tmp_path / "run"))["best_member_val_loss"] == min(
+        loss for _, loss in later
+    )
+
+
+@pytest.mark.slow
+def test_an_unedited_ensemble_refuses_members_that_another_model_scored(data, tmp_path):
+    chain = run_unlimited(Chain, data, tmp_path / "run/chain_0")
+    of_an_edit = [[step, loss - 0.1] for step, loss in metrics(chain)["validations"]]
+    write_json(chain / "metrics.json", metrics(chain) | {"validations": of_an_edit})
+    with pytest.raises(UserError, match="could not repeat the ensemble's loss"):
+        run_unlimited(Ensemble, data, tmp_path / "run")
 
 
 TEXT = "Naïve text,\nof more than one row: 日本語, and its end.\n"

@@ -7,6 +7,8 @@ It takes the chains' flags. Like them it stops when asked, and resumes with any 
 
 from __future__ import annotations
 
+import hashlib
+import json
 import shutil
 import time
 from dataclasses import asdict, dataclass, field, fields
@@ -20,15 +22,16 @@ from harness.batches import Loader, validation_rows
 from harness.engine import evaluate
 from harness.errors import UserError
 from harness.files import FORMAT_VERSION, read_json, read_tensors, write_json, write_tensors
+from harness.fork_code import helper_digests
 from harness.kernel_choice import kernels_for_all
 from harness.model import build_model, restored_phase
 from harness.older_formats import with_present_names
-from harness.origins import is_unedited
 from harness.parameters import count_parameters, named_state
 from harness.program import Program
 from harness.ranks import World
 from harness.resumable import Resumable
 from harness.saved_files import trainer_of
+from harness.source import source_of
 from harness.tracks import is_scored_as_the_records, track_result
 from programs.chain_config import ChainConfig, hold_out
 from train_gpt import Phase
@@ -61,6 +64,7 @@ class State:
     step: int = 0
     scores: dict[str, float] = field(default_factory=dict)
     weights: list[float] = field(default_factory=list)  # one for each member, once they are fitted
+    made_with: str = ""  # a digest of all that the sums depend on; an older release wrote none
 
 
 class Ensemble(Resumable):
@@ -119,7 +123,7 @@ class Ensemble(Resumable):
     def set_up(self) -> None:
         cfg = self.cfg
         world = self.world
-        self.is_checked = cfg.self_check and not is_unedited(self.source)
+        self.is_checked = cfg.self_check  # even if this code is unedited, as that of its chains may not have been
         found = world.tell(self.find_members() if world.rank == 0 else None)
         self.members = found["members"]
         self.chains = found["chains"]
@@ -135,6 +139,12 @@ class Ensemble(Resumable):
         self.val_count = len(val)
         self.val_rows = loader.plain_rows(self.data.val, val[world.rank :: world.size])
 
+    def circumstances(self) -> str:
+        """A digest of the code, the members, and whether they are checked."""
+        source = source_of(type(self.cfg), type(self))  # within an older release's trainer, there is no self.source
+        facts = [helper_digests(source), self.members, self.is_checked]
+        return hashlib.sha256(source + json.dumps(facts).encode()).hexdigest()
+
     def resume(self) -> None:
         """Only rank 0's sums count, so the others' are not restored."""
         self.sums = {
@@ -144,10 +154,14 @@ class Ensemble(Resumable):
         self.sums["watched"] = torch.zeros(len(self.members), len(self.sums["mixed"][:WATCHED_TARGETS]))
         latest = self.checkpoints.latest() if self.world.rank == 0 else None
         saved, about = latest or ({}, {})
+        now = self.circumstances()
+        if about.get("made_with", now) != now:  # the new code may be the fix of a fault that is in those sums
+            self.world.say("note: the code, the chains or SELF_CHECK have changed, so the ensemble is made anew")
+            saved, about = {}, {}
         for key, x in saved.items():
             self.sums[key].copy_(x)
         about.pop("schema_version", None)
-        self.state = State(**self.world.tell(about))
+        self.state = State(**self.world.tell(about | {"made_with": now}))
 
     def checked_probabilities(self, member: int) -> Tensor:
         """Those of the validation targets."""

@@ -75,6 +75,7 @@ def standing(point: PointState) -> Standing:
     chains = []
     if point.stage.name == "ensemble":
         chains = [other for other in state.points_of(point.run) if other.stage.name == "chains"]
-    verdicts = {sha256: verdict for each in (point, *chains) for sha256, verdict in verdicts_of(each).items()}
+    # Its own verdict comes last, and so counts. It may have skipped the check that its chains passed with that file.
+    verdicts = {sha256: verdict for each in (*chains, point) for sha256, verdict in verdicts_of(each).items()}
     found = [standing_of_trainer(point, sha256, verdicts) for sha256 in sources.trainers_of(point, saved)]
     return combined((found or [Standing("lost")]) + [standing(chain) for chain in chains])
