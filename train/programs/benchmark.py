@@ -264,7 +264,7 @@ def report(cfg: Config, result: dict[str, Any]) -> str:
         "Kernels": result["path"],
         "Tokens/s per device": beside_the_record(cfg, result),
         "MFU": f"{result['mfu']:.1%}",
-        "Peak memory": f"{result['peak_memory_gb']:.1f} GB",
+        "Peak memory": f"{result['peak_memory_gb']:.1f} GiB",
         "Time by kind of kernel": profile or "the profiler saw none",
     }
     lines = ["| Benchmark | |", "|---|---|", *(f"| {name} | {text} |" for name, text in facts.items())]
@@ -299,7 +299,7 @@ def run_benchmark(cfg: BenchmarkConfig, world: World) -> None:
     result["mfu"] = result["flops_per_device"] / (1e12 * cfg.peak_tflops or result["matrix_flops"])
     world.say(
         f"recipe       {result['tokens_per_second']:,.0f} tokens/s, MFU {result['mfu']:.1%}, "
-        f"peak memory {result['peak_memory_gb']:.1f} GB at {result['micro_batch']} rows per micro-batch"
+        f"peak memory {result['peak_memory_gb']:.1f} GiB at {result['micro_batch']} rows per micro-batch"
     )
     text = report(cfg, result)
     world.say(f"\n{text}")
