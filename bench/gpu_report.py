@@ -4,12 +4,12 @@
     python bench/gpu_report.py
     python bench/gpu_report.py --text ~/texts --no-estimate     # on a node without internet
 
-The times are what we expect on an H100 with nothing compiled yet. They are not measurements.
+The times are for an H100 with nothing compiled yet. Only those of the job and of verify were measured.
 
     prepare    1 min    `submit.sh prepare_data`: a small piece of FineWeb, as GPT-2's tokens
-    job        8 min    `submit.sh train_tiny`: every candidate kernel's trial, then ten steps at full size
-    verify     1 min    `submit.sh verify`
-    tests     15 min    `pytest -m gpu`
+    job        7 min    `submit.sh train_tiny`: every candidate kernel's trial, then ten steps at full size
+    verify     8 s     `submit.sh verify`
+    tests     20 min    `pytest -m gpu`
     estimate  10 min    `bench/rehearsal.py` with the kernels that the job kept; on the CPU, during the tests
 
 report.md and report.json are written again after every stage, so the job's figures need not wait for the tests.

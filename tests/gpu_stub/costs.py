@@ -1,6 +1,6 @@
 """A step's time on an H100, by arithmetic on its trace. It is an estimate: nothing here is measured.
 
-The rates are assumptions, and docs/guides/rehearsal.md gives their basis. Changing one is not a speed-up.
+The rates are assumptions, and docs/reference/performance.md gives their basis. Changing one is not a speed-up.
 """
 
 from __future__ import annotations
