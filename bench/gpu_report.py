@@ -8,7 +8,7 @@ The times are for an H100 with nothing compiled yet. Only those of the job and o
 
     prepare    1 min    `submit.sh prepare_data`: a small piece of FineWeb, as GPT-2's tokens
     job        7 min    `submit.sh train_tiny`: every candidate kernel's trial, then ten steps at full size
-    verify     8 s     `submit.sh verify`
+    verify     8 s      `submit.sh verify`
     tests     20 min    `pytest -m gpu`
     estimate  10 min    `bench/rehearsal.py` with the kernels that the job kept; on the CPU, during the tests
 
