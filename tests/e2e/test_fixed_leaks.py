@@ -46,9 +46,11 @@ def test_nor_can_one_that_was_stopped_at_its_last_step(data, tmp_path):
 def test_an_average_that_was_refused_is_refused_again_once_its_edit_is_undone(data, tmp_path):
     too_likely = ("probabilities = (-losses).exp()", "probabilities = 1.5 * (-losses).exp()")
     flags = [*FLAGS, "--recipe=slow_2026_07", "--max-train-steps=20", "--schedule-epochs=1"]
-    for module in ({"module": edited(tmp_path / "faulty.py", too_likely)}, {}):
+    with pytest.raises(UserError, match="its weights do not sum to 1"):
+        train_here(data, tmp_path / "run", *flags, module=edited(tmp_path / "faulty.py", too_likely))
+    for check in ("--self-check", "--no-self-check"):  # the shipped trainer's runs are verified with either
         with pytest.raises(UserError, match="its weights do not sum to 1"):
-            train_here(data, tmp_path / "run", *flags, **module)
+            train_here(data, tmp_path / "run", *flags, check)
 
 
 def test_an_unfinished_run_is_scored_only_until_it_begins_to_leak(box, tmp_path):
@@ -119,6 +121,37 @@ def test_a_new_comment_does_not_hide_a_leak_in_the_best_epoch(data, tmp_path):
     commented = edited(tmp_path / "later/my.py", faulty, after("        averages = []", "# a thought"))
     with pytest.raises(UserError, match="once it is trained the model's predictions depend on later tokens"):
         train_here(data, run, *FLAGS, module=commented)
+
+
+def muffling(condition):
+    """Once that holds, the model is worse, so that an earlier epoch is the best."""
+    output = "return self.stack(x, embedded, phase, dropped, stage).to(self.dtype)"
+    return output, f"{output} * (0.1 if {condition} else 1)"
+
+
+IN_AN_ATTRIBUTE = [
+    muffling("getattr(self, 'is_late', True)"),
+    after("        phase = self.schedule.at(progress.step)", "self.model.is_late = progress.step >= 52"),
+]
+
+
+def test_a_new_comment_does_not_hide_that_the_best_epoch_loads_as_another_model(data, tmp_path):
+    run = train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", *IN_AN_ATTRIBUTE), stop_at=55)
+    commented = edited(tmp_path / "later/my.py", *IN_AN_ATTRIBUTE, after("        averages = []", "# a thought"))
+    with pytest.raises(UserError, match="when they are loaded"):
+        train_here(data, run, *FLAGS, module=commented)
+
+
+def test_a_fix_after_the_last_step_is_the_code_that_loads_the_best_epoch(data, tmp_path):
+    run = tmp_path / "run"
+    with pytest.raises(UserError, match="when they are loaded"):
+        train_here(data, run, *FLAGS, module=edited(tmp_path / "a.py", *IN_AN_ATTRIBUTE))
+    with pytest.raises(UserError, match="undo that edit"):  # and this mistake does not end the run for good
+        train_here(data, run, *FLAGS, module=edited(tmp_path / "b.py", muffling("phase.step >= 520")))
+    train_here(data, run, *FLAGS, module=edited(tmp_path / "c.py", muffling("phase.step >= 52")))
+    assert metrics(run)["saved_weights"] == "best_epoch"
+    scored = evaluate_here(run, tmp_path / "eval", f"--input-bin={data}")
+    assert scored["val_loss"] == pytest.approx(metrics(run)["val_loss"], 1e-5)
 
 
 def test_a_leak_that_has_ended_is_found_in_the_best_epoch(data, tmp_path):

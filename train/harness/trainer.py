@@ -156,7 +156,7 @@ class BaseTrainer(Resumable):
         self.open_record(self.progress.step)
         if self.replaces_edited_code and not has_steps_left:
             refuse_stale_result(self)
-            if self.cfg.self_check and not self.checks:  # the edit is undone, but the averages are still its own
+            if not self.is_edited:  # the edit is undone, but the averages and the best epoch are still its own
                 self.checks = RunChecks(self, is_real=False)
         try:
             with self.profiling(), LEDGER.opened():
@@ -375,9 +375,21 @@ class BaseTrainer(Resumable):
 
     def keep_if_best(self, loss: float, bits_per_byte: float | None, kind: int = 0) -> None:
         """Call this after each validation. A model of another `kind` than the best one replaces it in any case."""
-        about = self.about()  # the trainer may be edited before the run ends
-        scored_with = {key: about[key] for key in ("phase", "config", "buffers", "trainer_sha256")}
-        self.best.consider(Validation(self.progress.step, loss, bits_per_byte, scored_with, kind), self.model)
+        step = self.progress.step
+        self.best.consider(Validation(step, loss, bits_per_byte, self.scored_with(step), kind), self.model)
+
+    def scored_with(self, step: int) -> dict[str, Any]:
+        """How this code runs the weights from after that step. The trainer may be edited before the run ends."""
+        about = self.about()
+        if step != self.progress.step:
+            about["phase"] = saved_phase(self.schedule.at(step - 1))
+        return {key: about[key] for key in ("phase", "config", "buffers", "trainer_sha256")}
+
+    def take_over_best_epoch(self, digest: str) -> None:
+        """From the edited trainer with that digest. Only the code that ends a run checks the weights that it saves."""
+        best = self.best.validation
+        if best and best.scored_with["trainer_sha256"] == digest != self.digest:
+            self.best.validation = replace(best, scored_with=self.scored_with(best.step))
 
     def score_held_out(self) -> Tensor:
         """The loss of each target in the rows that the config holds out of training."""
@@ -462,6 +474,8 @@ class BaseTrainer(Resumable):
         self.progress = Progress(**if_older | about["progress"])
         self.starts_average_anew = about.get("starts_average_anew", False)
         self.replaces_edited_code = self.progress.is_edited and self.has_other_code_than(about)
+        if self.progress.is_edited:
+            self.take_over_best_epoch(about["trainer_sha256"])
         self.loader.restore(about.get("loader", {}), position)
         _, loss_scale, clean_steps = about["counters"]
         if self.model.kernels.precision == about["precision"]:

@@ -100,9 +100,9 @@ def refuse_stale_result(trainer: Any) -> None:
     losses, _ = trainer.score()
     loss = losses.double().mean().item()
     if not abs(loss - reported) < ROUNDING:
-        raise WrongLoss(
+        raise UserError(  # and no WrongLoss, as the fault may be in the new code alone
             f"the trainer was edited after the last step, and its model now scores {loss:.4f} where it scored "
-            f"{reported:.4f}. The run's losses are the earlier code's: start a new run"
+            f"{reported:.4f}. The run's losses are the earlier code's: undo that edit, or start a new run"
         )
 
 

@@ -76,5 +76,5 @@ class RunChecks:
         validated = [loss for _, loss in trainer.own_validations()]
         refuse_unmeasured_scores(scores, [*self.measured, *self.mixtures, *validated])
         refuse_unsaved_result(trainer, scores, best.name, self.mixtures)
-        if about["trainer_sha256"] == trainer.digest:  # a best epoch from before an edit is loaded by its own code
+        if about["trainer_sha256"] == trainer.digest:  # or else the shipped trainer scored it, and will load it
             refuse_other_weights(trainer, best, about, scores[best.name])
