@@ -89,6 +89,7 @@ def test_a_key_is_refused_wherever_it_would_reach_the_run_folder(box, data):
 WRONG_ENSEMBLES = {
     "not the rows that its flags choose": ("self.data.val.length).tolist()", "self.data.val.length).tolist()[:-1]"),
     "could not repeat the ensemble's loss": ("(-losses).exp()", "(-losses / 1.1).exp()"),
+    "a weight that is negative": (".softmax(0).clamp_min(1e-30)", ".softmax(0) * torch.tensor([2, 2, -0.1])"),
     "each with one fixed weight": (
         'self.sums["mixed"] += state.weights[newest] * self.checked_probabilities(newest)',
         'self.sums["mixed"] = self.sums["mixed"].maximum(self.checked_probabilities(newest))',

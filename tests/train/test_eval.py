@@ -75,6 +75,14 @@ def test_a_mixture_that_has_lost_a_member_is_refused(mixed, data, tmp_path):
             evaluate_here(copy, tmp_path / "eval", f"--input-bin={data}", f"--mixture={name}")
 
 
+def test_a_mixture_with_a_negative_weight_is_refused(mixed, data, tmp_path):
+    copy = shutil.copytree(mixed, tmp_path / "run")
+    first, *others = metrics(copy)["mixture"]
+    write_json(copy / "metrics.json", metrics(copy) | {"mixture": {first: -0.5} | dict.fromkeys(others, 1.0)})
+    with pytest.raises(UserError, match="a weight that is negative"):
+        evaluate_here(copy, tmp_path / "eval", f"--input-bin={data}", "--mixture=fitted")
+
+
 def run_unlimited(kind, data, folder):
     flags = [*SMALL, "--recipe=unlimited", "--num-epochs=6", "--max-train-steps=6", "--wandb-project="]
     cfg, _ = parse_config([*flags, f"--input-bin={data}", f"--run-dir={folder}"], ChainConfig)

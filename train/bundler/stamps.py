@@ -14,7 +14,7 @@ from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
 # `seal` writes these two.
-HARNESS_VERSION = "9d1b3862402b"  # of harness/, addons/ and programs/
+HARNESS_VERSION = "c9e117f98169"  # of harness/, addons/ and programs/
 TRAINER_VERSIONS = "58fa69b241cf 70213a44b822"
 
 

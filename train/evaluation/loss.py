@@ -203,6 +203,11 @@ def choose_mixture(saved: SavedModel, wanted: str) -> Mixture:
             f"saved weights of the {name} are missing from {saved.folder}: restore them, "
             f"or score its single model, {saved.path}"
         )
+    if not all(weight >= 0 for weight in weights.values()):  # written so that NaN fails too
+        raise UserError(
+            f"the {name} of {saved.folder} has a weight that is negative or not a number, so it has no true "
+            f"probabilities: score its single model, {saved.path}"
+        )
     total = sum(weights.values())
     return Mixture(name, {path: weight / total for path, weight in weights.items() if weight > 0})
 

@@ -192,6 +192,11 @@ class Ensemble(Resumable):
         state = self.state
         if not state.weights:
             state.weights = self.world.tell(fit_mixture(self.sums["held"]).tolist())
+            if not all(weight >= 0 for weight in state.weights):  # written so that NaN fails too
+                raise UserError(
+                    "fit_mixture gives a weight that is negative or not a number, so the mixture has no true "
+                    "probabilities: keep each weight at 0 or more"
+                )
         chosen = sorted(range(len(self.members)), key=lambda member: -state.weights[member])[:size]
         newest = chosen[-1]
         self.sums["mixed"] += state.weights[newest] * self.checked_probabilities(newest)
