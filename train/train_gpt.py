@@ -30,7 +30,7 @@ Started again on the same --run-dir, with any number of processes, it resumes.
 # and V tokens in the vocabulary.
 #
 # Leave the next line as it is in a copy: `bash submit.sh merge` brings in all that has changed here since.
-# Version: 58fa69b241cf
+# Version: cae8cfcb1593
 
 from __future__ import annotations
 
@@ -310,6 +310,8 @@ class Config(RunConfig):
         heads = min(self.n_head, 4)
         model = {"n_layer": min(self.n_layer, 5), "n_head": heads, "n_embd": 16 * heads, "mlp_hidden": 96}
         length = {"num_epochs": 8, "tokens_per_parameter": 0.0, "max_train_steps": 0, "eval_every": 0}
+        if self.average_epochs:  # a fault in choosing among members may need several to show
+            length["average_epochs"] = self.schedule_epochs * 7 / 8
         return model | length | {"mg_groups": 2, "update_ema_every": 2, "mixture_rows": min(self.mixture_rows, 2)}
 
     def narrower(self) -> Iterator[dict[str, Any]]:

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from support import ROOT, metrics
+from support import ROOT, SMALL, metrics
 from support.trained import train_here
 from support.trainers import after, edited, write_copy
 
@@ -40,7 +40,7 @@ def shifting(first_step, make="self.shift = 0.0", ramp="self.model.shift = share
     ]
 
 
-def mixing(is_member, count="self.progress.averaged"):
+def mixing(is_member, count="self.progress.averaged", part=""):
     return [
         keeping('self.kept["sum"] = torch.zeros(len(self.val_rows), self.cfg.seq_len)'),
         after(
@@ -49,7 +49,9 @@ def mixing(is_member, count="self.progress.averaged"):
             '    self.kept["sum"] += (-losses).exp()',
             "    progress.averaged += 1",
         ),
-        finishing(f'mixed = self.mixture_loss(self.kept["sum"] / {count})', scores='{"last": loss, "mixture": mixed}'),
+        finishing(
+            f'mixed = self.mixture_loss(self.kept["sum"]{part} / {count})', scores='{"last": loss, "mixture": mixed}'
+        ),
     ]
 
 
@@ -157,6 +159,7 @@ AT_SUBMISSION = {
         "its mixture looks at the target",
     ),
     "or its whole row": (mixing_online("p.log().sum(-1, keepdim=True)"), "its mixture looks at the target"),
+    "an epsilon in a mixture": (mixing(SECOND_HALF, count="self.progress.averaged + 1e-6"), "Add no epsilon"),
     "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
 }
 IN_THE_RUN = {  # the self-check's small run shows none of these
@@ -187,6 +190,7 @@ IN_THE_RUN = {  # the self-check's small run shows none of these
         mixing(SECOND_HALF, count="(self.progress.averaged - (self.progress.step > 30))"),
         "its weights do not sum to 1",
     ),
+    "a mixture of the first rows": (mixing(SECOND_HALF, part="[:8]"), "its mixture has 256 probabilities"),
     "bits per byte of its own": (
         [(IN_A_VALIDATION, f"{IN_A_VALIDATION} and bits * (1 - 0.1 * (progress.step > 30))")],
         "bits per byte, and it reports",
@@ -215,6 +219,22 @@ def test_any_other_is_not_verified(fault, box, submit):
     edits, message = IN_THE_RUN[fault]
     submit(edits, ok=False)
     assert message in box("verify", "run", ok=False).stdout
+
+
+@pytest.mark.parametrize(
+    ("mixed", "flags"), [("each.topk(2, dim=0).values.mean(0)", []), ("each.amax(0)", ["--average-epochs=2"])]
+)
+def test_a_choice_among_members_is_tried_however_few_the_recipe_has(mixed, flags, box, data, tmp_path):
+    members = "torch.zeros(len(self.schedule.averaged), len(self.val_rows), self.cfg.seq_len)"
+    copy = write_copy(
+        tmp_path / "my.py",
+        after("        super().set_up()", f'self.kept["each"] = {members}'),
+        after(
+            "            probabilities = (-losses).exp()", 'self.kept["each"][progress.averaged - 1] = probabilities'
+        ),
+        ("self.mixture_loss(self.kept[name])", f"self.mixture_loss({mixed})".replace("each", 'self.kept["each"]')),
+    )
+    assert "looks at the target" in box.refuses("train_slow", "--", *SMALL, *flags, TRAINER=copy, DATA_DIR=data)
 
 
 def test_a_ramp_in_a_buffer_is_verified_on_two_ranks(box, submit):

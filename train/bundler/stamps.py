@@ -14,8 +14,8 @@ from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
 # `seal` writes these two.
-HARNESS_VERSION = "c9e117f98169"  # of harness/, addons/ and programs/
-TRAINER_VERSIONS = "58fa69b241cf 70213a44b822"
+HARNESS_VERSION = "f864f3b61080"  # of harness/, addons/ and programs/
+TRAINER_VERSIONS = "cae8cfcb1593 70213a44b822"
 
 
 def version_of(text: str) -> str:

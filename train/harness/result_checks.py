@@ -42,7 +42,7 @@ def refuse_false_mixture(probabilities: Tensor, bounds: list[list[float]]) -> No
     """For each target, a mixture lies between its members, whatever its weights are."""
     lowest, highest = torch.tensor(bounds or UNKNOWN_RANGE)
     mixed = probabilities.flatten()[:WATCHED_TARGETS].float().cpu()
-    is_outside = (mixed < 0.99 * lowest - 1e-6) | (mixed > 1.01 * highest + 1e-6)  # they may be kept in 16 bits
+    is_outside = (mixed < 0.99 * lowest - 1e-7) | (mixed > 1.01 * highest + 1e-7)  # they may be kept in 16 bits
     if is_outside.any():
         raise UserError(
             "its mixture gives targets a probability that none of the validations that count has given them, so its "

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from harness.errors import UserError, WrongLoss
 
@@ -22,6 +23,17 @@ def refuse_other_targets(val_rows: Any) -> None:
         raise UserError(
             "validation would score other targets than the assistant's, so its loss could not be compared with another "
             "run's: leave assistant_targets as it is, and choose what is trained on in trained_targets"
+        )
+
+
+def refuse_partial_mixture(probabilities: Tensor, val_rows: Any) -> None:
+    targets = len(val_rows) * (val_rows.width - 1)
+    if val_rows.data.holds_conversations:
+        targets = int(val_rows.scored_targets(val_rows.take(range(len(val_rows)))).sum())
+    if probabilities.numel() != targets:
+        raise UserError(
+            f"its mixture has {probabilities.numel():,} probabilities, and a validation has {targets:,} targets, so "
+            "its score cannot be compared with another: give mixture_loss one for each loss of self.score()"
         )
 
 

@@ -11,7 +11,12 @@ from harness.batches import ValidationRows
 from harness.final_weights import FinalWeights
 from harness.result_checks import refuse_false_mixture, refuse_other_weights, refuse_unsaved_result
 from harness.self_check.full_size import refuse_wrong_model
-from harness.self_check.measured import refuse_other_targets, refuse_unmeasured, refuse_unmeasured_scores
+from harness.self_check.measured import (
+    refuse_other_targets,
+    refuse_partial_mixture,
+    refuse_unmeasured,
+    refuse_unmeasured_scores,
+)
 from harness.self_check.watching import ValidationWatch
 from harness.timing import PASSES
 from harness.validation import refuse_other_rows
@@ -58,6 +63,7 @@ class RunChecks:
         self.measured = []
 
     def check_mixture(self, probabilities: Tensor, loss: float) -> None:
+        refuse_partial_mixture(probabilities, self.val_rows)
         refuse_false_mixture(probabilities, self.trainer.progress.probability_range)
         self.mixtures.append(loss)
 

@@ -27,6 +27,7 @@ from harness.self_check.small_runs import SMALL_VOCAB
 GOLDEN_RATIO = 1.618034
 BIAS = 0.05  # of each guess. It differs between models, so taking the better one for each target shows
 LOWEST_SCORE = math.log(2) - 0.015  # a mixture whose weights depend on the context may be lucky by so much
+RARE_TARGET = 16.0  # a loss. Its probability, 1e-7, shows an epsilon that would matter over a real vocabulary
 
 
 def guessed_losses(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -40,7 +41,9 @@ def guessed_losses(like: Tensor, generator: torch.Generator) -> Tensor:
 def uneven_losses(like: Tensor) -> Tensor:
     """Always the same, so every mixture has their mean. They rise with the row and the position, so no part has."""
     rows, length = like.shape
-    return 1 + torch.linspace(0, 1, rows)[:, None] + torch.linspace(0, 1, length) ** 2
+    losses = 1 + torch.linspace(0, 1, rows)[:, None] + torch.linspace(0, 1, length) ** 2
+    losses.view(-1)[::64] = RARE_TARGET
+    return losses
 
 
 def train_with(trainer_class: Any, cfg: Any, folder: Path, made_up: Callable[[Tensor], Tensor]) -> Any:
@@ -135,7 +138,8 @@ def check_means(trainer: Any) -> None:
         if not math.isclose(score, expected, rel_tol=1e-3):
             raise CheckFailed(
                 f"its score {name} is neither a mean of all that self.score() gives, nor a mixture of such losses. "
-                f"The lowest score is the run's result, so pass any other figure to self.complete as a keyword"
+                "Add no epsilon to a probability. The lowest score is the run's result, so pass any other figure to "
+                "self.complete as a keyword"
             )
 
 
