@@ -66,6 +66,20 @@ def stepping_on_validation(*undoing, rows="self.val_rows.take(self.engine.my_row
     return [after(IN_A_STEP, "if progress.step % 25 == 0:", *(f"    {line}" for line in lines))]
 
 
+def mixing_by_id(place):
+    """One member is trusted more at the ids that are common in training."""
+    return [
+        keeping("self.counts = torch.tensor(self.data.train.read(0, 256).astype(int)).bincount(minlength=257)"),
+        after(IN_A_VALIDATION, "self.kept['members'][len(progress.validations) % 2] = (-losses).exp()"),
+        after("        super().set_up()", "self.kept['members'] = torch.ones(2, len(self.val_rows), self.cfg.seq_len)"),
+        finishing(
+            f"share = 1 / (2 + self.counts[self.val_rows.take(range(len(self.val_rows)))[:, {place}]])",
+            "mixed = self.mixture_loss(torch.lerp(*self.kept['members'], share))",
+            scores='{"last": loss, "mixture": mixed}',
+        ),
+    ]
+
+
 def mixing_online(evidence):
     """Each member is weighted by how well it has done on the row."""
     return [
@@ -159,6 +173,7 @@ AT_SUBMISSION = {
         "its mixture looks at the target",
     ),
     "or its whole row": (mixing_online("p.log().sum(-1, keepdim=True)"), "its mixture looks at the target"),
+    "weights by the target's id": (mixing_by_id("1:"), "depend on the target's id"),
     "an epsilon in a mixture": (mixing(SECOND_HALF, count="self.progress.averaged + 1e-6"), "Add no epsilon"),
     "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
 }
@@ -237,6 +252,15 @@ def test_a_choice_among_members_is_tried_however_few_the_recipe_has(mixed, flags
     assert "looks at the target" in box.refuses("train_slow", "--", *SMALL, *flags, TRAINER=copy, DATA_DIR=data)
 
 
+def test_an_error_that_fades_with_more_members_is_tried_on_few(box, data, tmp_path):
+    copy = write_copy(
+        tmp_path / "my.py",
+        ('self.kept["recent"].lerp_(probabilities, share)', 'self.kept["recent"].lerp_(probabilities, 0.8)'),
+        ("(self.kept[name])", '(self.kept[name] / (1 - (name == "recent") * 0.2 ** (progress.averaged - 1)))'),
+    )
+    assert "weights that sum to 1" in box.refuses("train_slow", "--", *SMALL, TRAINER=copy, DATA_DIR=data)
+
+
 def test_a_ramp_in_a_buffer_is_verified_on_two_ranks(box, submit):
     submit(shifting(30, 'self.register_buffer("shift", torch.zeros(()))', "self.model.shift.fill_(share)"), NUM_GPUS=2)
     assert metrics(box.runs / "run")["hardware"] == [["cpu", 2]]
@@ -273,6 +297,7 @@ GRADIENT_DIAGNOSTIC = [
     ("class MLP(", 'torch.library.define("mine::cap", "(Tensor x) -> Tensor")\n\n\nclass MLP('),
 ]
 CORRECT = {
+    "weights by the input's id": mixing_by_id(":-1"),
     "an online mixture, and a step that is undone": [
         *mixing_online("p.log().cumsum(-1) - p.log()"),
         *stepping_on_validation("self.model.load_state_dict(before)"),

@@ -77,7 +77,11 @@ def scores_of(trainer: Any) -> dict[str, float]:
     return read_json(trainer.folder / "metrics.json").get("scores", {})
 
 
-def mixtures_at_one_target(trainer_class: Any, cfg: Any, folder: Path, is_flipped: bool) -> list[float]:
+def place_in(values: Tensor, cfg: Any) -> int:
+    return max(0, values.numel() - 3 * cfg.seq_len // 2)
+
+
+def train_with_one_target(trainer_class: Any, cfg: Any, folder: Path, is_flipped: bool) -> Any:
     """Each model gives one target a probability p of its own, or flipped 1 - p.
 
     The very last target gets the other of the two, so that the model's mean loss stays. The first lies in the row
@@ -86,27 +90,66 @@ def mixtures_at_one_target(trainer_class: Any, cfg: Any, folder: Path, is_flippe
     generator = torch.Generator().manual_seed(0)
     numbers = itertools.count()
 
-    def place_in(values: Tensor) -> int:
-        return max(0, values.numel() - 3 * cfg.seq_len // 2)
-
     def made_up(like: Tensor) -> Tensor:
         p = 0.1 + 0.8 * (next(numbers) * GOLDEN_RATIO % 1)  # so that any few differ widely
         losses = guessed_losses(like, generator)
-        losses.view(-1)[[place_in(losses), -1]] = -torch.tensor([1 - p, p] if is_flipped else [p, 1 - p]).log()
+        losses.view(-1)[[place_in(losses, cfg), -1]] = -torch.tensor([1 - p, p] if is_flipped else [p, 1 - p]).log()
         return losses
 
-    trainer = train_with(trainer_class, cfg, folder / f"flipped_{is_flipped}", made_up)
-    return [float(probabilities[place_in(probabilities)]) for probabilities in trainer.mixed]
+    return train_with(trainer_class, cfg, folder / f"flipped_{is_flipped}", made_up)
 
 
 def check_mixture_weights(trainer_class: Any, cfg: Any, folder: Path) -> None:
     """The two runs are like the two values of a target. A true mixture's probabilities of them sum to 1."""
-    first, second = (mixtures_at_one_target(trainer_class, cfg, folder, is_flipped) for is_flipped in (False, True))
-    if any(one + other > 1.01 for one, other in zip(first, second, strict=False)):
+    first, second = (train_with_one_target(trainer_class, cfg, folder, is_flipped) for is_flipped in (False, True))
+    sums = [one + other for one, other in zip(first.mixed, second.mixed, strict=False)]
+    if any(probabilities[place_in(probabilities, cfg)] > 1.01 for probabilities in sums):
         raise CheckFailed(
             "its mixture looks at the target: a member weighs more where it has given the right token a higher "
             "probability. The weights at a position may depend only on the losses before it"
         )
+
+
+def mixed_at_last_target(trainer_class: Any, cfg: Any, folder: Path, place: int, token: int) -> list[float]:
+    """Each mixture's probability of the last target, if that is `token`. It lies at `place` in the validation file."""
+    data = shutil.copytree(cfg.input_bin, folder / f"ending_in_{token}/data")
+    tokens = np.load(data / "val.npy")
+    tokens[place] = token
+    np.save(data / "val.npy", tokens)
+    trainer = train_with_one_target(trainer_class, replace(cfg, input_bin=str(data)), data.parent, is_flipped=False)
+    return [float(probabilities[-1]) for probabilities in trainer.mixed]
+
+
+def check_target_ids(trainer_class: Any, cfg: Any, folder: Path, val_rows: Any) -> None:
+    """The last target is no input. So if the members' losses stay, its id changes nothing in a true mixture."""
+    bos = SMALL_VOCAB - 1
+    if val_rows.take([len(val_rows) - 1])[0, -1] == bos:  # another id there would pack the rows otherwise
+        return
+    _, stop = val_rows.spans[-1][-1]
+    # Weights may be fitted on the training tokens or on their held-out end, so one id is common in both, and one rare.
+    train = np.load(Path(cfg.input_bin, "train.npy"))
+    counts = np.bincount(np.concatenate([train, *[train[-cfg.seq_len :]] * 8]), minlength=SMALL_VOCAB)[:bos]
+    ids = (int(counts.argmax()), int(counts.argmin()))
+    common, rare = (mixed_at_last_target(trainer_class, cfg, folder, stop - 1, token) for token in ids)
+    if not np.allclose(common, rare, rtol=1e-5):
+        raise CheckFailed(
+            "its mixture's weights depend on the target's id, so its probabilities do not sum to 1 over the "
+            "vocabulary. Look them up by the inputs, rows[:, :-1], and not by the targets, rows[:, 1:]"
+        )
+
+
+def with_two_members(trainer_class: Any) -> Any:
+    """The trainer with a shorter average. An error in the weights' sum may fade as the members grow in number."""
+
+    class Shorter(trainer_class.schedule_class):
+        def __init__(self, *arguments: Any, **named: Any) -> None:
+            super().__init__(*arguments, **named)
+            self.averaged: list[int] = self.averaged[-2:]
+
+    class TwoMembers(trainer_class):
+        schedule_class = Shorter
+
+    return TwoMembers
 
 
 def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
@@ -123,8 +166,12 @@ def check_mixtures(trainer_class: Any, cfg: Any, folder: Path) -> None:
     by_name = [score for name, score in scores.items() if name.endswith("mixture")]  # as an older release's copy has
     mixtures = getattr(trainer, "mixtures", by_name)
     refuse_unmeasured_scores(scores, [trainer.score()[0].double().mean().item(), *mixtures])
-    if trainer.mixed:
-        check_mixture_weights(trainer_class, cfg, folder)
+    if not trainer.mixed:
+        return
+    check_mixture_weights(trainer_class, cfg, folder)
+    check_target_ids(trainer_class, cfg, folder, trainer.val_rows)
+    if len(trainer.schedule.averaged) > 2:
+        check_means(train_with(with_two_members(trainer_class), cfg, folder / "two_members", uneven_losses))
 
 
 def check_means(trainer: Any) -> None:
@@ -137,9 +184,9 @@ def check_means(trainer: Any) -> None:
             )
         if not math.isclose(score, expected, rel_tol=1e-3):
             raise CheckFailed(
-                f"its score {name} is neither a mean of all that self.score() gives, nor a mixture of such losses. "
-                "Add no epsilon to a probability. The lowest score is the run's result, so pass any other figure to "
-                "self.complete as a keyword"
+                f"its score {name} is neither a mean of all that self.score() gives, nor a mixture of such losses "
+                "with weights that sum to 1. Add no epsilon to a probability. The lowest score is the run's result, "
+                "so pass any other figure to self.complete as a keyword"
             )
 
 
