@@ -261,6 +261,12 @@ def test_an_error_that_fades_with_more_members_is_tried_on_few(box, data, tmp_pa
     assert "weights that sum to 1" in box.refuses("train_slow", "--", *SMALL, TRAINER=copy, DATA_DIR=data)
 
 
+def test_a_mean_of_log_probabilities_is_no_mixture(box, data, tmp_path):
+    in_logs = ("probabilities = (-losses).exp()", "probabilities = -losses")
+    copy = write_copy(tmp_path / "my.py", in_logs, ("(self.kept[name])", "(self.kept[name].exp())"))
+    assert "sum to less than 1" in box.refuses("train_slow", "--", *SMALL, TRAINER=copy, DATA_DIR=data)
+
+
 def test_a_ramp_in_a_buffer_is_verified_on_two_ranks(box, submit):
     submit(shifting(30, 'self.register_buffer("shift", torch.zeros(()))', "self.model.shift.fill_(share)"), NUM_GPUS=2)
     assert metrics(box.runs / "run")["hardware"] == [["cpu", 2]]

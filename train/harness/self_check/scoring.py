@@ -102,8 +102,13 @@ def train_with_one_target(trainer_class: Any, cfg: Any, folder: Path, is_flipped
 def check_mixture_weights(trainer_class: Any, cfg: Any, folder: Path) -> None:
     """The two runs are like the two values of a target. A true mixture's probabilities of them sum to 1."""
     first, second = (train_with_one_target(trainer_class, cfg, folder, is_flipped) for is_flipped in (False, True))
-    sums = [one + other for one, other in zip(first.mixed, second.mixed, strict=False)]
-    if any(probabilities[place_in(probabilities, cfg)] > 1.01 for probabilities in sums):
+    sums = [(one + other)[place_in(one, cfg)] for one, other in zip(first.mixed, second.mixed, strict=False)]
+    if any(total < 0.99 for total in sums):
+        raise CheckFailed(
+            "its mixture's probabilities sum to less than 1 over the vocabulary, so its score is too high. Average "
+            "the members' probabilities, and not their logarithms"
+        )
+    if any(total > 1.01 for total in sums):
         raise CheckFailed(
             "its mixture looks at the target: a member weighs more where it has given the right token a higher "
             "probability. The weights at a position may depend only on the losses before it"
