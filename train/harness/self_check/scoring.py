@@ -136,7 +136,7 @@ def check_target_ids(trainer_class: Any, cfg: Any, folder: Path, val_rows: Any) 
     counts = np.bincount(np.concatenate([train, *[train[-cfg.seq_len :]] * 8]), minlength=SMALL_VOCAB)[:bos]
     ids = (int(counts.argmax()), int(counts.argmin()))
     common, rare = (mixed_at_last_target(trainer_class, cfg, folder, stop - 1, token) for token in ids)
-    if not np.allclose(common, rare, rtol=1e-5):
+    if not np.allclose(common, rare, rtol=1e-5, equal_nan=True):  # check_means names the cause of a NaN
         raise CheckFailed(
             "its mixture's weights depend on the target's id, so its probabilities do not sum to 1 over the "
             "vocabulary. Look them up by the inputs, rows[:, :-1], and not by the targets, rows[:, 1:]"
