@@ -18,7 +18,6 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,7 @@ from evaluation.request import (
     refuse_trained_questions,
 )
 from harness.errors import MissingData, UserError
-from harness.gpt2_files import GPT2_MERGES, GPT2_VOCABULARY
+from harness.gpt2_files import GPT2_MERGES, GPT2_VOCABULARY, in_tiktoken_cache
 from harness.token_files import find_files
 from inference.saved_model import SavedModel
 from train_gpt import Config, count_passes, layer_order
@@ -73,8 +72,8 @@ def describe_run(subject: Subject, needs_text: bool) -> Json:
     beside = ("metrics.json", "config.json", "tokenizer.json", "ensemble.json")
     files = [saved.path, *members, *(saved.folder / name for name in beside)]
     tiktoken = []
-    if saved.about["tokenizer"] == "gpt2" and (cache := os.environ.get("TIKTOKEN_CACHE_DIR")):
-        tiktoken = [Path(cache, name) for name in (GPT2_VOCABULARY, GPT2_MERGES)]
+    if saved.about["tokenizer"] == "gpt2":
+        tiktoken = [in_tiktoken_cache(name) for name in (GPT2_VOCABULARY, GPT2_MERGES)]
     return {
         "model_folder": str(saved.folder),
         "model_files": [str(path) for path in files if path.is_file()],
