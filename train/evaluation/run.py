@@ -39,6 +39,7 @@ from evaluation.loss import (
 )
 from evaluation.request import (
     LossData,
+    Mixture,
     Subject,
     check_unseen,
     choose_benchmarks,
@@ -92,16 +93,20 @@ def needs_check(saved: SavedModel, precision: str) -> bool:
     return is_a_checked_edit(saved) and not was_checked
 
 
-def refuse_another_loss(saved: SavedModel, precision: str, loss: float) -> None:
+def refuse_another_loss(saved: SavedModel, precision: str, loss: float, mixture: Mixture | None) -> None:
     """An edit's job has seen its final weights repeat their loss. `loss` is on the same rows."""
     if not (is_a_checked_edit(saved) and saved.is_final and precision == saved.about["precision"]):
         return
     metrics = saved.metrics()
     reported = metrics.get("best_member_val_loss") or metrics.get("val_loss", loss)  # an ensemble hands on that member
+    cause = "this is not the model that was trained. Put back whatever its trainer reads from outside the run"
+    if mixture:
+        reported = metrics.get("scores", {}).get(mixture.name, loss)
+        cause = f"its edit makes the {mixture.name} of other members or weights than `eval` knows: score a single model"
     if metrics.get("status") == "completed" and abs(loss - reported) > MOST_FROM_OWN_LOSS:
         raise UserError(
             f"{saved.folder.name} now scores {loss:.4f} on its own validation rows, where it scored {reported:.4f}, so "
-            "this is not the model that was trained. Put back whatever its trainer reads from outside the run"
+            f"{cause}"
         )
 
 
@@ -335,8 +340,8 @@ class Evaluation:
         else:
             losses = self.token_losses(rows.tokens, total, advance)
         self.result |= total_loss(losses, rows, self.world)._asdict()
-        if self.subject.saved and loss_data.about["own"] and not mixture:
-            refuse_another_loss(self.subject.saved, self.precision, self.result["val_loss"])
+        if self.subject.saved and loss_data.about["own"]:
+            refuse_another_loss(self.subject.saved, self.precision, self.result["val_loss"], mixture)
 
     # The tasks
 
