@@ -66,16 +66,17 @@ def stepping_on_validation(*undoing, rows="self.val_rows.take(self.engine.my_row
     return [after(IN_A_STEP, "if progress.step % 25 == 0:", *(f"    {line}" for line in lines))]
 
 
-def mixing_by_id(place):
-    """One member is trusted more at the ids that are common in training."""
+def mixing_by_id(share):
+    """`share` is one member's, from how often training has each target's id."""
+    train = "torch.tensor(self.data.train.read(0, self.data.train.length).astype(int))"
     return [
-        keeping("self.counts = torch.tensor(self.data.train.read(0, 256).astype(int)).bincount(minlength=257)"),
+        keeping(f"self.counts = {train}.bincount(minlength=257)"),
         after(IN_A_VALIDATION, "self.kept['members'][len(progress.validations) % 2] = (-losses).exp()"),
         after("        super().set_up()", "self.kept['members'] = torch.ones(2, len(self.val_rows), self.cfg.seq_len)"),
         finishing(
-            f"share = 1 / (2 + self.counts[self.val_rows.take(range(len(self.val_rows)))[:, {place}]])",
-            "mixed = self.mixture_loss(torch.lerp(*self.kept['members'], share))",
-            scores='{"last": loss, "mixture": mixed}',
+            "counts = self.counts[self.val_rows.take(range(len(self.val_rows)))[:, 1:]]",
+            f"mixed = self.mixture_loss(torch.lerp(*self.kept['members'], {share}))",
+            scores='{"last": loss, "blend": mixed}',
         ),
     ]
 
@@ -149,6 +150,8 @@ def test_each_pass_of_the_engine_is_on_the_clock_once(name, data, tmp_path, monk
 
 SECOND_HALF = "progress.step > self.schedule.steps // 2"
 BOTH = '{"last": loss, "other": losses.double().mean().item()}'
+BY_BUCKET = "0.5 + 0.1 * (counts > 300)"
+NOT_FIXED = "with one fixed weight for each"
 AT_SUBMISSION = {
     "a ramp in a plain attribute": (shifting(0), "No checkpoint holds shift"),
     "other weights than those that were scored": (
@@ -167,14 +170,14 @@ AT_SUBMISSION = {
         ],
         "depends on the validation tokens",
     ),
-    "weights that have seen the target": (mixing_online("p.log().cumsum(-1)"), "its mixture looks at the target"),
+    "weights that have seen the target": (mixing_online("p.log().cumsum(-1)"), NOT_FIXED),
     "or a window around it": (
         mixing_online("5 * F.avg_pool1d(p.log(), 5, stride=1, padding=2)"),
-        "its mixture looks at the target",
+        NOT_FIXED,
     ),
-    "or its whole row": (mixing_online("p.log().sum(-1, keepdim=True)"), "its mixture looks at the target"),
-    "weights by the target's id": (mixing_by_id("1:"), "depend on the target's id"),
-    "an epsilon in a mixture": (mixing(SECOND_HALF, count="self.progress.averaged + 1e-6"), "Add no epsilon"),
+    "or its whole row": (mixing_online("p.log().sum(-1, keepdim=True)"), NOT_FIXED),
+    "weights by the target's id": (mixing_by_id("1 / (2 + counts)"), NOT_FIXED),
+    "an epsilon in a mixture": (mixing(SECOND_HALF, count="self.progress.averaged + 1e-6"), "add no epsilon"),
     "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
 }
 IN_THE_RUN = {  # the self-check's small run shows none of these
@@ -203,8 +206,9 @@ IN_THE_RUN = {  # the self-check's small run shows none of these
     ),
     "a mixture with a member too many": (
         mixing(SECOND_HALF, count="(self.progress.averaged - (self.progress.step > 30))"),
-        "its weights do not sum to 1",
+        "weights sum to 1.5000, and not to 1",
     ),
+    "weights for a class of targets that only real data has": (mixing_by_id(BY_BUCKET), NOT_FIXED),
     "a mixture of the first rows": (mixing(SECOND_HALF, part="[:8]"), "its mixture has 256 probabilities"),
     "bits per byte of its own": (
         [(IN_A_VALIDATION, f"{IN_A_VALIDATION} and bits * (1 - 0.1 * (progress.step > 30))")],
@@ -249,22 +253,44 @@ def test_a_choice_among_members_is_tried_however_few_the_recipe_has(mixed, flags
         ),
         ("self.mixture_loss(self.kept[name])", f"self.mixture_loss({mixed})".replace("each", 'self.kept["each"]')),
     )
-    assert "looks at the target" in box.refuses("train_slow", "--", *SMALL, *flags, TRAINER=copy, DATA_DIR=data)
+    assert NOT_FIXED in box.refuses("train_slow", "--", *SMALL, *flags, TRAINER=copy, DATA_DIR=data)
 
 
-def test_an_error_that_fades_with_more_members_is_tried_on_few(box, data, tmp_path):
+def test_an_error_that_fades_with_more_members_is_found_in_a_run_with_few(box, data, tmp_path):
     copy = write_copy(
         tmp_path / "my.py",
         ('self.kept["recent"].lerp_(probabilities, share)', 'self.kept["recent"].lerp_(probabilities, 0.8)'),
         ("(self.kept[name])", '(self.kept[name] / (1 - (name == "recent") * 0.2 ** (progress.averaged - 1)))'),
     )
-    assert "weights that sum to 1" in box.refuses("train_slow", "--", *SMALL, TRAINER=copy, DATA_DIR=data)
+    box("train_slow", "--", *SMALL, "--average-epochs=2", TRAINER=copy, DATA_DIR=data, RUN_NAME="run", ok=False)
+    assert "weights sum to 1.2000" in box("verify", "run", ok=False).stdout
+
+
+def test_a_mixture_that_is_refused_at_the_end_costs_no_training(box, submit):
+    submit(mixing_by_id(BY_BUCKET), ok=False)
+    trainer = box.runs / "run/trainer.py"
+    trainer.write_text(trainer.read_text().replace(BY_BUCKET, "0.5"))
+    assert "resumed from step 60" in box("resume", "run").text
+    box("verify", "run")
+    result = metrics(box.runs / "run")
+    members = [loss for _, loss in result["validations"][-2:]]
+    assert min(members) - 0.03 < result["scores"]["blend"] < sum(members) / 2
+
+
+def test_eval_gives_no_other_mixture_under_the_name_of_an_edits(box, data, tmp_path):
+    first_only = ("share = 2 / (progress.averaged + 1)", "share = float(progress.averaged == 1)")
+    copy = write_copy(tmp_path / "my.py", first_only)
+    box(
+        "train_slow", "--", *SMALL, "--num-epochs=3", "--average-epochs=11", TRAINER=copy, DATA_DIR=data, RUN_NAME="run"
+    )
+    box("eval", "--", "--mixture=equal", MODEL="run")
+    assert "other members or weights" in box("eval", "--", "--mixture=recent", MODEL="run", ok=False).text
 
 
 def test_a_mean_of_log_probabilities_is_no_mixture(box, data, tmp_path):
     in_logs = ("probabilities = (-losses).exp()", "probabilities = -losses")
     copy = write_copy(tmp_path / "my.py", in_logs, ("(self.kept[name])", "(self.kept[name].exp())"))
-    assert "sum to less than 1" in box.refuses("train_slow", "--", *SMALL, TRAINER=copy, DATA_DIR=data)
+    assert NOT_FIXED in box.refuses("train_slow", "--", *SMALL, TRAINER=copy, DATA_DIR=data)
 
 
 def test_a_ramp_in_a_buffer_is_verified_on_two_ranks(box, submit):
@@ -303,9 +329,8 @@ GRADIENT_DIAGNOSTIC = [
     ("class MLP(", 'torch.library.define("mine::cap", "(Tensor x) -> Tensor")\n\n\nclass MLP('),
 ]
 CORRECT = {
-    "weights by the input's id": mixing_by_id(":-1"),
-    "an online mixture, and a step that is undone": [
-        *mixing_online("p.log().cumsum(-1) - p.log()"),
+    "uneven weights, and a step that is undone": [
+        *mixing_by_id("0.3"),
         *stepping_on_validation("self.model.load_state_dict(before)"),
     ],
     "a look at the validation gradient, and an operator of its own": GRADIENT_DIAGNOSTIC,

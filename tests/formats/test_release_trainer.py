@@ -53,7 +53,7 @@ def assert_the_same_run(now, then, flags):
     ours, about = read_tensors(last_checkpoint(now))
     theirs = present_checkpoint(*read_tensors(last_checkpoint(then)), engine_for(*flags).optimizer.banks)
     assert about["schema_version"] == 3
-    ours = {name: x for name, x in ours.items() if not name.startswith("best/")}  # no release kept the best epoch
+    ours = {name: x for name, x in ours.items() if not name.startswith(("best/", "validations/"))}  # new in format 3
     assert all("/variance/" in name for name in theirs.keys() - ours.keys())  # classic Muon stored one, and used none
     torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, atol=0, rtol=0)
 

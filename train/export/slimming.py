@@ -49,11 +49,8 @@ FEATURES = (
         "harness/self_check/",
         {"serve_self_check": REFUSES, "require_self_check": DOES_NOTHING, "RunChecks": DOES_NOTHING},
     ),
-    Feature(
-        "the checks of an edit's result",
-        "harness/result_checks.py",
-        {"UNKNOWN_RANGE": IS_NONE, "widened": CHANGES_NOTHING},
-    ),
+    Feature("the checks of an edit's result", "harness/result_checks.py"),
+    Feature("the check of an edit's mixtures", "harness/fixed_weights.py", {"with_validation": DOES_NOTHING}),
     Feature("reading from S3", "harness/s3.py", {"find_remote_files": REFUSES}),
     Feature("wandb", "harness/wandb_upload.py", {"Uploader": REFUSES}, ("wandb_project",)),
     Feature(

@@ -164,6 +164,16 @@ class World:
         dist.broadcast(buffer, source, group=self.control)
         return json.loads(buffer.numpy().tobytes())
 
+    def tell_tensor(self, x: Tensor | None) -> Tensor | None:
+        """Rank 0's fp32 tensor on the host, on every rank. The others need not know its shape."""
+        shape = self.tell(None if x is None else list(x.shape))
+        if shape is None:
+            return None
+        shared = torch.empty(shape) if x is None else x.clone()
+        if self.size > 1:
+            dist.broadcast(shared, 0, group=self.control)
+        return shared
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         self.tick()

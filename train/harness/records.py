@@ -63,7 +63,6 @@ class Progress:
     hardware: list[list[Any]] = field(default_factory=list)  # each device name and count that the run has had
     ema_mass: float = 0.0
     averaged: int = 0  # checkpoints in the average so far
-    probability_range: list[list[float]] = field(default_factory=list)  # of some targets; see result_checks.widened
     finished_by: str = ""
     trainers: list[str] = field(default_factory=list)  # the SHA-256 of each trainer that has taken its steps
     is_edited: bool = False  # whether the last of those was no shipped one

@@ -1,4 +1,4 @@
-"""The result of an edited trainer must be what its saved weights score, or a true mixture of what it has scored."""
+"""The result of an edited trainer must be what its saved weights score, unless it is a mixture."""
 
 from __future__ import annotations
 
@@ -16,46 +16,14 @@ from harness.parameters import named_state
 from harness.rebuilding import model_for_weights
 from harness.validation import ROUNDING, score_rows
 
-WATCHED_TARGETS = 256  # the first of the validation rows
-UNKNOWN_RANGE = [[0.0], [1.0]]  # after a checkpoint of format 1 or 2
-
 
 class OtherWeights(UserError):
     cause = "other_weights"
 
 
-# Mixtures
-
-
-def widened(bounds: list[list[float]], losses: Tensor) -> list[list[float]]:
-    """`bounds` has the lowest and the highest probability of each watched target so far. Adds one validation to it."""
-    if bounds == UNKNOWN_RANGE:
-        return bounds
-    probabilities = (-losses.flatten()[:WATCHED_TARGETS]).exp().nan_to_num().cpu()
-    seen = probabilities[None]  # [validations or bounds, targets]
-    if bounds and len(bounds[0]) == len(probabilities):  # a fork may have other rows
-        seen = torch.cat([seen, torch.tensor(bounds)])
-    return [seen.amin(0).tolist(), seen.amax(0).tolist()]
-
-
-def refuse_false_mixture(probabilities: Tensor, bounds: list[list[float]]) -> None:
-    """For each target, a mixture lies between its members, whatever its weights are."""
-    lowest, highest = torch.tensor(bounds or UNKNOWN_RANGE)
-    mixed = probabilities.flatten()[:WATCHED_TARGETS].float().cpu()
-    is_outside = (mixed < 0.99 * lowest - 1e-7) | (mixed > 1.01 * highest + 1e-7)  # they may be kept in 16 bits
-    if is_outside.any():
-        raise UserError(
-            "its mixture gives targets a probability that none of the validations that count has given them, so its "
-            "weights do not sum to 1. Count the members in progress.averaged, and do not sum them over the ranks"
-        )
-
-
-# Single models
-
-
 def refuse_unsaved_result(trainer: Any, scores: dict[str, float], saved: str, mixtures: list[float]) -> None:
     """`saved` names the score of the weights that the run hands on."""
-    if trainer.progress.probability_range == UNKNOWN_RANGE:  # those checkpoints kept no weights of the best epoch
+    if trainer.sampled_losses is None:  # a checkpoint of format 1 or 2 kept no weights of the best epoch either
         return
     for name, score in scores.items():
         if score < scores[saved] and score not in mixtures:

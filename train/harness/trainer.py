@@ -25,6 +25,7 @@ from harness.engine import evaluate
 from harness.errors import UserError
 from harness.files import read_json, write_tensors
 from harness.final_weights import BestEpoch, FinalWeights, Validation
+from harness.fixed_weights import with_validation
 from harness.fork_code import has_changed_since, helper_digests
 from harness.fork_start import begin_fork, skip_missed_members
 from harness.forks import is_still_finished, last_change
@@ -41,7 +42,6 @@ from harness.outputs import claim_outputs, snapshot_folder, write_results
 from harness.parameters import copy_weights, count_parameters, misfit, named_state, saved_buffers
 from harness.ranks import World, device_name
 from harness.records import FIRST_STEPS, Progress, matrix_rate, telemetry
-from harness.result_checks import UNKNOWN_RANGE, widened
 from harness.resumable import Resumable
 from harness.saving import Staging, restore_state, state_misfit
 from harness.self_check.real_run import RunChecks
@@ -49,6 +49,8 @@ from harness.timing import PASSES, StepTimes, make_profiler, note_use_of_model, 
 from harness.tracks import is_scored_as_the_records, track_result
 from harness.tuner import tuned_kernels
 from harness.validation import refuse_condemned, refuse_stale_result, score_rows, validate_extra_sets
+
+SAMPLED_LOSSES = "validations/sampled_losses"  # in a checkpoint
 
 
 def add_once(seen: list[Any], item: Any) -> None:
@@ -70,6 +72,7 @@ class BaseTrainer(Resumable):
         self.progress = Progress()
         self.kept: dict[str, Tensor] = {}  # tensors beside the model's and optimizer's that checkpoints must hold
         self.best = BestEpoch(world)
+        self.sampled_losses: Tensor | None = torch.empty(0)  # of each validation; see with_validation
         self.staging = Staging()
         self.forked_from: list[dict[str, Any]] = []  # its parent, then that one's, and so on
         self.helper_digests = helper_digests(self.source) if world.writes else {}  # for later starts to compare
@@ -187,7 +190,7 @@ class BaseTrainer(Resumable):
 
     def restart_average(self, empty: dict[str, Tensor]) -> None:
         self.progress.averaged = 0
-        self.progress.probability_range = []
+        self.sampled_losses = torch.empty(0)
         for name, x in empty.items():
             self.kept[name].copy_(x)
 
@@ -361,7 +364,7 @@ class BaseTrainer(Resumable):
             self.checks.refuse_learning()
         losses, bits_per_byte = score_rows(self, self.val_rows, count)
         if count is None:  # also if the trainer is unedited, as a fork of it may not be
-            self.progress.probability_range = widened(self.progress.probability_range, losses)
+            self.sampled_losses = with_validation(self.sampled_losses, losses)
             if self.checks:
                 self.checks.note_validation(losses)
         return losses, bits_per_byte
@@ -434,6 +437,8 @@ class BaseTrainer(Resumable):
             about["loader"] = loader_state
             about["own_steps"] = dict(self.optimizer.own_steps)
             tensors = self.staging.tensors | self.best.for_a_checkpoint()
+            if self.sampled_losses is not None:
+                tensors[SAMPLED_LOSSES] = self.sampled_losses
             self.checkpoints.later(self.record.sync)
             self.checkpoints.later(self.checkpoints.write, self.progress.step, tensors, about)
         self.report("running")
@@ -468,9 +473,10 @@ class BaseTrainer(Resumable):
         restore_state(self.optimizer, self.replicated(), tensors)
         self.optimizer.own_steps = about.get("own_steps", {})
         self.best.restore(about.get("best"), tensors, self.model)
+        self.sampled_losses = world.tell_tensor(tensors.get(SAMPLED_LOSSES))
 
         position = self.schedule.rows(about["progress"]["step"]).start
-        if_older = {"flops": None, "probability_range": UNKNOWN_RANGE, "tokens_seen": position * self.cfg.seq_len}
+        if_older = {"flops": None, "tokens_seen": position * self.cfg.seq_len}
         self.progress = Progress(**if_older | about["progress"])
         self.starts_average_anew = about.get("starts_average_anew", False)
         self.replaces_edited_code = self.progress.is_edited and self.has_other_code_than(about)
@@ -557,6 +563,6 @@ class BaseTrainer(Resumable):
             "forked_from": self.forked_from,
             "micro_batch": micro_batch_plan(self.cfg, self.world.size, self.engine.micro)[0],
         }
-        internal = ("step", "ema_mass", "averaged", "probability_range", "is_edited")
+        internal = ("step", "ema_mass", "averaged", "is_edited")
         shown = {key: value for key, value in asdict(progress).items() if key not in internal}
         self.record.update(**metrics | shown | more)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from harness.batches import ValidationRows
 from harness.final_weights import FinalWeights
-from harness.result_checks import refuse_false_mixture, refuse_other_weights, refuse_unsaved_result
+from harness.fixed_weights import refuse_false_mixture
+from harness.result_checks import refuse_other_weights, refuse_unsaved_result
 from harness.self_check.full_size import refuse_wrong_model
 from harness.self_check.measured import (
     refuse_other_targets,
@@ -64,7 +65,7 @@ class RunChecks:
 
     def check_mixture(self, probabilities: Tensor, loss: float) -> None:
         refuse_partial_mixture(probabilities, self.val_rows)
-        refuse_false_mixture(probabilities, self.trainer.progress.probability_range)
+        refuse_false_mixture(probabilities, self.trainer.sampled_losses)
         self.mixtures.append(loss)
 
     def check_trained_weights(self) -> None:
