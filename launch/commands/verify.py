@@ -159,6 +159,8 @@ def check_code(point: PointState) -> Iterator[Check]:
         advice = "train it again without SELF_CHECK=0, --no-self-check or CHECK_TRAINER=0"
         if standing.outcome == "lost":
             advice = f"put that back as {point.folder / 'trainer.py'}"
+        if standing.outcome == "inherited":
+            advice = "train its source again without SELF_CHECK=0, and fine-tune that"
         yield Check("self_check", False, f"{standing.problem}. Next: {advice}")
     elif standing.outcome == "passed":
         yield Check("self_check", True, "its edited trainer passed the self-check")

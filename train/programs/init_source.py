@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from harness.errors import DamagedFile, UserError
 from harness.files import read_json, sha256_of, write_json
 from harness.saved_files import has_saved, is_written_by_a_run, newest_weights, read_header, run_folder_of, trainer_of
+from harness.self_check.verdicts import SELF_CHECK_FILE
 from harness.trained_on import training_record
 from programs.awaited_source import (
     AWAITED_RECORD,
@@ -25,6 +26,13 @@ from programs.awaited_source import (
 
 INIT_RECORD = "init.json"  # in the fine-tuned run's folder
 ORIGIN_RECORD = "origin.json"  # beside a copy of the source's weights: where they are from
+
+
+def has_skipped_check(folder: Path) -> bool:
+    """Whether an edit trained this run without the self-check. Its weights may have learned from validation text."""
+    verdicts = read_json(folder / SELF_CHECK_FILE).get("trainers", {})
+    trainers = read_json(folder / "metrics.json").get("trainers") or verdicts
+    return any(verdicts.get(digest, {}).get("outcome") == "skipped" for digest in trainers)
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Source:
                 "steps": steps,
                 "data": training_record(folder) if is_written_by_a_run(path) else [],
             }
+            if is_written_by_a_run(path) and has_skipped_check(folder):
+                origin["self_check"] = "skipped"
         return Source(given, str(path), about, shapes, [origin, *about.get("lineage", [])])
 
     @staticmethod

@@ -18,6 +18,7 @@ PROBLEMS = {
     "skipped": "its trainer is edited, and the self-check was skipped",
     "absent": "its trainer is edited, and nothing shows that it passed the self-check",
     "lost": "it no longer holds the trainer that it ran, and nothing shows that this passed the self-check",
+    "inherited": "it starts from the weights of an edited trainer whose self-check was skipped",
 }
 
 
@@ -68,7 +69,7 @@ def standing_of_trainer(point: PointState, sha256: str, verdicts: dict[str, Json
 
 
 def standing(point: PointState) -> Standing:
-    """Every trainer that took steps must have passed. An ensemble is only as sound as its chains."""
+    """Every trainer that took steps must have passed. So must those of an ensemble's chains, and of a source."""
     saved = read_json(point.folder / "config.json")
     if "config" not in saved or not is_due(point, saved):
         return Standing()
@@ -78,4 +79,7 @@ def standing(point: PointState) -> Standing:
     # Its own verdict comes last, and so counts. It may have skipped the check that its chains passed with that file.
     verdicts = {sha256: verdict for each in (*chains, point) for sha256, verdict in verdicts_of(each).items()}
     found = [standing_of_trainer(point, sha256, verdicts) for sha256 in sources.trainers_of(point, saved)]
-    return combined((found or [Standing("lost")]) + [standing(chain) for chain in chains])
+    found = found or [Standing("lost")]
+    if any(source.get("self_check") == "skipped" for source in point.metrics.get("lineage", [])):
+        found.append(Standing("inherited"))
+    return combined(found + [standing(chain) for chain in chains])
