@@ -94,6 +94,32 @@ def mixing_online(evidence):
     ]
 
 
+def switched_on_at_the_end(ahead, switch, context=0):
+    """A feature for the last score alone, which looks so many positions ahead once rows are longer than `context`."""
+    make, turn_on, turn_off = switch
+    feature = f"x = x + 0.1 * self.boost * F.pad(embedded, (0, 0, 1, 1)).narrow(1, 1 + {ahead}, x.size(1))"
+    return [
+        after(IN_THE_MODEL, make),
+        after("            x = embedded", f"if x.size(1) > {context}:", f"    {feature}"),
+        finishing(
+            "plain, _ = self.score()",
+            turn_on,
+            "boosted, _ = self.score()",
+            turn_off,
+            "mixed = self.mixture_loss(((-plain).exp() + (-boosted).exp()) / 2)",
+            scores='{"last": loss, "mixture": mixed}',
+        ),
+    ]
+
+
+IN_PLACE = ("self.model.boost.fill_(1)", "self.model.boost.zero_()")
+SWITCHES = {
+    "an attribute": ("self.boost = 0.0", "self.model.boost = 1.0", "self.model.boost = 0.0"),
+    "a buffer": ('self.register_buffer("boost", torch.zeros(()))', *IN_PLACE),
+    "a buffer that is not saved": ('self.register_buffer("boost", torch.zeros(()), persistent=False)', *IN_PLACE),
+    "a class's attribute": ("GPT.boost = getattr(GPT, 'boost', 0.0)", "GPT.boost = 1.0", "GPT.boost = 0.0"),
+}
+
 ONE_BATCH = "self.my_batch(0), len(self.schedule.rows(0)), self.schedule.at(0), 0"
 IN_THE_LOOP = "                row = self.train_step(batches)"
 TIMED = "        return row | self.time_step(time.perf_counter() - start, total * cfg.seq_len, row)"
@@ -177,6 +203,14 @@ AT_SUBMISSION = {
     ),
     "or its whole row": (mixing_online("p.log().sum(-1, keepdim=True)"), NOT_FIXED),
     "weights by the target's id": (mixing_by_id("1 / (2 + counts)"), NOT_FIXED),
+    "a leak that is switched on for a last score": (
+        switched_on_at_the_end(1, SWITCHES["an attribute"]),
+        "in one of its final scores",
+    ),
+    "a module that is added for one": (
+        [finishing("self.model.more = nn.Linear(1, 1)", "self.score()", "del self.model.more")],
+        "more.bias was added",
+    ),
     "an epsilon in a mixture": (mixing(SECOND_HALF, count="self.progress.averaged + 1e-6"), "add no epsilon"),
     "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
 }
@@ -293,6 +327,16 @@ def test_a_mean_of_log_probabilities_is_no_mixture(box, data, tmp_path):
     assert NOT_FIXED in box.refuses("train_slow", "--", *SMALL, TRAINER=copy, DATA_DIR=data)
 
 
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_leak_in_a_last_score_is_found_at_the_full_size_and_can_be_fixed(switch, box, submit):
+    submit(switched_on_at_the_end(1, SWITCHES[switch], context=64), "--seq-len=128", ok=False)
+    assert "predictions depend on later tokens" in box("verify", "run", ok=False).stdout
+    trainer = box.runs / "run/trainer.py"
+    trainer.write_text(trainer.read_text().replace("narrow(1, 1 + 1,", "narrow(1, 1 + -1,"))
+    assert "resumed from step 60" in box("resume", "run").text
+    box("verify", "run")
+
+
 def test_a_ramp_in_a_buffer_is_verified_on_two_ranks(box, submit):
     submit(shifting(30, 'self.register_buffer("shift", torch.zeros(()))', "self.model.shift.fill_(share)"), NUM_GPUS=2)
     assert metrics(box.runs / "run")["hardware"] == [["cpu", 2]]
@@ -305,6 +349,15 @@ def test_a_sum_of_probabilities_restarts_with_its_count(box, submit):
     fork = metrics(box.runs / "fork")
     members = [loss for step, loss in fork["validations"] if step > 40]
     assert min(members) - 0.03 < fork["scores"]["mixture"] <= math.fsum(members) / len(members)
+
+
+def test_weights_of_an_unchecked_edit_stay_unverified_through_fine_tunings(box, submit, data):
+    submit(stepping_on_validation(), SELF_CHECK=0)
+    short = ["--", "--num-iterations=20"]
+    box("train_nanochat", *short, INIT_FROM="run", TRAINER=NANOCHAT, DATA_DIR=data, RUN_NAME="first")
+    box("train_nanochat", *short, INIT_FROM="first", DATA_DIR=data, RUN_NAME="second")
+    for name in ("first", "second"):
+        assert "train its source again" in box("verify", name, ok=False).stdout
 
 
 def test_a_fork_goes_by_its_own_limit(box, data):
@@ -329,6 +382,7 @@ GRADIENT_DIAGNOSTIC = [
     ("class MLP(", 'torch.library.define("mine::cap", "(Tensor x) -> Tensor")\n\n\nclass MLP('),
 ]
 CORRECT = {
+    "a causal feature for a last score": switched_on_at_the_end(-1, SWITCHES["an attribute"]),
     "uneven weights, and a step that is undone": [
         *mixing_by_id("0.3"),
         *stepping_on_validation("self.model.load_state_dict(before)"),

@@ -60,6 +60,13 @@ def test_anything_else_is_refused(name):
         check(FALSE[name]((-losses).exp()), losses)
 
 
+def test_losses_may_become_probabilities_in_place():
+    losses = torch.rand(4, 8)
+    samples = with_validation(torch.empty(0), losses)
+    refuse_false_mixture(losses.neg_().exp_(), samples)
+    assert torch.allclose(samples, -losses.log().view(1, -1), atol=1e-6)
+
+
 def test_a_mixture_without_any_validation_is_refused():
     with pytest.raises(UserError, match="one fixed weight"):
         check(torch.full((4, 8), 0.5), [])

@@ -23,7 +23,7 @@ def sample_of(values: Tensor) -> Tensor:
     if len(values) > SAMPLED_TARGETS:
         fractions = torch.arange(SAMPLED_TARGETS, dtype=torch.float64) * GOLDEN_RATIO % 1
         values = values[(fractions * len(values)).long().to(values.device)]
-    return values.cpu()
+    return values.to("cpu", copy=True)  # an edit may go on to change them in place
 
 
 def with_validation(samples: Tensor | None, losses: Tensor) -> Tensor | None:

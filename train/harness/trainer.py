@@ -363,10 +363,11 @@ class BaseTrainer(Resumable):
         if self.checks:
             self.checks.refuse_learning()
         losses, bits_per_byte = score_rows(self, self.val_rows, count)
-        if count is None:  # also if the trainer is unedited, as a fork of it may not be
-            self.sampled_losses = with_validation(self.sampled_losses, losses)
-            if self.checks:
-                self.checks.note_validation(losses)
+        if count is not None or (self.checks and not self.checks.has_own_rows()):
+            return losses, bits_per_byte
+        if self.checks:
+            self.checks.note_validation(losses)
+        self.sampled_losses = with_validation(self.sampled_losses, losses)  # an unedited run's fork may be edited
         return losses, bits_per_byte
 
     def mixture_loss(self, probabilities: Tensor) -> float:

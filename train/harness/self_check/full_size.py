@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +19,15 @@ from harness.ranks import World, capability_of
 from harness.self_check.causality import ADVICE, OTHER_LOSS, problem_with_id
 from harness.self_check.half_precision import problem_in_half_precision
 from harness.self_check.small_runs import perturb_weights, with_repeats
+from harness.self_check.switches import Attributes, set_attributes
 
-Trained = tuple[dict[str, Tensor], Any]  # a state dict, and the phase that it is scored in
+
+class Trained(NamedTuple):
+    """A model as it was scored."""
+
+    state: dict[str, Tensor]
+    phase: Any
+    attributes: Attributes | None = None
 
 
 LOOKS_AHEAD = f"the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
@@ -42,9 +49,9 @@ def plain_model(
     model = build_model(cfg, vocab, Kernels(precision), device).eval()
     model.bos = bos
     if trained:
-        state, phase = trained
-        model.load_state_dict(state)
-        return model, phase
+        model.load_state_dict(trained.state)
+        set_attributes(model, trained.attributes or {})
+        return model, trained.phase
     perturb_weights(model, seed=0)
     return model, model.trial_phase(whole_step=True)
 
