@@ -168,7 +168,8 @@ def fork_advice(run: Run, flags: list[str] | None = None) -> str:
         return "start a new run"
     is_a_sweep = bool(run.record.settings.get("SWEEP"))
     name = f"{run.name}/POINT" if is_a_sweep else run.name
-    return f"`{COMMAND} fork {name} -- {shlex.join(flags or ['FLAGS'])}` continues from its checkpoint, as a new run"
+    fork = f"{COMMAND} fork {name} -- {shlex.join(flags or ['FLAGS'])}"
+    return f"start a new run. Unless the flag changes the seed, the model's shape or the rows, `{fork}` continues it"
 
 
 def flag_name(flag: str) -> str:

@@ -168,7 +168,7 @@ def refuse_other_state(parent: Parent, model: Any, checkpoint: Path | None) -> N
     wanted = {name: list(x.shape) for name, x in named_state(model).items()}
     for name in wanted | saved:
         if wanted.get(name) != saved.get(name):
-            raise UserError(f"{name} is not the same in {parent.name} and in this trainer: fork it with its own")
+            raise UserError(f"{name} is not the same in {parent.name} and here: fork it with its own trainer and data")
 
 
 def changes_in_set(before: dict[str, Any], data: Any, whose: str) -> list[str]:
