@@ -120,6 +120,31 @@ SWITCHES = {
     "a class's attribute": ("GPT.boost = getattr(GPT, 'boost', 0.0)", "GPT.boost = 1.0", "GPT.boost = 0.0"),
 }
 
+
+def with_a_prior(tokens):
+    """A count of these tokens, in a plain attribute, is a member of a mixture."""
+    return [
+        after(IN_THE_MODEL, "self.prior = None"),
+        after("            x = embedded", "x = x if self.prior is None else x + self.prior[tokens, None]"),
+        finishing(
+            f"self.model.prior = torch.tensor({tokens}.read(0, 256).astype(int)).bincount(minlength=257) / 100",
+            "counted, _ = self.score()",
+            "self.model.prior = None",
+            "mixed = self.mixture_loss(((-self.score()[0]).exp() + (-counted).exp()) / 2)",
+            scores='{"last": loss, "mixture": mixed}',
+        ),
+    ]
+
+
+ON_TRAINING_TOKENS = "self.data.val = self.data.train"
+WITH_A_TRAINING_LOSS = after(
+    IN_A_VALIDATION,
+    "val = self.data.val",
+    ON_TRAINING_TOKENS,
+    "losses, _ = self.score()",
+    "self.data.val = val",
+    "log('gap', loss - losses.mean())",
+)
 ONE_BATCH = "self.my_batch(0), len(self.schedule.rows(0)), self.schedule.at(0), 0"
 IN_THE_LOOP = "                row = self.train_step(batches)"
 TIMED = "        return row | self.time_step(time.perf_counter() - start, total * cfg.seq_len, row)"
@@ -211,6 +236,13 @@ AT_SUBMISSION = {
         [finishing("self.model.more = nn.Linear(1, 1)", "self.score()", "del self.model.more")],
         "more.bias was added",
     ),
+    "a member that is counted on the validation tokens": (with_a_prior("self.data.val"), "its prediction depends on"),
+    "validations on the training tokens": (
+        [("        batches = self.begin()", f"        batches = self.begin()\n        {ON_TRAINING_TOKENS}")],
+        "the run's own validation rows",
+    ),
+    "a last score on them": ([finishing(ON_TRAINING_TOKENS, "loss = self.score()[0].mean().item()")], "val back"),
+    "a mixture of training losses": ([*mixing(SECOND_HALF), WITH_A_TRAINING_LOSS], NOT_FIXED),
     "an epsilon in a mixture": (mixing(SECOND_HALF, count="self.progress.averaged + 1e-6"), "add no epsilon"),
     "a mixture that the small run has no member of": (mixing("progress.step >= 40"), "Config.for_the_self_check"),
 }
@@ -382,6 +414,8 @@ GRADIENT_DIAGNOSTIC = [
     ("class MLP(", 'torch.library.define("mine::cap", "(Tensor x) -> Tensor")\n\n\nclass MLP('),
 ]
 CORRECT = {
+    "a member that is counted on the training tokens": with_a_prior("self.data.train"),
+    "a training loss beside a mixture": [WITH_A_TRAINING_LOSS, *mixing(SECOND_HALF)],
     "a causal feature for a last score": switched_on_at_the_end(-1, SWITCHES["an attribute"]),
     "uneven weights, and a step that is undone": [
         *mixing_by_id("0.3"),

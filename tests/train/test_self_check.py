@@ -384,7 +384,7 @@ FAULTS = {
     ),
     "a validation on some of the rows": (
         [("self.score()  # [validation rows, T]", "self.score(None if progress.finished_by else 64)")],
-        "for all the validation rows",
+        "own validation rows",
     ),
     "a mixture that is not normalised": (
         [

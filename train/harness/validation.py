@@ -83,7 +83,8 @@ def refuse_other_rows(trainer: Any, untouched: ValidationRows) -> None:
         if not np.array_equal(rows.take([index])[0, : len(in_the_file)], in_the_file):  # padding may follow
             raise UserError(
                 "the validation rows have other tokens than their file, so the loss could not be compared with "
-                "another run's: map the ids within the model, and predict the file's own"
+                "another run's: map the ids within the model, and predict the file's own. After a score on other "
+                "tokens, put self.val_rows and self.data.val back"
             )
 
 

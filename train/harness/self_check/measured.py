@@ -46,8 +46,9 @@ def refuse_unmeasured_scores(scores: dict[str, float], measured: list[float]) ->
     for name, score in scores.items():
         if math.isfinite(score) and not is_among(score, measured):
             raise UserError(
-                f"its score {name} is not the mean of what self.score() gives for all the validation rows. If it mixes "
-                "such losses, take it from self.mixture_loss. Pass any other figure to self.complete as a keyword"
+                f"its score {name} is not the mean of what self.score() gives for all the run's own validation rows. "
+                "If it mixes such losses, take it from self.mixture_loss. "
+                "Pass any other figure to self.complete as a keyword"
             )
 
 
@@ -55,6 +56,6 @@ def refuse_unmeasured(loss: float, measured: list[float]) -> None:
     """`measured` are the mean losses on all the validation rows that were taken since the last step."""
     if not is_among(loss, measured):
         raise WrongLoss(
-            f"its val/loss, {loss:.4f}, is not the mean of what self.score() gives for all the validation rows, so it "
-            "cannot be compared with another run's. Report any other figure with log()"
+            f"its val/loss, {loss:.4f}, is not the mean of what self.score() gives for all the run's own validation "
+            "rows, so it cannot be compared with another run's. Report any other figure with log()"
         )

@@ -25,7 +25,7 @@ from harness.self_check.measured import (
 from harness.self_check.switches import Switches
 from harness.self_check.watching import ValidationWatch
 from harness.timing import PASSES
-from harness.validation import refuse_other_rows
+from harness.validation import COMPARED_ROWS, refuse_other_rows
 
 
 def refuse_leak_in_small_model(model: Any, phase: Any) -> None:
@@ -70,8 +70,10 @@ class RunChecks:
             self.watch.refuse_learning()
 
     def has_own_rows(self) -> bool:
-        """An edit may score other rows for a while."""
-        return self.trainer.val_rows.spans == self.val_rows.spans
+        """An edit may score other rows for a while. Those of another file may lie at the very same places."""
+        rows = self.trainer.val_rows
+        some = range(0, len(rows), 1 + len(rows) // COMPARED_ROWS)
+        return rows.spans == self.val_rows.spans and torch.equal(rows.take(some), self.val_rows.take(some))
 
     def note_validation(self, losses: Tensor) -> None:
         loss = losses.double().mean().item()
@@ -128,6 +130,7 @@ class RunChecks:
     def check_result(self, scores: dict[str, float], best: FinalWeights, about: dict[str, Any]) -> None:
         """`about` is what the file of the best weights will say of them."""
         trainer = self.trainer
+        refuse_other_rows(trainer, self.val_rows)  # the saved weights are about to be scored on them
         validated = [loss for _, loss in trainer.own_validations()]
         refuse_unmeasured_scores(scores, [*self.measured, *self.mixtures, *validated])
         refuse_unsaved_result(trainer, scores, best.name, self.mixtures)

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.engine import evaluate
 from harness.files import read_json
 from harness.parameters import named_state
 from harness.ranks import World
 from harness.self_check.children import CheckFailed
 from harness.self_check.measured import refuse_unmeasured_scores
-from harness.self_check.small_runs import SMALL_VOCAB
+from harness.self_check.small_runs import SMALL_VOCAB, made_up_validation
 
 BIAS = 0.05  # of each guess. It differs between models, so taking the better one for each target shows
 LOWEST_SCORE = math.log(2) - 0.015  # an older release's copy may weight by the context, and be lucky by so much
@@ -52,11 +53,16 @@ def train_with(trainer_class: Any, cfg: Any, folder: Path, made_up: Callable[[Te
 
     scored_weights = []
     mixtures = []
+    usual_rows = torch.tensor(made_up_validation(cfg), dtype=torch.long).view(-1, cfg.seq_len + 1)
+    size = len(usual_rows)
 
     class MadeUp(trainer_class):
         def score(self, count: int | None = None, *more: Any, **named: Any) -> tuple[Tensor, float | None]:
             losses, _ = super().score(count, *more, **named)
-            scored_weights.append({name: x.detach().clone() for name, x in named_state(self.model).items()})
+            weights = {name: x.detach().clone() for name, x in named_state(self.model).items()}
+            # What a model has learned may lie outside its weights, as a table of counts in a plain attribute does.
+            prediction = evaluate(self.model, self.world, usual_rows, size, self.last_phase(), size)
+            scored_weights.append(weights | {"prediction": prediction.nan_to_num()})
             factor = 1.0 if count is None else 0.5  # the first rows may be easier than the rest
             return factor * made_up(losses), None
 

@@ -79,14 +79,20 @@ def with_repeats(rows: Tensor) -> Tensor:
     return rows[torch.arange(count) // 2 * 2][:, positions]
 
 
+def made_up_tokens(cfg: Any, rows: int, seed: int) -> np.ndarray:
+    tokens = np.random.default_rng(seed).integers(SMALL_VOCAB - 1, size=rows * (cfg.seq_len + 1), dtype=np.uint16)
+    tokens[::37] = SMALL_VOCAB - 1
+    return tokens
+
+
+def made_up_validation(cfg: Any) -> np.ndarray:
+    return made_up_tokens(cfg, SMALL_BATCH_ROWS, seed=1)
+
+
 def write_made_up_tokens(cfg: Any, folder: Path) -> None:
     folder.mkdir()
-    counts = {"train": SMALL_EPOCH_ROWS + 2 * held_out_rows(cfg), "val": SMALL_BATCH_ROWS}
-    for seed, (split, count) in enumerate(counts.items()):
-        rng = np.random.default_rng(seed)
-        tokens = rng.integers(SMALL_VOCAB - 1, size=count * (cfg.seq_len + 1), dtype=np.uint16)
-        tokens[::37] = SMALL_VOCAB - 1
-        np.save(folder / f"{split}.npy", tokens)
+    np.save(folder / "train.npy", made_up_tokens(cfg, SMALL_EPOCH_ROWS + 2 * held_out_rows(cfg), seed=0))
+    np.save(folder / "val.npy", made_up_validation(cfg))
 
 
 def perturb_weights(model: nn.Module, seed: int) -> None:
