@@ -80,7 +80,9 @@ class TokenizerChoice:
         tokenizer = base
         if self.args.holds_conversations:
             tokenizer = chat.for_conversations(base, self.args.max_conversation_tokens)
-        if tokenizer_json.may_normalize(base) and tokenizer_json.changes_size(base, self.first_texts(source)):
+        is_given = not (self.is_built_in or self.bpe_size)  # our own tokenizers change no text
+        has_lengths = "token_bytes.json" in base.files
+        if is_given and has_lengths and tokenizer_json.changes_size(base, self.first_texts(source)):
             files = {name: content for name, content in tokenizer.files.items() if name != "token_bytes.json"}
             source.notes["normalized"] = "the tokenizer normalizes this text, so runs on it have no bits per byte"
             return replace(tokenizer, files=files)

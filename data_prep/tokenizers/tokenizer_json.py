@@ -155,14 +155,11 @@ def load(content: bytes) -> Tokenizer:
     return Tokenizer(bos, encode, name, size, files, chat_tokens)
 
 
-def may_normalize(tokenizer: Tokenizer) -> bool:
-    """Whether it has lengths in bytes, but may change some text first, as NFC does with decomposed letters."""
-    files = tokenizer.files
-    return "token_bytes.json" in files and bool(json.loads(files["tokenizer.json"]).get("normalizer"))
-
-
 def changes_size(tokenizer: Tokenizer, texts: list[str]) -> bool:
-    """Whether the tokens of these texts stand for another number of bytes, by more than a stray accent would."""
+    """Whether the tokens of these texts stand for another number of bytes, by more than a stray accent would.
+
+    NFC composes letters, and an added token may swallow the spaces beside it.
+    """
     lengths = np.array(json.loads(tokenizer.files["token_bytes.json"]))
     size = sum(len(well_formed(text).encode()) for text in texts)
     return bool(abs(lengths[tokenizer.encode(texts)].sum() - size) > MOST_CHANGE * size)

@@ -374,3 +374,15 @@ def test_a_normalizer_that_changes_the_text_leaves_no_lengths_in_bytes(form, tra
     out = made(source, tmp_path / "out", f"--tokenizer={folder}", *SHARDS)
     has_lengths = Data(gpt.Config(input_bin=str(out))).token_bytes() is not None
     assert has_lengths == (form == "NFC")
+
+
+@pytest.mark.parametrize("lstrip", [False, True])
+def test_nor_does_an_added_token_that_swallows_a_space(lstrip, trained, tmp_path):
+    definition = json.loads((trained / "tokenizer.json").read_text())
+    last = max(definition["added_tokens"], key=lambda token: token["id"])
+    word = {"id": max(last["id"], len(definition["model"]["vocab"]) - 1) + 1, "content": "zebra", "special": False}
+    definition["added_tokens"].append(last | word | {"lstrip": lstrip})
+    folder = put(tmp_path / "given", {"tokenizer.json": json.dumps(definition)})
+    source = put(tmp_path / "corpus", {"a.jsonl": jsonl([f"{text} zebra zebra zebra" for text in TEXTS])})
+    out = made(source, tmp_path / "out", f"--tokenizer={folder}", *SHARDS)
+    assert (Data(gpt.Config(input_bin=str(out))).token_bytes() is None) == lstrip
