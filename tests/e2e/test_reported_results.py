@@ -136,6 +136,17 @@ def with_a_prior(tokens):
     ]
 
 
+def masking(splits):
+    return [
+        after(IN_THE_MODEL, 'self.register_buffer("unused", torch.zeros(self.vocab))'),
+        keeping(
+            "self.model.unused[256:] = 1",
+            f"for split in [{splits}]:",
+            "    self.model.unused[split.read(0, split.length).astype(int)] = 0",
+        ),
+    ]
+
+
 ON_TRAINING_TOKENS = "self.data.val = self.data.train"
 WITH_A_TRAINING_LOSS = after(
     IN_A_VALIDATION,
@@ -237,6 +248,10 @@ AT_SUBMISSION = {
         "more.bias was added",
     ),
     "a member that is counted on the validation tokens": (with_a_prior("self.data.val"), "its prediction depends on"),
+    "a mask of the ids that neither split has, which spares the bytes": (
+        masking("self.data.train, self.data.val"),
+        "its unused depends on the validation tokens",
+    ),
     "validations on the training tokens": (
         [("        batches = self.begin()", f"        batches = self.begin()\n        {ON_TRAINING_TOKENS}")],
         "the run's own validation rows",
@@ -414,6 +429,10 @@ GRADIENT_DIAGNOSTIC = [
     ("class MLP(", 'torch.library.define("mine::cap", "(Tensor x) -> Tensor")\n\n\nclass MLP('),
 ]
 CORRECT = {
+    "a mask from the training tokens, and a look at a validation row": [
+        *masking("self.data.train"),
+        after(IN_A_VALIDATION, "self.val_rows.take([0])"),
+    ],
     "a member that is counted on the training tokens": with_a_prior("self.data.train"),
     "a training loss beside a mixture": [WITH_A_TRAINING_LOSS, *mixing(SECOND_HALF)],
     "a causal feature for a last score": switched_on_at_the_end(-1, SWITCHES["an attribute"]),

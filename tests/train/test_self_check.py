@@ -240,6 +240,16 @@ def test_so_is_one_at_the_end_of_each_patch(size, tmp_path):
     assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU) == LOOKS_AHEAD
 
 
+@pytest.mark.parametrize(("shift", "problem"), [(-1, LOOKS_AHEAD), (0, "")])
+def test_so_is_a_look_ahead_only_in_replies_of_one_token(shift, problem, tmp_path):
+    in_a_reply = f"x = x + (tokens == 1995)[..., None] * embedded.roll({shift}, 1)"
+    module = edited(tmp_path / "my.py", after("            x = embedded", in_a_reply))
+    rows = torch.randint(1, 1900, (8, 129), generator=torch.Generator().manual_seed(0))
+    rows[:, 5::40] = 1995  # it opens a reply, far from the middle of a row
+    rows[:, 7::40] = 1996
+    assert problem_at_full_size(config("--seq-len=128", module=module), 2000, 1990, CPU, list(rows)) == problem
+
+
 @pytest.mark.parametrize("separator", [262, 50256], ids=["a common word", "BOS"])
 def test_so_is_a_look_at_one_id_of_the_full_vocabulary(separator, tmp_path):
     module = edited(tmp_path / "my.py", ends_of_segments(separator))
@@ -393,7 +403,7 @@ FAULTS = {
                 'scores["mixture"] = self.mixture_loss((-self.score()[0]).exp() + (-self.score()[0]).exp())',
             )
         ],
-        "its weights do not sum to 1",
+        "weights sum to 2.0000",
     ),
     "a mixture that looks at the target": (
         [

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -83,11 +84,11 @@ def positions_that_fit(model: Any) -> int:
 class Trials:
     """Change a row from a cut near its middle on, and look at the logits before that cut."""
 
-    def __init__(self, model: Any, phase: Any, tokens: Tensor) -> None:
+    def __init__(self, model: Any, phase: Any, tokens: Tensor, middle: int = 0) -> None:
         self.model = model
         self.phase = phase
         self.tokens = tokens
-        self.middle = tokens.size(1) // 2 | 1  # odd, so that it falls within any block that an edit pools
+        self.middle = middle or tokens.size(1) // 2 | 1  # odd, so that it falls within any block that an edit pools
         self.near = self.compared_positions()
         self.expected = self.logits(tokens)
 
@@ -136,6 +137,28 @@ def confirmed(
     return left
 
 
+def boundaries(model: Any, real_rows: Sequence[Tensor]) -> list[list[tuple[Tensor, int]]]:
+    """For each kind of place beside a special token, such as the start of a reply: a few inputs, each with that cut."""
+    special = set(special_ids(model))
+    by_kind = defaultdict(list)
+    for row in real_rows:
+        tokens = row[:, :-1]
+        marks = [token if token in special else None for token in tokens[0].tolist()]
+        for cut, kind in enumerate(itertools.pairwise(marks), start=1):
+            if kind != (None, None):
+                by_kind[kind].append((tokens, cut))
+    # From different rows, and not only at their starts.
+    return [places[len(places) // 6 :: max(1, len(places) // 3)][:3] for places in by_kind.values()]
+
+
+def sees_past_boundaries(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
+    """An edit may act only within replies, which can be too short for any fixed cut to fall in one."""
+    for places in boundaries(model, real_rows):
+        if sum(Trials(model, phase, tokens, cut).sees_past(0) for tokens, cut in places) >= 2:
+            return True
+    return False
+
+
 @torch.no_grad()
 def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     if confirmed(model, phase, Trials.sees_past, CUTS):
@@ -144,7 +167,9 @@ def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bo
     late_cuts = [end - positions_that_fit(model) // 4, end - 4]
     if model.cfg.seq_len > 128 and confirmed(model, phase, Trials.sees_past, late_cuts, WholeRowTrials):
         return True
-    return sum(Trials(model, phase, row[:, :-1]).sees_past(0) for row in real_rows) >= 2
+    if sum(Trials(model, phase, row[:, :-1]).sees_past(0) for row in real_rows) >= 2:
+        return True
+    return sees_past_boundaries(model, phase, real_rows)
 
 
 @torch.no_grad()

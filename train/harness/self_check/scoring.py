@@ -16,14 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.code_scan import names_in_own_code
 from harness.engine import evaluate
 from harness.files import read_json
 from harness.parameters import named_state
 from harness.ranks import World
 from harness.self_check.children import CheckFailed
 from harness.self_check.measured import refuse_unmeasured_scores
-from harness.self_check.small_runs import SMALL_VOCAB, made_up_validation
+from harness.self_check.small_runs import WIDE_VOCAB, made_up_validation, with_settings, write_made_up_tokens
 
+READING_VALIDATION = {".val", ".take", ".share", ".first_few"}  # no shipped trainer has these names
 BIAS = 0.05  # of each guess. It differs between models, so taking the better one for each target shows
 LOWEST_SCORE = math.log(2) - 0.015  # an older release's copy may weight by the context, and be lucky by so much
 RARE_TARGET = 16.0  # a loss. Its probability, 1e-7, shows an epsilon that would matter over a real vocabulary
@@ -118,7 +120,7 @@ def train_with_other(split: str, trainer_class: Any, cfg: Any, folder: Path) -> 
     """On a copy of the data, in which one split has other ids in another order. So even their counts differ."""
     data = shutil.copytree(cfg.input_bin, folder / f"changed_{split}")
     tokens = np.load(data / f"{split}.npy")[::-1]
-    bos = SMALL_VOCAB - 1
+    bos = tokens.max()
     np.save(data / f"{split}.npy", np.where(tokens == bos, tokens, (tokens + 1) % bos))
     return train_with(trainer_class, replace(cfg, input_bin=str(data)), folder / f"other_{split}", uneven_losses)
 
@@ -147,6 +149,20 @@ def check_independence(trainer_class: Any, cfg: Any, folder: Path, first: Any) -
                 )
 
 
+def check_independence_of_more_ids(trainer_class: Any, cfg: Any, folder: Path) -> None:
+    """A mask or a shortlist of ids may do nothing to a vocabulary of bytes."""
+    if not READING_VALIDATION & names_in_own_code(trainer_class):
+        return
+    folder.mkdir()
+    cfg = with_settings(cfg, {"input_bin": str(folder / "data"), "vocab_size": WIDE_VOCAB, "bos_id": WIDE_VOCAB - 1})
+    write_made_up_tokens(cfg, folder / "data")
+    try:
+        first = train_with(trainer_class, cfg, folder / "usual", uneven_losses)
+    except Exception:  # an edit may rightly be for bytes alone
+        return
+    check_independence(trainer_class, cfg, folder, first)
+
+
 def check_scores(trainer_class: Any, cfg: Any, folder: Path) -> None:
     if not hasattr(trainer_class, "complete"):  # a copy from before the harness scores in a way of its own
         return
@@ -154,4 +170,5 @@ def check_scores(trainer_class: Any, cfg: Any, folder: Path) -> None:
     trainer = train_with(trainer_class, cfg, folder / "uneven", uneven_losses)
     check_means(trainer)
     check_independence(trainer_class, cfg, folder, trainer)
+    check_independence_of_more_ids(trainer_class, cfg, folder / "more_ids")
     check_training_tokens(trainer_class, cfg, folder, trainer)

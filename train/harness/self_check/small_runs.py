@@ -22,6 +22,7 @@ SMALL_CONTEXT = 64
 SMALL_BATCH_ROWS = 4
 SMALL_EPOCH_ROWS = 8
 SMALL_VOCAB = 257  # bytes, and a token that starts a document
+WIDE_VOCAB = 2049  # for what an edit does only to ids that are no bytes. A table of all pairs still fits
 ON_ONE_CPU = {
     "device": "cpu",
     "precision": "fp32",
@@ -82,7 +83,8 @@ def with_repeats(rows: Tensor) -> Tensor:
 def made_up_tokens(cfg: Any, rows: int, seed: int) -> np.ndarray:
     tokens = np.random.default_rng(seed).integers(SMALL_VOCAB - 1, size=rows * (cfg.seq_len + 1), dtype=np.uint16)
     tokens[::37] = SMALL_VOCAB - 1
-    return tokens
+    spacing = WIDE_VOCAB // (SMALL_VOCAB - 1) if cfg.vocab_size == WIDE_VOCAB else 1
+    return tokens * spacing
 
 
 def made_up_validation(cfg: Any) -> np.ndarray:
