@@ -21,7 +21,7 @@ def leak(condition):
     return after("            x = embedded", f"if {condition}:", f"    {AHEAD}")
 
 
-def test_a_run_that_leaked_to_its_end_cannot_be_mended(box, tmp_path):
+def test_a_run_that_leaked_to_its_end_keeps_no_loss_of_the_leak(box, tmp_path):
     copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200"))
     box("train_tiny", "--", *SMALL, *FLAGS, TRAINER=copy, RUN_NAME="run", ok=False)
     assert "fix your trainer, and start a new run" in box("verify", "run", ok=False).stdout
@@ -30,11 +30,14 @@ def test_a_run_that_leaked_to_its_end_cannot_be_mended(box, tmp_path):
 
     bundle = box.runs / "run/trainer.py"
     bundle.write_text(bundle.read_text().replace(AHEAD, "pass"))
-    box("resume", "run", ok=False)
-    assert "with code whose losses were wrong" in box("verify", "run", ok=False).stdout
+    box("resume", "run")  # the leak was found before the last checkpoint, so some steps are left
+    box("verify", "run")
+    result = metrics(box.runs / "run")
+    leaking = [loss for step, loss in result["validations"] if 20 < step <= result["replaced_at"]]
+    assert leaking and not set(leaking) & set(result["scores"].values())
 
 
-def test_nor_can_one_that_was_stopped_at_its_last_step(data, tmp_path):
+def test_one_that_was_stopped_after_its_last_step_cannot_be_mended(data, tmp_path):
     crash = after("        averages = []", "1 / 0")
     faulty = edited(tmp_path / "faulty.py", leak("20 <= phase.step < 200"), crash)
     with pytest.raises(ZeroDivisionError):
@@ -46,10 +49,10 @@ def test_nor_can_one_that_was_stopped_at_its_last_step(data, tmp_path):
 def test_an_average_that_was_refused_is_refused_again_once_its_edit_is_undone(data, tmp_path):
     too_likely = ("probabilities = (-losses).exp()", "probabilities = 1.5 * (-losses).exp()")
     flags = [*FLAGS, "--recipe=slow_2026_07", "--max-train-steps=20", "--schedule-epochs=1"]
-    with pytest.raises(UserError, match="its weights do not sum to 1"):
+    with pytest.raises(UserError, match="weights sum to 1.5000"):
         train_here(data, tmp_path / "run", *flags, module=edited(tmp_path / "faulty.py", too_likely))
     for check in ("--self-check", "--no-self-check"):  # the shipped trainer's runs are verified with either
-        with pytest.raises(UserError, match="its weights do not sum to 1"):
+        with pytest.raises(UserError, match="weights sum to 1.5000"):
             train_here(data, tmp_path / "run", *flags, check)
 
 

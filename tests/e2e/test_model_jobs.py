@@ -70,7 +70,7 @@ def test_an_edited_copy_is_fine_tuned_by_itself_and_outlives_its_source(box, dat
     (box.folder / "project").mkdir()
     (box.folder / "project/my_bend.py").write_text("def bend(x):\n    return x.sin()\n")
     write_copy(box.folder / "project/my.py", after("import time", "import my_bend"), ("F.silu(", "my_bend.bend("))
-    box("train", "--", *BRIEF, "--mg-every=0", TRAINER="project/my.py", RUN_NAME="base", SELF_CHECK=0)
+    box("train", "--", *BRIEF, "--mg-every=0", TRAINER="project/my.py", RUN_NAME="base")
     before = metrics(box.runs / "base")["val_loss"]
     shutil.rmtree(box.folder / "project")
 
