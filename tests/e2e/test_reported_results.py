@@ -252,6 +252,16 @@ AT_SUBMISSION = {
         masking("self.data.train, self.data.val"),
         "its unused depends on the validation tokens",
     ),
+    "a count of the training files, whose end may be held out": (
+        [
+            after(IN_THE_MODEL, 'self.register_buffer("counts", torch.zeros(self.vocab))'),
+            keeping(
+                'tokens = __import__("numpy").load(self.data.files["train"][0].name).astype(int)',
+                "self.model.counts += torch.tensor(tokens).bincount(minlength=self.data.vocab)",
+            ),
+        ],
+        "its counts depends on the end of the training files",
+    ),
     "validations on the training tokens": (
         [("        batches = self.begin()", f"        batches = self.begin()\n        {ON_TRAINING_TOKENS}")],
         "the run's own validation rows",
@@ -282,6 +292,16 @@ IN_THE_RUN = {  # the self-check's small run shows none of these
                 "self.model.bonus = 0.0",
                 scores=BOTH,
             ),
+        ],
+        "the validation loss is not the cross-entropy",
+    ),
+    "worse weights than those of the lowest score": (
+        [
+            finishing(
+                "self.model.head.data *= 1 - 0.5 * (self.progress.step > 30)",
+                "worse = self.score()[0].double().mean().item()",
+                scores='{"last": worse, "other": loss}',
+            )
         ],
         "its score other is the lowest, but it saves the weights of last",
     ),

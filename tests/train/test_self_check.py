@@ -17,7 +17,7 @@ from harness.errors import UserError
 from harness.loading import import_trainer
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed
-from harness.self_check.full_size import LOOKS_AHEAD, OTHER_LOSS, problem_at_full_size
+from harness.self_check.full_size import LOOKS_AHEAD, OTHER_LOSS, SEES_OTHER_ROWS, problem_at_full_size
 from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
 from harness.self_check.updating import check_updates
@@ -248,6 +248,35 @@ def test_so_is_a_look_ahead_only_in_replies_of_one_token(shift, problem, tmp_pat
     rows[:, 5::40] = 1995  # it opens a reply, far from the middle of a row
     rows[:, 7::40] = 1996
     assert problem_at_full_size(config("--seq-len=128", module=module), 2000, 1990, CPU, list(rows)) == problem
+
+
+AFTER_A_PAIR = "((tokens == 32) & (F.pad(tokens, (1, 0))[:, :-1] == 10))[..., None]"
+WHOLE_ROWS = "torch.zeros(self.cfg.seq_len, 1)"
+IN_REAL_TEXT = {
+    "a look ahead after a line break and a space": (f"{AFTER_A_PAIR} * embedded.roll(-1, 1)", LOOKS_AHEAD),
+    "the same in a model of whole rows": (f"{AFTER_A_PAIR} * embedded.roll(-1, 1) + {WHOLE_ROWS}", LOOKS_AHEAD),
+    "a look back there": (f"{AFTER_A_PAIR} * embedded.cumsum(1)", ""),
+    "a sum along the batch": ("embedded.cumsum(0)", SEES_OTHER_ROWS),
+}
+
+
+@pytest.mark.parametrize("name", IN_REAL_TEXT)
+def test_real_text_is_cut_at_many_places(name, tmp_path):
+    added, problem = IN_REAL_TEXT[name]
+    module = edited(tmp_path / "my.py", after("            x = embedded", f"x = x + {added}"))
+    rows = torch.randint(40, 200, (8, 129), generator=torch.Generator().manual_seed(0))
+    rows[:, 5::40] = 10  # 3% of the positions, and none near the middle of a row
+    rows[:, 6::40] = 32
+    assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU, list(rows)) == problem
+
+
+def test_a_table_of_hints_is_not_taken_for_one_of_tokens(tmp_path):
+    """Row 0 of it has a gradient wherever the token 0 is."""
+    edits = [
+        ("self.embedding = ", "self.hints = normal(1.0, vocab, width)\n            self.embedding = "),
+        after("            x = embedded", "x = x + self.hints[tokens * 0]"),
+    ]
+    check_stages(tmp_path, edits)
 
 
 @pytest.mark.parametrize("separator", [262, 50256], ids=["a common word", "BOS"])

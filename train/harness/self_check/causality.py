@@ -192,9 +192,9 @@ class Probe:
         for grad in grads:
             if grad is None:
                 continue
-            # A head has a gradient in every row, and a table of hashed tokens in rows that stand for no place.
+            # A head has a gradient in every row, and a table of hashes or hints in rows that stand for no place.
             has_other_rows = grad.index_fill(0, tokens.flatten(), 0).any()
-            if has_other_rows:
+            if has_other_rows or not grad[tokens[0, :cut]].any():
                 continue
             if grad[tokens[1]].nan_to_num().any():
                 return f"the model's predictions depend faintly on other rows. {ADVICE_ON_ROWS}"

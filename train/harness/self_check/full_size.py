@@ -17,8 +17,9 @@ from harness.kernel_choice import choose_kernels
 from harness.kernels import Kernels
 from harness.model import build_model
 from harness.ranks import World, capability_of
-from harness.self_check.causality import ADVICE, OTHER_LOSS, problem_with_id
+from harness.self_check.causality import ADVICE, ADVICE_ON_ROWS, OTHER_LOSS, problem_with_id
 from harness.self_check.half_precision import problem_in_half_precision
+from harness.self_check.real_text import windows_of
 from harness.self_check.small_runs import perturb_weights, with_repeats
 from harness.self_check.switches import Attributes, set_attributes
 
@@ -32,6 +33,7 @@ class Trained(NamedTuple):
 
 
 LOOKS_AHEAD = f"the model's predictions depend on later tokens, so its losses mean nothing. {ADVICE}"
+SEES_OTHER_ROWS = f"the model's predictions depend on other rows. {ADVICE_ON_ROWS}"
 OVERWRITES_TOKENS = (
     "the model changes its input tokens in place, and with them the targets that it is scored on. "
     "Write `tokens = tokens % n`, and not `tokens %= n`, or clone them first"
@@ -199,6 +201,14 @@ def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     return any(map(differs, [planted, *real_rows[:2]]))
 
 
+@torch.no_grad()
+def problem_in_real_text(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str:
+    windows = windows_of(model, phase, real_rows)
+    if windows.sees_other_rows():
+        return SEES_OTHER_ROWS
+    return LOOKS_AHEAD if windows.sees_later_tokens() else ""
+
+
 def problem_of_model(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str:
     """Most checks need fp32, where rounding is far below any leak that matters."""
     rows = [row[None].to(model.device) for row in real_rows]  # each [1, T + 1]
@@ -211,7 +221,9 @@ def problem_of_model(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str
         return LOOKS_AHEAD
     if foreseen := foreseen_ids(model, phase, rows):
         return problem_with_id(foreseen[0])
-    return OTHER_LOSS if has_other_loss(model, phase, rows) else ""
+    if has_other_loss(model, phase, rows):
+        return OTHER_LOSS
+    return problem_in_real_text(model, phase, rows) if rows else ""
 
 
 def problem_at_full_size(

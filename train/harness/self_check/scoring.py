@@ -23,9 +23,17 @@ from harness.parameters import named_state
 from harness.ranks import World
 from harness.self_check.children import CheckFailed
 from harness.self_check.measured import refuse_unmeasured_scores
-from harness.self_check.small_runs import WIDE_VOCAB, made_up_validation, with_settings, write_made_up_tokens
+from harness.self_check.small_runs import (
+    SMALL_VOCAB,
+    WIDE_VOCAB,
+    made_up_tokens,
+    made_up_validation,
+    with_settings,
+    write_made_up_tokens,
+)
 
 READING_VALIDATION = {".val", ".take", ".share", ".first_few"}  # no shipped trainer has these names
+READING_FILES = {".files", ".input_bin", ".near"}  # nor these
 BIAS = 0.05  # of each guess. It differs between models, so taking the better one for each target shows
 LOWEST_SCORE = math.log(2) - 0.015  # an older release's copy may weight by the context, and be lucky by so much
 RARE_TARGET = 16.0  # a loss. Its probability, 1e-7, shows an epsilon that would matter over a real vocabulary
@@ -136,17 +144,48 @@ def check_training_tokens(trainer_class: Any, cfg: Any, folder: Path, first: Any
         )
 
 
-def check_independence(trainer_class: Any, cfg: Any, folder: Path, first: Any) -> None:
-    """`first` was trained with the usual validation tokens."""
-    second = train_with_other("val", trainer_class, cfg, folder)
+def first_that_differs(first: Any, second: Any) -> str:
+    """Among what two trainers have scored; empty if all is the same."""
     for ours, theirs in zip(first.weights_seen, second.weights_seen, strict=False):
         for name, x in ours.items():
             if not torch.equal(x, theirs[name]):
-                raise CheckFailed(
-                    f"its {name} depends on the validation tokens, so the model learns from them. Take statistics "
-                    "from the training tokens. After a step on validation rows, restore the weights and the "
-                    "optimizer's state before anything is scored"
-                )
+                return name
+    return ""
+
+
+def check_independence(trainer_class: Any, cfg: Any, folder: Path, first: Any) -> None:
+    """`first` was trained with the usual validation tokens."""
+    if name := first_that_differs(first, train_with_other("val", trainer_class, cfg, folder)):
+        raise CheckFailed(
+            f"its {name} depends on the validation tokens, so the model learns from them. Take statistics from the "
+            "training tokens. After a step on validation rows, restore the weights and the optimizer's state before "
+            "anything is scored"
+        )
+
+
+def train_on_one_file(trainer_class: Any, cfg: Any, folder: Path, tokens: np.ndarray) -> Any:
+    (folder / "data").mkdir(parents=True)
+    np.save(folder / "data/train.npy", tokens)
+    return train_with(trainer_class, replace(cfg, input_bin=str(folder / "data")), folder / "run", uneven_losses)
+
+
+def check_independence_of_the_tail(trainer_class: Any, cfg: Any, folder: Path) -> None:
+    """Without validation files, the end of the training files is held out."""
+    if not READING_FILES & names_in_own_code(trainer_class):
+        return
+    tokens = made_up_tokens(cfg, rows=24, seed=0)
+    try:
+        first = train_on_one_file(trainer_class, cfg, folder / "usual", tokens)
+    except Exception:  # then it fails on such data in a job too
+        return
+    tail = tokens[-first.data.val.length :]  # a view
+    bos = SMALL_VOCAB - 1
+    tail[tail != bos] = (tail[tail != bos] + 1) % bos
+    if name := first_that_differs(first, train_on_one_file(trainer_class, cfg, folder / "other", tokens)):
+        raise CheckFailed(
+            f"its {name} depends on the end of the training files, which may be held out for validation. Read the "
+            "tokens from self.data.train, and not from its files"
+        )
 
 
 def check_independence_of_more_ids(trainer_class: Any, cfg: Any, folder: Path) -> None:
@@ -171,4 +210,5 @@ def check_scores(trainer_class: Any, cfg: Any, folder: Path) -> None:
     check_means(trainer)
     check_independence(trainer_class, cfg, folder, trainer)
     check_independence_of_more_ids(trainer_class, cfg, folder / "more_ids")
+    check_independence_of_the_tail(trainer_class, cfg, folder / "tail")
     check_training_tokens(trainer_class, cfg, folder, trainer)
