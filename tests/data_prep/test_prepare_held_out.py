@@ -154,6 +154,26 @@ def test_repeated_rows_are_left_out_and_the_budget_is_still_met(tmp_path, monkey
     assert manifest_of(out)["overlap_check"]["documents_left_out"] == -(-trained // 4)
 
 
+def short_records(count, seed):
+    rng = random.Random(seed)
+    return [" ".join("".join(rng.choices("abcdefghiklmnop", k=5)) for _ in range(9)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("label", ["{}: ", "2024-05-01T12:{} ", "{}\t"])
+def test_records_under_another_id_or_time_are_left_out(label, tmp_path):
+    held, others = short_records(40, seed=1), short_records(200, seed=2)
+    numbers = itertools.count(95)
+    val, train = ([label.format(next(numbers)) + text for text in texts] for texts in (held, held + others))
+    trained, _ = sides(by_names({"train": train, "val": val}, "{}", ".jsonl"), tmp_path)
+    assert sorted(trained) == sorted(train[40:])
+
+
+def test_one_phrase_after_many_numbers_is_a_template(tmp_path):
+    facts = [f"{number * 7919} is a number that this sentence has nothing more to say of" for number in range(1, 300)]
+    trained, _ = sides(by_names({"train": facts[40:], "val": facts[:40]}, "{}", ".jsonl"), tmp_path)
+    assert len(trained) == len(facts[40:])
+
+
 def test_array_tasks_and_workers_leave_out_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "UNIT_BYTES", 3000)
     files = {f"web_{i}.jsonl": jsonl(TRAIN[i::6] + VAL[i::6] + TEST[i::6]) for i in range(6)}

@@ -39,6 +39,8 @@ SEED = 2 * WORD  # letters that must be equal before two stretches are compared
 SHORTEST_ROW = SEED + WORD  # about five words. A shorter row stands in other text by chance
 LONGEST_ROW = 1024  # a longer one has enough passages to be found by those
 SHORTEST_LINE = 16
+LONGEST_LABEL = 32  # letters of an id or a time before a record
+SHORTEST_RECORD = 32  # letters after that
 STOCK_COUNT = 4  # a text that occurs so often is a label or a stock phrase, which may well recur in training
 LONGEST_PHRASE = 128
 MOST_PER_KEY = 4  # matches, which bounds the work on a template
@@ -315,6 +317,18 @@ class Text:
         return Spans.joined([self.documents, self.lines]).within(1, LONGEST_ROW)
 
     @functools.cached_property
+    def records(self) -> Spans:
+        """The short documents that open with a number, such as an id or a time, each without that."""
+        rows = self.documents.within(SHORTEST_RECORD + 1, LONGEST_ROW)
+        first = self.letters[rows.starts]
+        rows = rows.where((ord("0") <= first) & (first <= ord("9")))
+        openings = self.letters[rows.starts[:, None] + np.arange(LONGEST_LABEL)]  # (rows, LONGEST_LABEL)
+        is_in_label = openings < ord("A")  # digits and signs
+        is_in_label[:, :-1] |= (openings[:, :-1] == ord("t")) & is_in_label[:, 1:]  # as in 2024-05-01T12:00
+        label_lengths = is_in_label.argmin(1)
+        return Spans(rows.starts + label_lengths, rows.lengths - label_lengths).within(SHORTEST_RECORD, LONGEST_ROW)
+
+    @functools.cached_property
     def row_digests(self) -> np.ndarray:
         return self.digests(self.rows)
 
@@ -402,6 +416,12 @@ class HeldRows:
         self.seed_places = seed_places[is_wanted]
         self.by_spaced_seed = Table(text.spaced_seeds[is_wanted])
 
+        # What follows many different numbers is a template, and the number is then the content.
+        records = text.records.where(self.is_first[text.owners(text.records.starts)])
+        record_digests, first, counts = np.unique(text.digests(records), return_index=True, return_counts=True)
+        self.records = records.where(first[counts < STOCK_COUNT])
+        self.by_record = Table(record_digests[counts < STOCK_COUNT])
+
         # A line that recurs within the held-out text is a stock line, such as an import.
         lines = text.lines.within(SHORTEST_LINE, LONGEST_ROW)
         lines = lines.where(self.is_first[text.owners(lines.starts)])
@@ -436,9 +456,14 @@ class HeldRows:
         is_equal = self.text.digests(spans) == other.digests(rows)[row_numbers]
         return Copies(rows.starts[row_numbers], spans).where(is_equal)
 
+    def equal_records(self, other: Text) -> Copies:
+        """Our short documents that the other text has under another id or time."""
+        theirs, ours = self.by_record.matches(other.digests(other.records))
+        return Copies(other.records.starts[theirs], self.records.where(ours))
+
     def copied_rows(self, other: Text) -> Copies:
         """The documents of either text that stand whole in the other."""
-        found = [self.equal_rows(other), self.rows_inside(other), self.pieces_of_ours(other)]
+        found = [self.equal_rows(other), self.rows_inside(other), self.pieces_of_ours(other), self.equal_records(other)]
         return Copies(np.concatenate([each.places for each in found]), Spans.joined([each.held for each in found]))
 
     def copied_lines(self, other: Text) -> Copies:
