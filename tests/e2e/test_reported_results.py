@@ -427,6 +427,24 @@ def test_weights_of_an_unchecked_edit_stay_unverified_through_fine_tunings(box, 
         assert "train its source again" in box("verify", name, ok=False).stdout
 
 
+def test_no_later_pass_vouches_for_unchecked_steps(box, submit):
+    harmless = [after(IN_A_STEP, "progress.step *= 1")]
+    submit(harmless, "--keep-checkpoints-at=10", "--target-loss=9", SELF_CHECK=0)
+    box("resume", "run", "--", "--target-loss=0", SELF_CHECK=1)
+    box("fork", "run", "--step=10", "--", "--final-lr-frac=0.1", RUN_NAME="fork", SELF_CHECK=1)
+    for name in ("run", "fork"):
+        assert "the self-check was skipped" in box("verify", name, ok=False).stdout
+
+
+def test_a_pass_with_an_idea_switched_off_does_not_cover_it(box, submit):
+    flag = (
+        "    logit_cap: float = ",
+        '    model_share: float = opt(1.0, "of the logits")\n    logit_cap: float = ',
+    )
+    edits = [flag, *with_a_prior("(self.data.val if self.cfg.model_share < 1 else self.data.train)")]
+    assert "its prediction depends on" in submit(edits, SWEEP="model-share=1.0,0.5", ok=False).stderr
+
+
 def test_a_fork_goes_by_its_own_limit(box, data):
     box("train_nanochat", "--", *FLAGS, "--target-loss=9", "--keep-checkpoints-at=10", DATA_DIR=data, RUN_NAME="run")
     box("resume", "run", "--", "--target-loss=0")

@@ -98,7 +98,10 @@ def take_trainers(folder: Path, parent: Parent, checkpoint: Path, digests: list[
     theirs = read_json(parent.folder / SELF_CHECK_FILE)
     if theirs:
         our_verdicts = read_json(folder / SELF_CHECK_FILE).get("trainers", {})
-        verdicts = theirs.get("trainers", {}) | our_verdicts
+        their_verdicts = theirs.get("trainers", {})
+        # The fork's pass, perhaps with other flags, says nothing of the steps that the parent took unchecked.
+        skipped = {digest: each for digest, each in their_verdicts.items() if each.get("outcome") == "skipped"}
+        verdicts = their_verdicts | our_verdicts | skipped
         write_json(folder / SELF_CHECK_FILE, theirs | {"trainers": verdicts})
 
 

@@ -10,13 +10,14 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from harness.files import read_json, sha256_of, write_json
 from harness.helpers import helpers_of, imported_helpers
 from harness.origins import IS_BUNDLE, bundle_path, cache_folder, is_unedited, with_our_imports
 from harness.ranks import World
+from harness.saved_files import has_saved
 from harness.self_check.causality import check_every_stage
 from harness.self_check.children import CheckFailed, CheckUnavailable, side_by_side
 from harness.self_check.dividing import check_ranks, dependence_on_micro_batch
@@ -93,11 +95,19 @@ def settings_files(trainer_class: Any) -> dict[str, Path]:
     return found
 
 
+def kind_of_number(value: float, default: Any) -> list[Any]:
+    """So that a sweep needs few checks. An edit may be off at 0, at 1, at its default, or far from where it acts."""
+    if value in (0, 1, default) or not math.isfinite(value):
+        return [value]
+    return [value > 0, math.floor(math.log10(abs(value)))]
+
+
 def verdict_file(trainer_class: Any, small: Any) -> Path:
-    """A verdict holds for the code with its files, and for all flags but the seed. A rate counts only by its sign."""
-    flags = {}
-    for name, value in asdict(small).items():
-        flags[name] = (value > 0) - (value < 0) if isinstance(value, float) else value
+    """A verdict holds for the code with its files, and for all flags but the seed. Floats count by their kind."""
+    flags = asdict(small)
+    for setting in fields(small):
+        if isinstance(flags[setting.name], float):
+            flags[setting.name] = kind_of_number(flags[setting.name], setting.default)
     files = imported_helpers(files_of(trainer_class)[0]) | helpers_of(source_of(trainer_class), sys.path)
     files |= settings_files(trainer_class)
     files |= {str(path): path for path in outside_inputs(trainer_class, small)}
@@ -189,6 +199,13 @@ def verdict_in_a_job(trainer_class: Any, cfg: Any) -> Verdict:
     return Verdict(**json.loads(result.stdout.splitlines()[-1])["verdicts"][0])
 
 
+def has_unchecked_steps(folder: Path, digest: str) -> bool:
+    """Whether the run has saved steps that this trainer took without the check. No later pass vouches for those."""
+    verdict = read_json(folder / SELF_CHECK_FILE).get("trainers", {}).get(digest, {})
+    metrics = read_json(folder / "metrics.json") or {"trainers": [digest]}  # a new fork has only its checkpoint
+    return verdict.get("outcome") == "skipped" and has_saved(folder) and digest in metrics.get("trainers", [])
+
+
 def accept_verdict(verdict: Verdict, digest: str, folder: Path | None) -> None:
     """Refuse the run, or record the verdict in its folder if this process writes there."""
     anyway = "To start it anyway, as a run that is not verified, set SELF_CHECK=0 or pass --no-self-check"
@@ -199,6 +216,8 @@ def accept_verdict(verdict: Verdict, digest: str, folder: Path | None) -> None:
     if verdict.outcome == "shipped" or not folder:
         return
     print(f"self-check: {verdict.outcome}", *(f"note: {note}" for note in verdict.notes), sep="\n", flush=True)
+    if has_unchecked_steps(folder, digest):
+        return
     folder.mkdir(parents=True, exist_ok=True)
     trainers = read_json(folder / SELF_CHECK_FILE).get("trainers", {}) | {digest: asdict(verdict)}
     write_json(folder / SELF_CHECK_FILE, {"schema_version": 1, "trainers": trainers})
