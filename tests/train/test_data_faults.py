@@ -253,6 +253,12 @@ def test_the_bytes_of_utf_16_are_refused(tmp_path):
     assert "every second id" in refused(tmp_path, "--tokenizer=bytes")
 
 
+def test_ids_and_their_mask_in_two_columns_are_refused(box, tmp_path):
+    ids = web(50_000)
+    np.save(tmp_path / "train.npy", np.stack([ids, np.ones_like(ids)], axis=-1))
+    assert "save the ids alone" in box.refuses("train_tiny", "--", *SMALL, DATA_DIR=tmp_path)
+
+
 @pytest.mark.parametrize("wide", ["int32", "int64"])
 def test_wide_ids_that_were_taken_for_16_bits_are_refused(wide, box, tmp_path):
     """Here only the writer's last batch is wide, and that becomes the validation text."""

@@ -251,11 +251,15 @@ def test_so_is_a_look_ahead_only_in_replies_of_one_token(shift, problem, tmp_pat
 
 
 AFTER_A_PAIR = "((tokens == 32) & (F.pad(tokens, (1, 0))[:, :-1] == 10))[..., None]"
+IN_A_LONG_ROW = "(x.size(1) > 64) * (torch.arange(x.size(1)) {})[:, None]"
 WHOLE_ROWS = "torch.zeros(self.cfg.seq_len, 1)"
 IN_REAL_TEXT = {
     "a look ahead after a line break and a space": (f"{AFTER_A_PAIR} * embedded.roll(-1, 1)", LOOKS_AHEAD),
     "the same in a model of whole rows": (f"{AFTER_A_PAIR} * embedded.roll(-1, 1) + {WHOLE_ROWS}", LOOKS_AHEAD),
-    "a look back there": (f"{AFTER_A_PAIR} * embedded.cumsum(1)", ""),
+    "in the first block of a long row": (f"{IN_A_LONG_ROW.format('< 8')} * embedded.roll(-1, 1)", LOOKS_AHEAD),
+    "in its last": (f"{IN_A_LONG_ROW.format('> 110')} * embedded.roll(-1, 1)", LOOKS_AHEAD),
+    "other rows, if they are long": (f"{IN_A_LONG_ROW.format('>= 0')} * embedded.cumsum(0)", SEES_OTHER_ROWS),
+    "a look back after a line break": (f"{AFTER_A_PAIR} * embedded.cumsum(1)", ""),
     "a sum along the batch": ("embedded.cumsum(0)", SEES_OTHER_ROWS),
 }
 
@@ -270,8 +274,12 @@ def test_real_text_is_cut_at_many_places(name, tmp_path):
     assert problem_at_full_size(config("--seq-len=128", module=module), 257, 256, CPU, list(rows)) == problem
 
 
+def test_padding_with_id_0_is_no_later_token(tmp_path):
+    previous = "x = x + F.embedding(F.pad(tokens[:, :-1], (1, 0)), self.embedding)"
+    check_stages(tmp_path, [after("            x = embedded", previous)])
+
+
 def test_a_table_of_hints_is_not_taken_for_one_of_tokens(tmp_path):
-    """Row 0 of it has a gradient wherever the token 0 is."""
     edits = [
         ("self.embedding = ", "self.hints = normal(1.0, vocab, width)\n            self.embedding = "),
         after("            x = embedded", "x = x + self.hints[tokens * 0]"),

@@ -64,6 +64,11 @@ def has_empty_halves(tokens: np.ndarray) -> bool:
     return any((tokens[first::2] == 0).mean() > 0.9 and (tokens[1 - first :: 2] != 0).mean() > 0.4 for first in (0, 1))
 
 
+def alternates_with_a_mask(tokens: np.ndarray) -> bool:
+    """As ids and their attention mask do, if they were saved as two columns."""
+    return any(tokens[first::2].max() == 1 and len(np.unique(tokens[1 - first :: 2])) > 8 for first in (0, 1))
+
+
 def is_from_text(data: Data) -> bool:
     """Whether prepare_data tokenized it, and so did not pad it. Its runs are the text's own, as of spaces in code."""
     if not data.manifest or data.manifest["source"].get("kind") not in ("files", "hub", "demo", "mix"):
@@ -85,6 +90,8 @@ def long_runs_fault(data: Data, split: str) -> str:
                 f"every second id at the end of {name} is 0, as when ids of 32 or 64 bits are taken for 16. "
                 "That would lower the loss: write all the tokens in one type, and read them in that"
             )
+        if alternates_with_a_mask(tail):
+            return f"every second id in {name} is 0 or 1, as in a mask. That would lower the loss: save the ids alone"
         if counts_upwards(tail):
             return f"the ids in {name} count upwards, as positions do. That would lower the loss: move the file away"
     is_read_through = part == "validation" and corpus.length <= SCAN_LIMIT

@@ -177,10 +177,10 @@ class Probe:
     def problem_by_gradient(self, seed: int) -> str:
         """No token occurs twice here, so that each row of an embedding table stands for one place."""
         tables = [p for p in self.model.parameters() if p.requires_grad and p.dim() == 2 and len(p) >= SMALL_VOCAB]
-        if self.spreads_rounding or not tables or 2 * self.length >= SMALL_VOCAB - 1:
+        if self.spreads_rounding or not tables or 2 * self.length > SMALL_VOCAB - 2:
             return ""
         generator = torch.Generator().manual_seed(seed)
-        order = torch.randperm(SMALL_VOCAB - 1, generator=generator)
+        order = 1 + torch.randperm(SMALL_VOCAB - 2, generator=generator)  # an edit may pad with 0 or with BOS
         tokens = order[: 2 * self.length].view(2, -1)  # [2, T]
         cut = self.length // 2 | 1
         with self.afresh(), torch.enable_grad():
@@ -194,7 +194,7 @@ class Probe:
                 continue
             # A head has a gradient in every row, and a table of hashes or hints in rows that stand for no place.
             has_other_rows = grad.index_fill(0, tokens.flatten(), 0).any()
-            if has_other_rows or not grad[tokens[0, :cut]].any():
+            if has_other_rows:
                 continue
             if grad[tokens[1]].nan_to_num().any():
                 return f"the model's predictions depend faintly on other rows. {ADVICE_ON_ROWS}"

@@ -19,7 +19,7 @@ from harness.model import build_model
 from harness.ranks import World, capability_of
 from harness.self_check.causality import ADVICE, ADVICE_ON_ROWS, OTHER_LOSS, problem_with_id
 from harness.self_check.half_precision import problem_in_half_precision
-from harness.self_check.real_text import windows_of
+from harness.self_check.real_text import Windows, windows_of
 from harness.self_check.small_runs import perturb_weights, with_repeats
 from harness.self_check.switches import Attributes, set_attributes
 
@@ -114,6 +114,9 @@ class Trials:
         changed = torch.cat([self.tokens[:, :cut], (self.tokens[:, cut:] + 1) % self.model.vocab], 1)
         return self.moves_earlier_logits(changed, cut)
 
+    def sees_past_position(self, cut: int) -> bool:
+        return Trials(self.model, self.phase, self.tokens, cut).sees_past(0)
+
     def foresees(self, token: int) -> bool:
         changed = self.tokens.clone()
         changed[:, self.middle : self.middle + 1] = token
@@ -137,6 +140,13 @@ def confirmed(
             trials = kind(model, phase, with_repeats(random_row(model, model.cfg.seq_len, seed)))
             left = [suspect for suspect in left if trial(trials, suspect)]
     return left
+
+
+def spread_cuts(length: int) -> list[int]:
+    """A leak may be only in a row's first or last block, of any size."""
+    distances = [3 * 2**power // 2 | 1 for power in range(length.bit_length())]  # 1, 3, 7, 13, 25 and so on
+    near_the_ends = [distance for distance in distances if distance < length // 2]
+    return [*near_the_ends, *(length - distance for distance in near_the_ends)]
 
 
 def boundaries(model: Any, real_rows: Sequence[Tensor]) -> list[list[tuple[Tensor, int]]]:
@@ -164,6 +174,8 @@ def sees_past_boundaries(model: Any, phase: Any, real_rows: Sequence[Tensor]) ->
 @torch.no_grad()
 def sees_later_tokens(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
     if confirmed(model, phase, Trials.sees_past, CUTS):
+        return True
+    if confirmed(model, phase, Trials.sees_past_position, spread_cuts(model.cfg.seq_len)):
         return True
     end = positions_that_fit(model) - model.cfg.seq_len // 2  # from the middle
     late_cuts = [end - positions_that_fit(model) // 4, end - 4]
@@ -204,7 +216,7 @@ def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
 @torch.no_grad()
 def problem_in_real_text(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str:
     windows = windows_of(model, phase, real_rows)
-    if windows.sees_other_rows():
+    if windows.sees_other_rows() or Windows(model, phase, real_rows, model.cfg.seq_len).sees_other_rows():
         return SEES_OTHER_ROWS
     return LOOKS_AHEAD if windows.sees_later_tokens() else ""
 
