@@ -540,7 +540,7 @@ def test_every_example_passes_without_a_note(name, tmp_path):
 def test_a_job_checks_itself_once_and_notes_a_loss_over_the_whole_batch(data, tmp_path):
     copy = write_copy(tmp_path / "my.py", in_the_mlp('add_loss("train/drift", u.mean((0, 1)).square())'))
     options = {"program": copy, "SLOWRUN_CACHE_DIR": tmp_path / "cache"}
-    log = train(data, tmp_path / "first", "--max-train-steps=2", **options).stdout
+    log = train(data, tmp_path / "first", "--max-train-steps=2", "--matrix-lr=0.2", **options).stdout
     assert "has not passed before" in log and "note: the gradient depends on the size of the micro-batch" in log
     (verdict,) = json.loads((tmp_path / "first/self_check.json").read_text())["trainers"].values()
     assert verdict["outcome"] == "passed" and verdict["depends_on_micro_batch"]

@@ -5,6 +5,7 @@ Short windows of them are cheap, so that hundreds can be tried in the time of a 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,20 +34,20 @@ class Windows:
         near = slice(max(0, self.cut - COMPARED), self.cut + 1)  # an edit of the head may use the next token
         return self.model.logits_from(self.model(tokens, self.phase)[:, near], tokens[:, near])[:, :-1]
 
-    def moves(self, tokens: Tensor, changed: Tensor) -> Tensor:
-        """[B]: whether the change moves a window's logits before the cut."""
-        difference = self.logits(changed) - self.logits(tokens)
-        return difference.nan_to_num().abs().flatten(1).amax(1) > 1e-3
+    def moves(self, tokens: Tensor, changed: Tensor) -> list[bool]:
+        """For each window, whether the change moves its logits before the cut."""
+        pairs = zip(self.logits(tokens), self.logits(changed), strict=True)
+        return [not torch.allclose(one, other, rtol=0, atol=1e-3, equal_nan=True) for one, other in pairs]
 
-    def sees_past_cut(self, tokens: Tensor, shift: int) -> Tensor:
+    def sees_past_cut(self, tokens: Tensor, shift: int) -> list[bool]:
         later = (tokens[:, self.cut :] + shift) % self.model.vocab
         return self.moves(tokens, torch.cat([tokens[:, : self.cut], later], 1))
 
     def sees_later_tokens(self) -> bool:
         hits = 0
         for tokens in self.batches:
-            for window in tokens[self.sees_past_cut(tokens, shift=1)]:
-                hits += all(self.sees_past_cut(window[None], shift) for shift in (1, 2, 3))
+            for window in itertools.compress(tokens, self.sees_past_cut(tokens, shift=1)):
+                hits += all(self.sees_past_cut(window[None], shift)[0] for shift in (1, 2, 3))
                 if hits == LEAST_HITS:
                     return True
         return False
@@ -58,7 +59,7 @@ class Windows:
         for parity in (0, 1):
             changed = tokens.clone()
             changed[parity::2] = (changed[parity::2] + 1) % self.model.vocab
-            moved += self.moves(tokens, changed)[1 - parity :: 2].tolist()
+            moved += self.moves(tokens, changed)[1 - parity :: 2]
         return sum(moved) >= max(2, len(moved) // 4)
 
 
