@@ -254,7 +254,7 @@ def test_the_bytes_of_utf_16_are_refused(tmp_path):
 
 
 def test_ids_and_their_mask_in_two_columns_are_refused(box, tmp_path):
-    ids = web(50_000)
+    ids = web(50_000, bos=256)
     np.save(tmp_path / "train.npy", np.stack([ids, np.ones_like(ids)], axis=-1))
     assert "save the ids alone" in box.refuses("train_tiny", "--", *SMALL, DATA_DIR=tmp_path)
 
