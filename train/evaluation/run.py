@@ -28,6 +28,7 @@ from evaluation.chat_scoring import Answer, ChatScorer
 from evaluation.chat_tasks import ChatTask, CodeQuestion, chat_core
 from evaluation.core_tasks import Item, Task
 from evaluation.loss import (
+    Mixture,
     Rows,
     is_the_same_model,
     loses_text,
@@ -39,7 +40,6 @@ from evaluation.loss import (
 )
 from evaluation.request import (
     LossData,
-    Mixture,
     Subject,
     check_unseen,
     choose_benchmarks,

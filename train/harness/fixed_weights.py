@@ -17,7 +17,7 @@ ALLOWED_ON_A_CPU = 1e-4  # the relative error of a target's probability
 ALLOWED_ON_A_GPU = 3e-3  # an edit may let it multiply in TF32
 
 
-def sample_of(values: Tensor) -> Tensor:
+def sampled_targets(values: Tensor) -> Tensor:
     """Always the same targets, from all rows and positions. Even steps could fall on one position of each row."""
     values = values.detach().flatten()
     if len(values) > SAMPLED_TARGETS:
@@ -30,7 +30,7 @@ def with_validation(samples: Tensor | None, losses: Tensor) -> Tensor | None:
     """`samples` has the losses of each validation so far, [validations, targets]. It is None if some are unknown."""
     if samples is None:
         return None
-    sample = sample_of(losses).float()[None]
+    sample = sampled_targets(losses).float()[None]
     if samples.shape[1:] != sample.shape[1:]:  # it is the first, or a fork has other rows
         return sample
     return torch.cat([samples, sample])
@@ -53,7 +53,7 @@ def nearest_weights(ratios: Tensor) -> Tensor:
 
 
 def refuse_false_mixture(probabilities: Tensor, samples: Tensor | None) -> None:
-    mixed = sample_of(probabilities).double()
+    mixed = sampled_targets(probabilities).double()
     if samples is None or not mixed.log().isfinite().all():  # a score that is not finite is no result
         return
     allowed = ALLOWED_ON_A_CPU if probabilities.device.type == "cpu" else ALLOWED_ON_A_GPU

@@ -22,7 +22,7 @@ from harness.batches import Loader, validation_rows
 from harness.engine import evaluate
 from harness.errors import UserError
 from harness.files import FORMAT_VERSION, read_json, read_tensors, write_json, write_tensors
-from harness.fixed_weights import sample_of
+from harness.fixed_weights import sampled_targets
 from harness.fork_code import helper_digests
 from harness.kernel_choice import kernels_for_all
 from harness.model import build_model, restored_phase
@@ -151,7 +151,7 @@ class Ensemble(Resumable):
             "held": torch.zeros(len(self.members), self.held_count * self.cfg.seq_len),
             "mixed": torch.zeros(self.val_count * self.cfg.seq_len),
         }
-        self.sums["watched"] = torch.zeros(len(self.members), len(sample_of(self.sums["mixed"])))
+        self.sums["watched"] = torch.zeros(len(self.members), len(sampled_targets(self.sums["mixed"])))
         latest = self.checkpoints.latest() if self.world.rank == 0 else None
         saved, about = latest or ({}, {})
         now = self.circumstances()
@@ -166,7 +166,7 @@ class Ensemble(Resumable):
     def checked_probabilities(self, member: int) -> Tensor:
         """Those of the validation targets."""
         probabilities = self.probabilities(member, self.val_rows, self.val_count)
-        self.sums["watched"][member] = sample_of(probabilities)
+        self.sums["watched"][member] = sampled_targets(probabilities)
         name, recorded = self.members[member]
         loss = -probabilities.double().clamp_min(1e-30).log().mean().item()
         if self.is_checked and not abs(loss - recorded) < SNAPSHOT_ROUNDING:
@@ -185,7 +185,7 @@ class Ensemble(Resumable):
         mixed = self.sums["mixed"].double() / weights.sum()
         expected = (weights @ self.sums["watched"]).double() / weights.sum()
         is_its_loss = abs(-mixed.clamp_min(1e-12).log().mean().item() - loss) < 1e-4
-        return is_its_loss and torch.allclose(sample_of(mixed), expected, rtol=1e-3)
+        return is_its_loss and torch.allclose(sampled_targets(mixed), expected, rtol=1e-3)
 
     def add_to_mixture(self, size: int) -> float:
         """Add the member with the next largest weight. Returns the validation loss of the `size` that makes."""

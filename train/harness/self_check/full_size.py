@@ -216,7 +216,10 @@ def has_other_loss(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> bool:
 @torch.no_grad()
 def problem_in_real_text(model: Any, phase: Any, real_rows: Sequence[Tensor]) -> str:
     windows = windows_of(model, phase, real_rows)
-    if windows.sees_other_rows() or Windows(model, phase, real_rows, model.cfg.seq_len).sees_other_rows():
+    if windows.sees_other_rows():
+        return SEES_OTHER_ROWS
+    whole = model.cfg.seq_len
+    if windows.length < whole and Windows(model, phase, real_rows, whole).sees_other_rows():
         return SEES_OTHER_ROWS
     return LOOKS_AHEAD if windows.sees_later_tokens() else ""
 

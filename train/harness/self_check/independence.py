@@ -25,12 +25,16 @@ READING_VALIDATION = {".val", ".take", ".share", ".first_few"}  # no shipped tra
 READING_FILES = {".files", ".input_bin", ".near"}  # nor these
 
 
+def with_other_ids(tokens: np.ndarray, bos: int) -> np.ndarray:
+    """Each id but BOS becomes the next, so the documents keep their places."""
+    return np.where(tokens == bos, tokens, (tokens + 1) % bos)
+
+
 def train_with_other(split: str, trainer_class: Any, cfg: Any, folder: Path) -> Any:
     """On a copy of the data, in which one split has other ids in another order. So even their counts differ."""
     data = shutil.copytree(cfg.input_bin, folder / f"changed_{split}")
     tokens = np.load(data / f"{split}.npy")[::-1]
-    bos = tokens.max()
-    np.save(data / f"{split}.npy", np.where(tokens == bos, tokens, (tokens + 1) % bos))
+    np.save(data / f"{split}.npy", with_other_ids(tokens, bos=tokens.max()))
     return train_with(trainer_class, replace(cfg, input_bin=str(data)), folder / f"other_{split}", uneven_losses)
 
 
@@ -79,9 +83,8 @@ def check_independence_of_the_tail(trainer_class: Any, cfg: Any, folder: Path) -
         first = train_on_one_file(trainer_class, cfg, folder / "usual", tokens)
     except Exception:  # then it fails on such data in a job too
         return
-    tail = tokens[-first.data.val.length :]  # a view
-    bos = SMALL_VOCAB - 1
-    tail[tail != bos] = (tail[tail != bos] + 1) % bos
+    tail = slice(-first.data.val.length, None)
+    tokens[tail] = with_other_ids(tokens[tail], bos=SMALL_VOCAB - 1)
     if name := first_that_differs(first, train_on_one_file(trainer_class, cfg, folder / "other", tokens)):
         raise CheckFailed(
             f"its {name} depends on the end of the training files, which may be held out for validation. Read the "

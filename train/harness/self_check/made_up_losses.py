@@ -13,9 +13,7 @@ from torch import Tensor
 from harness.engine import evaluate
 from harness.parameters import named_state
 from harness.ranks import World
-from harness.self_check.small_runs import (
-    made_up_validation,
-)
+from harness.self_check.small_runs import made_up_validation
 
 RARE_TARGET = 16.0  # a loss. Its probability, 1e-7, shows an epsilon that would matter over a real vocabulary
 

@@ -23,6 +23,7 @@ class Windows:
     def __init__(self, model: Any, phase: Any, real_rows: Sequence[Tensor], length: int) -> None:
         self.model = model
         self.phase = phase
+        self.length = length
         self.cut = 3 * length // 4
         every = torch.cat([row.flatten() for row in real_rows]).unfold(0, length, 1)  # [starts, length]
         chosen = torch.randperm(len(every), generator=torch.Generator().manual_seed(0))[: ALL_TOKENS // length]
