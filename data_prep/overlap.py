@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .dialogues import HeldDialogues, has_dialogues
 from .examples import HeldExamples
 from .letters import MOST_IN_LINES, MOST_SHARED, Copies, HeldRows, Spans, Spelling, Table, Text
 
@@ -218,9 +219,12 @@ class HeldOut:
         self.is_template = is_template[is_distinctive]
         self.table = Table(self.passages)
         self.split_rows = [SplitRows(text, sample, frequency) for text in texts if text.length]
-        self.examples = None
+        self.chat_searches: list[HeldExamples | HeldDialogues] = []
         if chat_tokens:
-            self.examples = HeldExamples(joined(held_tokens), sample_tokens, spelling, chat_tokens, frequency)
+            all_held = joined(held_tokens)
+            self.chat_searches.append(HeldExamples(all_held, sample_tokens, spelling, chat_tokens, frequency))
+            if has_dialogues(all_held, spelling.bos, chat_tokens):  # or else its exchanges are its rows
+                self.chat_searches.append(HeldDialogues(all_held, sample_tokens, spelling, chat_tokens, frequency))
 
     def passages_in(self, documents: Documents) -> SharedPassages:
         theirs, rows = self.table.matches(documents.passages)
@@ -255,8 +259,8 @@ class HeldOut:
         found = self.passages_in(documents)
         is_repeat = is_same | self.shares_much(documents, found)
         is_recurring, recurring_rows = find(self.recurring, documents.passages)
-        if self.examples:
-            is_repeat[self.examples.repeats_in(block)] = True
+        for search in self.chat_searches:
+            is_repeat[search.repeats_in(block)] = True
         return Matches(
             lengths=np.diff(np.flatnonzero(block == self.spelling.bos), append=len(block)),
             digests=documents.digests,

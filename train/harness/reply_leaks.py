@@ -21,6 +21,7 @@ class Replies(NamedTuple):
     """Places among the tokens, with one entry for each reply."""
 
     firsts: np.ndarray  # of its conversation
+    prompts: np.ndarray  # where the user's turn before it begins
     starts: np.ndarray
     stops: np.ndarray
 
@@ -32,7 +33,9 @@ def replies_in(tokens: np.ndarray, bos: int, special_tokens: Mapping[str, int]) 
     ends = np.append(np.flatnonzero((tokens == special_tokens["<|assistant_end|>"]) | (tokens == bos)), len(tokens))
     firsts = conversations[np.searchsorted(conversations, starts, side="right") - 1]
     stops = ends[np.searchsorted(ends, starts)]
-    return Replies(firsts, starts, stops)
+    turns = np.append(0, np.flatnonzero(tokens == special_tokens["<|user_start|>"]))
+    prompts = turns[np.searchsorted(turns, starts) - 1]
+    return Replies(firsts, prompts, starts, stops)
 
 
 def text_of(pieces: list[np.ndarray], spelling: Spelling) -> Text:
@@ -57,16 +60,19 @@ def find_distinctive(
     return replace(overlap, share=part * overlap.share, share_in_rows=part * overlap.share_in_rows)
 
 
-def with_their_prompts(tokens: np.ndarray, places: Replies, spelling: Spelling) -> list[np.ndarray]:
-    """Each reply with about a passage of its prompt, or with more while that is only a stock instruction."""
+def with_their_prompts(tokens: np.ndarray, places: Replies, firsts: np.ndarray, spelling: Spelling) -> list[np.ndarray]:
+    """Each reply with about a passage of its prompt, or with more while that is only a stock instruction.
+
+    Nothing is taken from before `firsts`.
+    """
     passage_tokens = round(PASSAGE * len(tokens) / max(1, spelling.text(tokens).length))
-    firsts, starts, stops = places
+    starts = places.starts
     begins = np.maximum(firsts, starts - passage_tokens // 2)
     for passages in (1, 2, 3):
         prompts = [tokens[begin:start] for begin, start in zip(begins, starts, strict=True)]
         further = np.maximum(firsts, starts - passages * passage_tokens)
         begins = np.where(are_stock(text_of(prompts, spelling)), further, begins)
-    return [tokens[begin:stop] for begin, stop in zip(begins, stops, strict=True)]
+    return [tokens[begin:stop] for begin, stop in zip(begins, places.stops, strict=True)]
 
 
 def find_replies_of(
@@ -83,19 +89,21 @@ def find_replies_of(
         return replace(long_ones, is_leak=True)
 
     # These count only if they are found whole, as a passage might be all prompt.
-    prompted = with_their_prompts(tokens, places, spelling)
-    exchanges = find_distinctive(prompted, text_of(prompted, spelling), lengths < PASSAGE, trained, spelling)
-    if exchanges.share_in_rows >= MOST_SHARED:
-        return replace(exchanges, share=exchanges.share_in_rows, is_leak=True)
+    contexts = [places.firsts]
+    if len(np.unique(places.firsts)) < len(replies):  # another window of a dialogue may lack the earlier turns
+        contexts.append(places.prompts)
+    for firsts in contexts:
+        prompted = with_their_prompts(tokens, places, firsts, spelling)
+        exchanges = find_distinctive(prompted, text_of(prompted, spelling), lengths < PASSAGE, trained, spelling)
+        if exchanges.share_in_rows >= MOST_SHARED:
+            return replace(exchanges, share=exchanges.share_in_rows, is_leak=True)
 
     # Different questions may have one answer, so short replies alone have the wider limit of lines.
     alone = find_distinctive(replies, text, text.own_lengths(text.documents) >= SHORTEST_ROW, trained, spelling)
     if alone.share >= MOST_IN_LINES:
         return replace(alone, is_leak=True)
 
-    turns = np.append(0, np.flatnonzero(tokens == special_tokens["<|user_start|>"]))
-    begins = turns[np.searchsorted(turns, places.starts) - 1]
-    prompts = [tokens[begin:start] for begin, start in zip(begins, places.starts, strict=True)]
+    prompts = [tokens[begin:start] for begin, start in zip(places.prompts, places.starts, strict=True)]
     return find_answered(text_of(prompts, spelling), text, trained, spelling)
 
 

@@ -43,8 +43,9 @@ def sample_of(data: Data, tokens: np.ndarray | None = None) -> Sample:
     scored = np.arange(len(tokens))
     spelling = spelling_of(data)
     if getattr(data, "holds_conversations", False):  # an older release's Data has no special_tokens
-        _, starts, stops = replies_in(tokens, data.bos, data.special_tokens)
-        scored = np.repeat(starts, stops - starts) + count_up(stops - starts)
+        replies = replies_in(tokens, data.bos, data.special_tokens)
+        lengths = replies.stops - replies.starts
+        scored = np.repeat(replies.starts, lengths) + count_up(lengths)
         spelling = Spelling(spelling.pieces, data.special_tokens["<|assistant_start|>"])
     return Sample(data.val.shards[0].name, tokens[scored], documents[scored], spelling)
 
