@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..common import Place, Source, Unit, as_far_as_readable, some_of
+from ..common import BadSource, Place, Source, Unit, as_far_as_readable, some_of
 from . import duplicates, interleaving, splits, survey, text_files
 from .file_names import kind_of
 from .interleaving import SubSource
@@ -74,6 +74,14 @@ def units_of(sub_sources: list[SubSource], options: text_files.Options, has_no_i
     return units
 
 
+def refuse_unused_column(spec: str, files: list[Path], column: str) -> None:
+    if column != "text" and all(kind_of(path) == "text" for path in files):
+        raise BadSource(
+            f"--text-column {column} does not apply to {spec}, which is named as plain text: "
+            "give tables their own ending, such as .tsv or .jsonl, or leave the flag out"
+        )
+
+
 def open_source(
     spec: str,
     files: list[Path],
@@ -83,6 +91,7 @@ def open_source(
 ) -> Source:
     """With an empty `options.split_at`, the training files decide what a document is."""
     refuse_pointers(files)
+    refuse_unused_column(spec, files, options.column)
     duplicates.refuse_other_text(spec, files)
     is_split_as_asked = bool(options.split_at)
     notes = {}

@@ -107,8 +107,22 @@ def first_undecodable_line(content: Content, encoding: str) -> int:
 def undecodable(content: Content, encoding: str) -> BadSource:
     return BadSource(
         f"{content.name}, line {first_undecodable_line(content, encoding)}: this is not {encoding.upper() or 'UTF-8'}. "
-        "Save the file as UTF-8, or name its encoding, such as cp1252, utf-16 or utf-16-le: -- --encoding NAME"
+        "If the other lines are right, fix or remove this one, as another encoding would garble them. Otherwise save "
+        "the file as UTF-8, or name its encoding, such as cp1252, utf-16 or utf-16-le: -- --encoding NAME"
     )
+
+
+def refuse_json_as_text(content: Content, options: Options) -> None:
+    """Its keys, quotes and escapes would be scored. A crawl's archive may have such a page among millions."""
+    if content.member or not options.find_markers:
+        return
+    start = start_of(content, options.encoding)
+    whole_lines = [line for line in start.split("\n")[:-1] if line.strip()]  # the head may end within a line
+    if start.startswith('{"') and all(line.startswith('{"') for line in whole_lines):
+        raise BadSource(
+            f"{content.name} is named as plain text, but its lines are JSON: rename it to end in .jsonl. "
+            "To train on the JSON itself, add: -- --split-at line"
+        )
 
 
 def texts_in(content: Content, place: Place, options: Options) -> Iterator[str | None]:
@@ -116,6 +130,8 @@ def texts_in(content: Content, place: Place, options: Options) -> Iterator[str |
     keep = options.keep
     if keep and not keep.opens(content, has_rows=kind in TABLES):
         return
+    if kind == "text":
+        refuse_json_as_text(content, options)
     if options.conversations and kind not in TABLES:
         raise BadSource(
             f"{content.name} is plain text, and conversations are read from JSON, CSV, Parquet or Arrow files: "

@@ -98,6 +98,12 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, name, encoding)
     assert read(tmp_path / name, encoding=encoding) == TEXTS
 
 
+def test_the_first_advice_for_a_damaged_line_is_to_fix_it(tmp_path):
+    (tmp_path / "a.txt").write_bytes("один\nдва\n".encode() + "три".encode()[:-1] + "\nчетыре\n".encode())
+    with pytest.raises(BadSource, match=r"line 3: this is not UTF-8\. If the other lines are right, fix or remove"):
+        read(tmp_path / "a.txt")
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [

@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, Box, environ, missing, prepare, run
 from support.preparing import EVERYTHING, as_table, described, ids_in, jsonl, made, prose, put, tar, texts_in
 
-from data_prep.common import UserError
+from data_prep.common import BadSource, UserError
 from data_prep.flags import parse_flags
 from data_prep.sources import interleaving, local
 from data_prep.tokenizers import bpe, tokenizer_json
@@ -200,3 +200,27 @@ def test_the_job_asks_for_the_memory_that_its_tokenizer_needs(tokenizers, user):
         script = user("prepare_data", TOKENIZER=spec, DRY_RUN=1, BACKEND="slurm", SITE="engaging").stdout
         asked[spec] = script.split("--mem=")[1].split()[0]
     assert asked == {"bpe:32768": "8G", "bpe:65536:nanochat": "18G"}
+
+
+@pytest.mark.parametrize("words", [9, 2000])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\n\n"])
+def test_json_lines_in_a_text_file_are_refused(words, ending, tmp_path):
+    rows = jsonl(prose(30, seed=1, words=words))
+    source = put(tmp_path / "corpus", {"rows.jsonl.txt": rows.replace("\n", ending)})
+    with pytest.raises(BadSource, match=r"rows\.jsonl\.txt is named as plain text, but its lines are JSON"):
+        made(source, tmp_path / "out", *EVERYTHING)
+    as_asked = made(source, tmp_path / "out", *EVERYTHING, "--split-at=line", "--val-tokens=100")
+    assert texts_in(as_asked, "train")[-1].strip() == rows.splitlines()[-1]
+
+
+def test_a_text_may_open_with_a_line_of_json(tmp_path):
+    pages = prose(30, seed=1)
+    source = put(tmp_path / "corpus", {"notes.md": "\n\n".join(['{"title": "Notes"}', *pages])})
+    assert texts_in(made(source, tmp_path / "out", *EVERYTHING, "--val-tokens=100"), "train")[-1] == pages[-1]
+
+
+def test_a_column_of_a_text_file_is_refused(box, tmp_path):
+    rows = "".join(f"{number}\t{page}\n" for number, page in enumerate(prose(30, seed=1)))
+    source = put(tmp_path / "corpus", {"rows.txt": f"id\tbody\n{rows}"})
+    settings = {"DATA_SOURCE": source, "DATA_DIR": tmp_path / "out", "TOKENIZER": "bytes", "TRAIN_TOKENS": "all"}
+    assert "--text-column body does not apply" in box.refuses("prepare_data", "--", "--text-column=body", **settings)
