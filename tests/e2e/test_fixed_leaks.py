@@ -191,6 +191,12 @@ def test_a_loss_on_a_part_of_the_rows_is_refused_in_the_run_itself(message, data
         train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", AT_THE_FULL_SIZE[message]))
 
 
+def test_nats_as_the_historys_bits_per_byte_are_refused(data, tmp_path):
+    line = '            row["val/bits_per_byte"] = bits'
+    with pytest.raises(UserError, match=r"its val/bits_per_byte, .* is not what self\.score"):
+        train_here(data, tmp_path / "run", *FLAGS, module=edited(tmp_path / "my.py", (line, f"{line} * math.log(2)")))
+
+
 @pytest.mark.parametrize("fix", ["other code", "a flag"])
 def test_a_fork_with_the_fix_takes_no_member_of_its_parents_average(fix, box, tmp_path):
     copy = write_copy(tmp_path / "my.py", leak("20 <= phase.step < 200 and self.cfg.grad_clip < 50"))

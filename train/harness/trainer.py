@@ -366,7 +366,7 @@ class BaseTrainer(Resumable):
         if count is not None or (self.checks and not self.checks.has_own_rows()):
             return losses, bits_per_byte
         if self.checks:
-            self.checks.note_validation(losses)
+            self.checks.note_validation(losses, bits_per_byte)
         self.sampled_losses = with_validation(self.sampled_losses, losses)  # an unedited run's fork may be edited
         return losses, bits_per_byte
 

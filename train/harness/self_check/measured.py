@@ -59,3 +59,11 @@ def refuse_unmeasured(loss: float, measured: list[float]) -> None:
             f"its val/loss, {loss:.4f}, is not the mean of what self.score() gives for all the run's own validation "
             "rows, so it cannot be compared with another run's. Report any other figure with log()"
         )
+
+
+def refuse_unmeasured_bits(bits_per_byte: float, measured: list[float]) -> None:
+    if not is_among(bits_per_byte, measured):
+        raise WrongLoss(
+            f"its val/bits_per_byte, {bits_per_byte:.4f}, is not what self.score() gives for all the run's own "
+            "validation rows, so it cannot be compared with another run's. Report any other figure with log()"
+        )

@@ -20,6 +20,7 @@ from harness.self_check.measured import (
     refuse_other_targets,
     refuse_partial_mixture,
     refuse_unmeasured,
+    refuse_unmeasured_bits,
     refuse_unmeasured_scores,
 )
 from harness.self_check.switches import Switches
@@ -44,6 +45,7 @@ class RunChecks:
         self.val_rows = ValidationRows(trainer.cfg, trainer.untouched_data)  # a copy that no edit has changed
         self.watch: ValidationWatch | None = None
         self.measured: list[float] = []  # the losses on all the validation rows since the last row of history
+        self.measured_bits: list[float] = []  # likewise their bits per byte
         self.mixtures: list[float] = []  # what mixture_loss has given
         self.causal: list[float] = []  # the losses of the models that check_scored has passed
 
@@ -75,11 +77,13 @@ class RunChecks:
         some = range(0, len(rows), 1 + len(rows) // COMPARED_ROWS)
         return rows.spans == self.val_rows.spans and torch.equal(rows.take(some), self.val_rows.take(some))
 
-    def note_validation(self, losses: Tensor) -> None:
+    def note_validation(self, losses: Tensor, bits_per_byte: float | None) -> None:
         loss = losses.double().mean().item()
         if self.trainer.progress.finished_by and math.isfinite(loss):
             self.check_as_it_stands(loss)
         self.measured.append(loss)
+        if bits_per_byte:
+            self.measured_bits.append(bits_per_byte)
 
     def check_scored(self, loss: float, trained: Trained) -> None:
         """Two models with the very same loss are the same, so one check will do."""
@@ -107,7 +111,10 @@ class RunChecks:
     def check_row(self, row: dict[str, Any]) -> None:
         if "val/loss" in row:
             refuse_unmeasured(row["val/loss"], self.measured)
+        if row.get("val/bits_per_byte"):
+            refuse_unmeasured_bits(row["val/bits_per_byte"], self.measured_bits)
         self.measured = []
+        self.measured_bits = []
 
     def check_mixture(self, probabilities: Tensor, loss: float) -> None:
         refuse_partial_mixture(probabilities, self.val_rows)
