@@ -14,7 +14,8 @@ from .letters import MOST_SHARED, STOCK_COUNT, Copies, HeldRows, Spans, Spelling
 
 def has_dialogues(tokens: np.ndarray, bos: int, chat_tokens: Mapping[str, int]) -> bool:
     """Whether any of these conversations has several exchanges."""
-    return np.count_nonzero(tokens == chat_tokens["<|user_start|>"]) > np.count_nonzero(tokens == bos)
+    prompts = np.count_nonzero(tokens == chat_tokens["<|user_start|>"])
+    return bool(prompts > np.count_nonzero(tokens == bos))
 
 
 class HeldDialogues:
