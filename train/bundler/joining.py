@@ -23,7 +23,7 @@ from bundler.scopes import global_uses
 PORTABLE = re.compile(
     r"harness\.(entry|program|describe|codec|gpt2_files|recipes|files|helpers|hooks|saved_files|s3|origins|"
     r"consent|fixed_weights|forks|fork_code|fork_start|fork_description|kept_checkpoints|rebuilding|"
-    r"answers|corpora|data_faults|filler|leaks|letters|overlap|repeats|reply_leaks|shared_data|trained_on|"
+    r"answers|corpora|data_faults|echoes|filler|leaks|letters|overlap|repeats|reply_leaks|shared_data|trained_on|"
     r"window_leaks|manifests|mixtures|padding|repeated_flags|samples|splits|surveys|tracks|variables|self_check\..*)"
 )
 

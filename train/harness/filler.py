@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.corpus import SCAN_LIMIT, Corpus
 from harness.data import Data
+from harness.echoes import echo_fault
 from harness.manifests import holds_conversations
 from harness.padding import MOST_PADDING, padded_rows_fault, padded_text_fault
 from harness.repeats import overlapping_documents_fault, overlapping_rows_fault, repeated_documents_fault
@@ -123,4 +124,4 @@ def filler_fault(data: Data, split: str) -> str:
     fault = fault or padded_text_fault(sample)
     if not holds_conversations(data):  # those begin with a prompt, which is not scored
         fault = fault or overlapping_documents_fault(sample)
-    return fault or repeated_documents_fault(data, sample)
+    return fault or repeated_documents_fault(data, sample) or echo_fault(data)
