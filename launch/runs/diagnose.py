@@ -67,7 +67,7 @@ NO_HOST_MEMORY = Explanation("the job ran out of host memory", "MEMORY_GB=... {r
 NO_DISK = Explanation("the disk or quota is full", "free some space, then {resume}")
 NO_DATA = Explanation("its data is missing, or the job before it did not complete", PREPARE_AND_RESUME)
 REPLACED_DATA = Explanation(
-    "its data was replaced while it waited", "put that data back, then {resume}; or start a new run"
+    "its data was replaced after it was submitted", "put that data back, then {resume}; or start a new run"
 )
 NO_GPU = Explanation("it asked for GPUs and saw none", "{command} doctor --node")
 NOT_FINITE = Explanation("the loss is not finite", "start a run with a lower --lr-multiplier")
@@ -79,6 +79,7 @@ CAUSES = {
     "disk_full": NO_DISK,
     "missing_data": NO_DATA,
     "replaced_data": REPLACED_DATA,
+    "changed_file": Explanation(step="{resume}, which checks that its tokens are the same"),
     "no_gpu": NO_GPU,
     "not_finite": NOT_FINITE,
     "wrong_loss": Explanation(step="fix your trainer, and start a new run"),

@@ -22,7 +22,18 @@ PULSE_MARGIN = 15  # seconds beyond the trainer's own patience: its watchdog kno
 
 # The causes that may be transient, each before those that may be only its effect. Any other, such as `not_finite`, is
 # the program's own verdict, and comes before them all.
-TRANSIENT = ("gpu", "host_memory", "exception", "os_error", "hung", "killed", "lost_contact", "exit", "launcher")
+TRANSIENT = (
+    "gpu",
+    "host_memory",
+    "changed_file",
+    "exception",
+    "os_error",
+    "hung",
+    "killed",
+    "lost_contact",
+    "exit",
+    "launcher",
+)
 
 
 class Fault(TypedDict, total=False):

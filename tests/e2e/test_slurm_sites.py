@@ -163,7 +163,7 @@ def test_a_doubled_preparation_is_refused_and_the_job_that_waits_notices_replace
     prepare(text, box.folder / "data", "--train-tokens=30000", "--val-tokens=4000")
     release_all(cluster)
     for row in box.wait("waited") + box.wait("saw"):
-        assert (row["state"], row["reason"]) == ("failed", "its data was replaced while it waited")
+        assert (row["state"], row["reason"]) == ("failed", "its data was replaced after it was submitted")
     assert "no longer holds the data" in box.refuses("resume", "saw")
     shutil.rmtree(box.folder / "data")
     box("resume", "saw", DATA_DIR=box.folder / "original", SITE="generic", WAIT=1)

@@ -36,6 +36,12 @@ class ReplacedData(UserError):
     cause = "replaced_data"
 
 
+class ChangedFile(UserError):
+    """A file of tokens was written to after it was opened. A restart finds out whether its tokens are the same."""
+
+    cause = "changed_file"
+
+
 class DoesNotFit(UserError):
     """No smaller micro-batch can make the model fit its GPU."""
 

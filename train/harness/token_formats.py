@@ -9,13 +9,14 @@ import mmap
 import os
 import re
 import struct
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from harness.errors import UserError
+from harness.errors import ChangedFile, UserError
 from harness.sizes import ceil_div, round_up
 from harness.splits import split_of
 
@@ -39,12 +40,20 @@ class File(Protocol):
     def read(self, offset: int, count: int) -> bytes: ...
 
 
-@functools.lru_cache(maxsize=128)  # each map holds a file descriptor
-def mapped(file: LocalFile) -> mmap.mmap:
-    with open(file.name, "rb") as handle:
-        view = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-    view.madvise(mmap.MADV_RANDOM)
-    return view
+class MappedFile:
+    """It stays the same file when its name is deleted, or is given to another."""
+
+    def __init__(self, file: LocalFile) -> None:
+        self.descriptor = os.open(file.name, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        file.refuse_changed(self.descriptor)  # an emptied file cannot be mapped
+        self.view = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        self.view.madvise(mmap.MADV_RANDOM)
+
+
+@functools.lru_cache(maxsize=128)  # each holds two file descriptors
+def mapped(file: LocalFile) -> MappedFile:
+    return MappedFile(file)
 
 
 class LocalFile:
@@ -53,7 +62,23 @@ class LocalFile:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.size = os.path.getsize(name)
+        status = os.stat(name)
+        self.size = status.st_size
+        self.written_at = status.st_mtime_ns
+
+    def refuse_changed(self, descriptor: int) -> None:
+        """Tokens are checked once, at the start. `cp` and `tofile` would put others under a running job."""
+        status = os.fstat(descriptor)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.written_at):
+            raise ChangedFile(
+                f"{self.name} was written to while it was in use, so it may no longer hold the tokens that were "
+                "checked: leave it as it is while a job reads it, and prepare other data in another folder"
+            )
+
+    def unchanged_view(self) -> mmap.mmap:
+        opened = mapped(self)
+        self.refuse_changed(opened.descriptor)
+        return opened.view
 
     def read(self, offset: int, count: int) -> bytes:
         if offset >= self.size:
@@ -61,8 +86,10 @@ class LocalFile:
         if count >= self.SCAN:  # the map is read page by page, with no read-ahead, which a network disk makes slow
             with open(self.name, "rb") as handle:
                 handle.seek(offset)
-                return handle.read(count)
-        view = mapped(self)
+                data = handle.read(count)
+                self.refuse_changed(handle.fileno())
+                return data
+        view = self.unchanged_view()
         data = view[offset : offset + count]
         # Give the pages back, or all that was ever read would count as this process's memory.
         start = offset - offset % self.PAGE
@@ -138,7 +165,12 @@ def torch_shard(file: File) -> Shard:
     tokens = array.ravel()
     if tokens.dtype.kind not in "iu":
         raise UserError(f"{file.name} holds {tokens.dtype} values, not token ids. Make tokens with: {PREPARE}")
-    return Shard(file.name, len(tokens), lambda start, stop: tokens[start:stop], row_length_in(array.shape))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        file.unchanged_view()  # torch's own map shows what is written to the file too
+        return tokens[start:stop]
+
+    return Shard(file.name, len(tokens), read, row_length_in(array.shape))
 
 
 def megatron_shard(file: File, index: File) -> Shard:
