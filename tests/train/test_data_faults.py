@@ -9,7 +9,8 @@ import pytest
 import tiktoken
 import torch
 from support import BRIEF, SMALL, documents, metrics, prepare, refusal, train
-from support.preparing import made
+from support.evaluated import evaluate_here
+from support.preparing import made, prose
 from support.services.s3 import S3
 from support.trained import train_here
 
@@ -520,3 +521,25 @@ def test_test_files_do_not_stand_in_for_training_files_that_were_not_found(tmp_p
     cfg = parse_config([*SMALL, f"--input-bin={tmp_path}"], gpt.Config)[0]
     (fault,) = faults_of(cfg, Data(cfg))
     assert "test/000.bin is named as test text, and would be trained on" in fault
+
+
+def test_a_benchmarks_training_file_is_not_validated_on(tmp_path):
+    (tmp_path / "bench").mkdir()
+    for seed, name in enumerate(["own.bin", "bench/train.bin", "bench/test.bin"]):
+        web(20_000, seed).tofile(tmp_path / name)
+
+    def faults(val):
+        flags = [f"--input-bin={tmp_path}/own.bin", f"--input-val-bin={tmp_path / val}"]
+        cfg = parse_config([*SMALL, *flags], gpt.Config)[0]
+        return faults_of(cfg, Data(cfg))
+
+    (fault,) = faults("bench")
+    assert "bench/train.bin would be validated on together with" in fault
+    assert faults("bench/test.bin") == faults("bench/train.bin") == []
+
+
+def test_nor_does_eval_score_it(real, data, tmp_path):
+    for seed, name in enumerate(["train.bin", "test.bin"]):
+        builtin.encode_bytes(prose(40, seed=seed)).tofile(tmp_path / name)
+    with pytest.raises(UserError, match="would be validated on together with"):
+        evaluate_here(real, tmp_path / "eval", f"--input-bin={data}", f"--input-val-bin={tmp_path}")

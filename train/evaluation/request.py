@@ -18,6 +18,7 @@ from harness.batches import ValidationRows
 from harness.codec import Codec
 from harness.config import PACKINGS
 from harness.data import Data
+from harness.data_faults import training_file_in_validation
 from harness.errors import MissingData, UserError
 from harness.files import read_json
 from harness.filler import filler_fault
@@ -373,6 +374,8 @@ def loss_data_from_tokens(args: argparse.Namespace, subject: Subject) -> LossDat
     data, input_val_bin = open_validation(args, subject)
     is_own = bool(subject.saved and is_own_validation(subject.saved, data))
     if not data.facts["official"] and (fault := filler_fault(data, "val")):
+        raise UserError(fault)
+    if not is_own and (fault := training_file_in_validation(data)):
         raise UserError(fault)
     survey = data.facts["surveys"].get("val") or data.facts["surveys"]["train"]
     about = {

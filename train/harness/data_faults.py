@@ -64,6 +64,17 @@ def held_out_file(data: Data) -> str:
     )
 
 
+def training_file_in_validation(data: Data) -> str:
+    """A benchmark's folder may have only train and test files, and --input-val-bin would then take both."""
+    splits = by_split(data.files["val"])
+    if not (splits["train"] and splits["test"]):
+        return ""
+    return (
+        f"{splits['train'][0].name} would be validated on together with {splits['test'][0].name}, though only that is "
+        "named as held-out text: give --input-val-bin the files of one split"
+    )
+
+
 def is_kept_apart(data: Data) -> bool:
     """Whether both splits come from one preparation, which has compared all their documents already."""
     if not (data.manifest and data.manifest.get("overlap_check") and data.files["val"]):
@@ -145,7 +156,9 @@ def faults_within(data: Data, has_named_validation: bool) -> list[str]:
     if data.facts["official"]:
         return []
     found = [unmarked_file(data)]
-    if not has_named_validation:  # otherwise the user has said which files are which
+    if has_named_validation:  # the user has said which files are not for training
+        found.append(training_file_in_validation(data))
+    else:
         found.append(held_out_file(data))
     found.append(filler_fault(data, "train"))
     found.append(filler_fault(data, "val"))
