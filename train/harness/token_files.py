@@ -13,9 +13,9 @@ from harness.splits import SPLITS
 from harness.token_formats import PREPARE, File, LocalFile
 
 SUFFIXES = (".bin", ".ds", ".idx", ".npy", ".pt")
-# Arrays that trainers keep beside their tokens: GPT-NeoX's and Megatron's index maps, offsets, masks and positions.
+# Arrays that trainers keep beside their tokens: Megatron's and NeoX's index maps, offsets, masks, positions and labels.
 NOT_TOKENS = (
-    r"indexmap|([-_.](idx|index|indices|offsets|lengths|lens|masks?|doc_starts)"
+    r"indexmap|([-_.](idx|index|indices|offsets|lengths|lens|masks?|labels?|tags?|doc_starts)"
     r"|(position|segment|token_type)_ids)\.(npy|bin|pt)$"
 )
 
