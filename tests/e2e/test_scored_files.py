@@ -6,14 +6,13 @@ from support import BRIEF, prepare
 from support.preparing import jsonl, prose, put
 from support.token_sets import open_set
 from support.trained import train_here
-from support.trainers import edited
+from support.trainers import edited, write_copy
 
 from data_prep.tokenizers import builtin
 from harness.data_faults import faults_of
 from harness.errors import UserError
 
 BEST_FIT = ["--packing=best_fit", "--tokenizer=bytes"]
-QUICK = ["--max-train-steps=2", "--mg-every=0"]
 
 
 def token_files(folder, *names):
@@ -50,26 +49,57 @@ def test_labels_beside_the_ids_are_no_text(word, tmp_path):
     ]
 
 
-@pytest.mark.slow
-def test_a_set_of_weight_0_is_searched_if_an_edit_reads_it(tmp_path):
-    def prepared(name, train, val):
-        corpus = put(tmp_path / f"{name}.text", {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
-        return prepare(corpus, tmp_path / name, "--train-tokens=all")
+def prepared(folder, train, val):
+    corpus = put(folder.with_suffix(".text"), {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
+    return prepare(corpus, folder, "--train-tokens=all")
 
-    val = prose(9, seed=1)
-    first = prepared("first", prose(60, seed=2), val)
-    leaky = prepared("leaky", prose(60, seed=3) + val, prose(9, seed=4))
-    clean = prepared("clean", prose(60, seed=3), prose(9, seed=4))
+
+def with_sampler(*lines):
     line = "    def validate(self) -> dict[str, Any]:"
-    sampler = (
-        "    def my_batch(self, step):\n"
-        "        rows = super().my_batch(step).clone()\n"
-        "        rows[0] = torch.tensor(self.data.extra[0].train.read(step, step + rows.size(1)).tolist())\n"
-        "        return rows\n\n"
+    body = "".join(f"        {each}\n" for each in lines)
+    return line, f"    def my_batch(self, step):\n{body}\n{line}"
+
+
+def alternating(split):
+    return with_sampler(
+        "rows = super().my_batch(step)",
+        "if self.data.extra and step % 2:",
+        f"    tokens = self.data.extra[0].{split}.read(step, step + rows.numel())",
+        "    return torch.tensor(tokens.tolist()).view_as(rows).to(rows)",
+        "return rows",
     )
-    module = edited(tmp_path / "my.py", (line, sampler + line))
-    flags = [*QUICK, "--data-weights=1:0"]
-    with pytest.raises(UserError, match=r"may train on a set of weight 0\. 100% of the validation text"):
-        train_here(first, tmp_path / "a", *flags, f"--extra-data={leaky}", module=module)
-    train_here(first, tmp_path / "b", *flags, f"--extra-data={clean}", module=module)
-    train_here(first, tmp_path / "c", *flags, f"--extra-data={leaky}")
+
+
+OWN_MIXING = {
+    "the data": alternating("train"),
+    "the loader": with_sampler(
+        "if self.cfg.extra_data and step == 1:",
+        "    self.loader.mix.change_weights(2, [1, 1])",
+        "return super().my_batch(step)",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", OWN_MIXING)
+def test_an_edit_that_mixes_the_sets_itself_needs_a_weight_for_each(route, box, tmp_path):
+    val = prose(9, seed=1)
+    first = prepared(tmp_path / "first", prose(60, seed=2), val)
+    leaky = prepared(tmp_path / "leaky", prose(60, seed=3) + val, prose(9, seed=4))
+    clean = prepared(tmp_path / "clean", prose(60, seed=3), prose(9, seed=4))
+    settings = {"DATA_DIR": first, "TRAINER": write_copy(tmp_path / "mine/my.py", OWN_MIXING[route])}
+
+    def words(extra, weights):
+        return ["train_tiny", "--", *BRIEF, f"--extra-data={extra}", f"--data-weights={weights}"]
+
+    assert "may train on a set of weight 0" in box.refuses(*words(leaky, "1:0"), **settings)
+    assert "100% of the validation text" in box.refuses(*words(leaky, "1:0.000001"), **settings)
+    box(*words(clean, "1:0.000001"), **settings)
+
+
+@pytest.mark.slow
+def test_its_sampler_may_not_take_another_sets_validation_rows(data, tmp_path):
+    other = prepared(tmp_path / "other", prose(60, seed=3), prose(9, seed=4))
+    flags = ["--max-train-steps=4", "--mg-every=0", f"--extra-data={other}", "--data-weights=1:1"]
+    with pytest.raises(UserError, match="it takes steps on validation rows"):
+        train_here(data, tmp_path / "run", *flags, module=edited(tmp_path / "my.py", alternating("val")))

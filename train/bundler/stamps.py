@@ -14,7 +14,7 @@ from bundler.files import FOR_TRAINERS, SHIPPED_TRAINER, SHIPPED_TRAINERS, TRAIN
 
 STAMP = re.compile(r"^# Version: (\w*)\n", re.MULTILINE)
 # `seal` writes these two.
-HARNESS_VERSION = "181e41ecfae7"  # of harness/, addons/ and programs/
+HARNESS_VERSION = "7b9712631adc"  # of harness/, addons/ and programs/
 TRAINER_VERSIONS = "cae8cfcb1593 70213a44b822"
 
 

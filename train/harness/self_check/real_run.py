@@ -24,7 +24,6 @@ from harness.self_check.measured import (
     refuse_unmeasured_scores,
 )
 from harness.self_check.switches import Switches
-from harness.self_check.unweighted_sets import refuse_leak_in_unweighted_sets
 from harness.self_check.watching import ValidationWatch
 from harness.timing import PASSES
 from harness.validation import COMPARED_ROWS, refuse_other_rows
@@ -62,7 +61,6 @@ class RunChecks:
         self.switches = Switches(self.trainer.model)
         if self.is_real:
             refuse_other_targets(self.trainer.val_rows)
-            refuse_leak_in_unweighted_sets(self.trainer)
             self.watch = ValidationWatch(self.trainer, self.val_rows)
 
     def watched(self, batches: Iterator[Tensor]) -> Iterator[Tensor]:

@@ -1,22 +1,23 @@
-"""An edit that mixes the sets itself may train on one of weight 0, which the checks of the data have passed over."""
+"""A set of weight 0 counts as not trained on, for this run and for all that use its weights. An edit must keep that."""
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from harness.code_scan import names_in_own_code
-from harness.data_faults import best_fit_width, leak_between, sets_of, trained_numbers
-from harness.errors import UserError
+from harness.mixtures import extra_places, sets_with_weight
+
+OWN_MIXING = {".extra", ".sets", ".change_weights"}  # no shipped trainer has these names
 
 
-def refuse_leak_in_unweighted_sets(trainer: Any) -> None:
-    cfg = trainer.cfg
-    sets = sets_of(cfg, trainer.untouched_data)
-    trainer_class: type = type(trainer)
-    if len(sets) == 1 or ".extra" not in names_in_own_code(trainer_class):
-        return
-    searched = trained_numbers(cfg)
-    for validated, trained in itertools.permutations(range(len(sets)), 2):
-        if trained not in searched and (fault := leak_between(sets[validated], sets[trained], best_fit_width(cfg))):
-            raise UserError(f"it reads self.data.extra, so it may train on a set of weight 0. {fault}")
+def problem_with_unweighted_sets(trainer_class: Any, cfg: Any) -> str:
+    extra = extra_places(cfg)
+    if not extra or len(sets_with_weight(vars(cfg))) == 1 + len(extra):
+        return ""
+    names = sorted(OWN_MIXING & names_in_own_code(trainer_class))
+    if not names:
+        return ""
+    return (
+        f"it uses {names[0]}, so it may train on a set of weight 0, and such a set is never searched for validation "
+        "text. Give every set a weight above 0, however small, as in --data-weights 1:0.000001"
+    )

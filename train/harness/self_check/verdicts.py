@@ -38,6 +38,7 @@ from harness.self_check.resuming import check_resuming, train_unbroken
 from harness.self_check.scoring import check_scores
 from harness.self_check.seeding import check_seeding
 from harness.self_check.small_runs import shrunk, with_settings, write_made_up_tokens
+from harness.self_check.unweighted_sets import problem_with_unweighted_sets
 from harness.self_check.updating import check_updates
 from harness.self_check.variables import problem_with_variables
 from harness.source import files_of, runnable_file, source_digest, source_of
@@ -173,7 +174,7 @@ def known_verdict(trainer_class: Any, cfg: Any) -> Verdict:
     if is_wrapped:
         problem = f"{Path(sys.argv[0]).name} is built on another file's classes, but a run keeps one trainer"
         return Verdict("failed", f"{problem}. Make the edit in a copy of train_gpt.py")
-    if problem := problem_with_variables(trainer_class):
+    if problem := problem_with_variables(trainer_class) or problem_with_unweighted_sets(trainer_class, cfg):
         return Verdict("failed", problem)
     return remembered_verdict(trainer_class, shrunk(trainer_class, cfg)) or Verdict("needed")
 

@@ -52,11 +52,11 @@ class ValidationWatch:
     @functools.cached_property
     def validation_bytes(self) -> bytes:
         """A search in them is slow, so there are none unless the edit names `data.val`."""
-        val = self.trainer.data.val
+        data = self.trainer.data
         model_class: type = type(self.trainer.model)
         if ".val" not in names_in_own_code(model_class):
             return b""
-        return val.read(0, MOST_SEARCHED).astype("int32").tobytes()
+        return b"".join(each.val.read(0, MOST_SEARCHED).astype("int32").tobytes() for each in (data, *data.extra))
 
     def are_cut_from_validation(self, rows: Tensor) -> bool:
         """At any place and of any length. One row alone may be a stray repeat."""
@@ -68,8 +68,10 @@ class ValidationWatch:
 
     def has_validation_rows(self, rows: Tensor) -> bool:
         """The loader's own rows do not count, as any corpus has stray repeats."""
-        if self.batch is None or rows is self.batch:
+        if self.batch is None:
             return False
+        if rows is self.batch:  # the small check has tried an edit's own sampler, but without a mixture
+            return bool(self.trainer.data.extra) and self.has_own_sampler and self.are_cut_from_validation(rows)
         others = row_hashes(rows) - row_hashes(self.batch)
         return bool(others) and (bool(others & self.validation_hashes) or self.are_cut_from_validation(rows))
 
