@@ -57,8 +57,8 @@ def test_what_is_written_there_gives_the_same_batches(s3, text, data, tmp_path, 
 def test_tokens_are_known_again_there_but_not_by_their_length(s3, text, data, tmp_path):
     flags = ["--train-tokens=40000", "--val-tokens=4000", f"--work-dir={tmp_path}/work"]
     same = prepare(text, "s3://tokens/same", *flags)
-    (tmp_path / "other.txt").write_text(text.read_text().replace("e", "E"))
-    other = prepare(tmp_path / "other.txt", "s3://tokens/other", *flags)
+    (tmp_path / "other.jsonl").write_text(text.read_text().replace("o", "O"))
+    other = prepare(tmp_path / "other.jsonl", "s3://tokens/other", *flags)
     train(data, tmp_path / "trunk", "--max-train-steps=4", "--keep-checkpoints-at=2")
 
     fork = [f"--fork-from={tmp_path}/trunk", "--fork-step=2", "--max-train-steps=3"]
