@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support import BRIEF, prepare
-from support.preparing import jsonl, prose, put
+from support import BRIEF
+from support.preparing import prepared_texts, prose
 from support.token_sets import open_set
 from support.trained import train_here
 from support.trainers import edited, write_copy
@@ -49,11 +49,6 @@ def test_labels_beside_the_ids_are_no_text(word, tmp_path):
     ]
 
 
-def prepared(folder, train, val):
-    corpus = put(folder.with_suffix(".text"), {"train.jsonl": jsonl(train), "val.jsonl": jsonl(val)})
-    return prepare(corpus, folder, "--train-tokens=all")
-
-
 def with_sampler(*lines):
     line = "    def validate(self) -> dict[str, Any]:"
     body = "".join(f"        {each}\n" for each in lines)
@@ -84,9 +79,9 @@ OWN_MIXING = {
 @pytest.mark.parametrize("route", OWN_MIXING)
 def test_an_edit_that_mixes_the_sets_itself_needs_a_weight_for_each(route, box, tmp_path):
     val = prose(9, seed=1)
-    first = prepared(tmp_path / "first", prose(60, seed=2), val)
-    leaky = prepared(tmp_path / "leaky", prose(60, seed=3) + val, prose(9, seed=4))
-    clean = prepared(tmp_path / "clean", prose(60, seed=3), prose(9, seed=4))
+    first = prepared_texts(tmp_path / "first", prose(60, seed=2), val)
+    leaky = prepared_texts(tmp_path / "leaky", prose(60, seed=3) + val, prose(9, seed=4))
+    clean = prepared_texts(tmp_path / "clean", prose(60, seed=3), prose(9, seed=4))
     settings = {"DATA_DIR": first, "TRAINER": write_copy(tmp_path / "mine/my.py", OWN_MIXING[route])}
 
     def words(extra, weights):
@@ -99,7 +94,7 @@ def test_an_edit_that_mixes_the_sets_itself_needs_a_weight_for_each(route, box, 
 
 @pytest.mark.slow
 def test_its_sampler_may_not_take_another_sets_validation_rows(data, tmp_path):
-    other = prepared(tmp_path / "other", prose(60, seed=3), prose(9, seed=4))
+    other = prepared_texts(tmp_path / "other", prose(60, seed=3), prose(9, seed=4))
     flags = ["--max-train-steps=4", "--mg-every=0", f"--extra-data={other}", "--data-weights=1:1"]
     with pytest.raises(UserError, match="it takes steps on validation rows"):
         train_here(data, tmp_path / "run", *flags, module=edited(tmp_path / "my.py", alternating("val")))
